@@ -1,0 +1,1 @@
+"""Async batch work-list scheduler for rasters on object storage."""

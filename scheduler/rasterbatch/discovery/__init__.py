@@ -1,0 +1,1 @@
+"""Which objects a job has: from a manifest, else by listing."""

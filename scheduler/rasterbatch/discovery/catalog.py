@@ -1,0 +1,67 @@
+"""What discovery hands to the planner."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+SIDECAR = pa.struct([("uri", pa.string()), ("etag", pa.string())])
+COLUMNS: dict[str, pa.DataType] = {
+    "uri": pa.string(),
+    "size": pa.int64(),
+    "etag": pa.string(),
+    "modified": pa.timestamp("ms", "UTC"),
+    # Null where nobody looked, empty where there are none.
+    "sidecars": pa.list_(SIDECAR),
+    # WKB in longitude and latitude, split at the antimeridian.
+    "geometry": pa.binary(),
+    "crs": pa.string(),
+    # The block index, opaque outside the workers' readers and valid only for `etag`.
+    "layout": pa.binary(),
+    # Objects with the same `scene` are the assets of one acquisition.
+    "scene": pa.string(),
+    "asset": pa.string(),
+    # The id of the only field that the object is paired with, as text.
+    "field": pa.string(),
+    # What a catalogue declares, one value per band or one for all.
+    "scale": pa.list_(pa.float64()),
+    "offset": pa.list_(pa.float64()),
+    "nodata": pa.list_(pa.float64()),
+    # Why the declared offset cannot be trusted; the user must then state one.
+    "offset_doubt": pa.string(),
+}
+"""Every column that `Catalog.objects` may have. Only `uri` is always there; nulls are unknowns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """Objects, each once, in no particular order."""
+
+    objects: pa.Table
+    carried: dict[str, pa.ChunkedArray]
+    """Columns to copy into the results, row for row with `objects`."""
+
+    def __len__(self) -> int:
+        return int(self.objects.num_rows)
+
+    def column(self, name: str) -> pa.ChunkedArray | None:
+        """Return a column of `objects`, or None where nothing is known of it."""
+        known = name in self.objects.column_names and self.objects[name].null_count < len(self)
+        return self.objects[name] if known else None
+
+    def take(self, rows: pa.Array) -> "Catalog":
+        carried = {name: column.take(rows) for name, column in self.carried.items()}
+        return Catalog(self.objects.take(rows), carried)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Discovery:
+    """A catalog and how it was found."""
+
+    catalog: Catalog
+    path: Literal["manifest", "listing"]
+    fallback_reason: str | None = None
+    manifest_format: str | None = None
+    key_reading: Literal["uri", "bucket/key", "key", "relative"] | None = None
+    sidecars: Literal["listing", "manifest", "unknown"] = "unknown"
+    duplicates: int = 0

@@ -1,0 +1,26 @@
+"""Which objects a job asks for."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Selection:
+    """Locations are full URIs; patterns are relative to `source`."""
+
+    source: str | None = None
+    manifest: Any = None
+    """A URI, or in memory: a list of URIs or keys, an Arrow table or a data frame."""
+    require_manifest: bool = False
+    glob: str | None = None
+    template: str | None = None
+    start: datetime | None = None
+    stop: datetime | None = None
+    """The half-open time range, in UTC."""
+    assets: tuple[str, ...] = ()
+    """The assets to keep; all raster assets where empty."""
+    field_ids: tuple[str, ...] | None = None
+    """The values that a template's `{id}` may take; any where None."""
+    exclude: str | None = None
+    """A folder that is never input: the run's own output."""

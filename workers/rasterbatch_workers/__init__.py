@@ -1,0 +1,1 @@
+"""How one unit is read and computed: store access, the GDAL environment, readers, tasks."""

@@ -1,0 +1,53 @@
+"""The exceptions of both packages."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why an object is not done; the `reason` column of `failures/`."""
+
+    MISSING = "missing"
+    DENIED = "denied"
+    ARCHIVED = "archived"
+    CORRUPT = "corrupt"
+    CHANGED = "changed"
+    EXPIRED_CREDENTIALS = "expired_credentials"
+    THROTTLED = "throttled"
+    UNAVAILABLE = "unavailable"
+    UNREACHABLE = "unreachable"
+    UNSUITABLE = "unsuitable"
+    TOO_LARGE = "too_large"
+    TASK_ERROR = "task_error"
+    CRASHED = "crashed"
+
+
+class BatchError(Exception):
+    """The base of every error that rasterbatch raises on purpose."""
+
+
+class InputError(BatchError):
+    """An option or an input file is wrong; running again unchanged will not help."""
+
+
+class OutputError(BatchError):
+    """Output could not be written; what was written before is intact."""
+
+
+class BudgetSpent(BatchError):
+    """One more request would pass `max_requests` or `max_cost`."""
+
+    def __str__(self) -> str:
+        return "stopped before passing the budget; run again to continue, or raise the limit"
+
+
+class ObjectError(BatchError):
+    """One stored object could not be read or computed."""
+
+    def __init__(self, uri: str, reason: Reason, detail: str) -> None:
+        super().__init__(uri, reason, detail)  # Pickle rebuilds an exception from its args.
+        self.uri, self.reason, self.detail = uri, reason, detail
+
+    def __str__(self) -> str:
+        from rasterbatch_workers.storage.uris import redact
+
+        return redact(f"{self.uri}: {self.reason}: {self.detail}")

@@ -1,0 +1,115 @@
+"""Every other store, through fsspec."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import fsspec
+
+from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.access import AccessSource, S3Access
+from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
+from rasterbatch_workers.storage.meter import Kind, Meter
+from rasterbatch_workers.storage.uris import scheme
+
+T = TypeVar("T")
+
+
+class FsspecBackend:
+    """A Backend that counts each call as one request, whatever the library sends for it."""
+
+    def __init__(self, source: AccessSource) -> None:
+        self._source = source
+
+    async def _call(self, kind: Kind, uri: str, meter: Meter, call: Callable[[Any, str], T]) -> T:
+        options = _s3fs_options(await self._source(None)) if scheme(uri) == "s3" else {}
+        try:
+            filesystem = fsspec.filesystem(scheme(uri), **options)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"cannot reach {scheme(uri)}:// locations: {error}") from error
+        filesystem.invalidate_cache()
+        meter.charge(kind)
+        try:
+            return await asyncio.to_thread(call, filesystem, filesystem._strip_protocol(uri))
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+            raise ObjectError(uri, Reason.MISSING, "no such object") from error
+        except PermissionError as error:
+            raise ObjectError(uri, Reason.DENIED, str(error)) from error
+        except FileExistsError as error:
+            raise ObjectError(uri, Reason.CHANGED, "someone else wrote it first") from error
+        except OSError as error:
+            raise ObjectError(uri, Reason.UNAVAILABLE, str(error)) from error
+
+    async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
+        start, stop = span or (None, None)
+        data = await self._call(
+            "get", uri, meter, lambda fs, path: fs.cat_file(path, start=start, end=stop)
+        )
+        meter.note(bytes_read=len(data))
+        # fsspec has no conditional read; a version taken afterwards shows an overwrite as well.
+        entry = await self.stat(uri, meter)
+        return Body(data, entry.size or 0, entry.etag)
+
+    async def stat(self, uri: str, meter: Meter) -> Entry:
+        info = await self._call("head", uri, meter, lambda fs, path: fs.info(path))
+        if info["type"] == "directory":
+            raise ObjectError(uri, Reason.MISSING, "this is a folder, not a file")
+        return _entry(uri, info)
+
+    async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
+        if etag and (await self.stat(uri, meter)).etag != etag:
+            raise ObjectError(uri, Reason.CHANGED, "someone else wrote it first")
+        mode = "create" if etag == ABSENT else "overwrite"
+        await self._call("put", uri, meter, lambda fs, path: fs.pipe_file(path, data, mode=mode))
+        return (await self.stat(uri, meter)).etag
+
+    async def delete(self, uri: str, meter: Meter) -> None:
+        await self._call("delete", uri, meter, lambda fs, path: fs.rm_file(path))
+
+    async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
+        def listed(filesystem: Any, path: str) -> list[dict[str, Any]]:
+            found = filesystem.ls(path, detail=True)
+            return [info for info in found if info["name"].strip("/") != path.strip("/")]
+
+        entries, folders = [], []
+        for info in await self._call("list", folder, meter, listed):
+            uri = folder + info["name"].rstrip("/").rpartition("/")[2]
+            if info["type"] == "directory":
+                folders.append(uri + "/")
+            else:
+                entries.append(_entry(uri, info))
+        return Page(sorted(entries), sorted(folders), None)
+
+    async def close(self) -> None:
+        """fsspec owns its instances."""
+
+
+def _entry(uri: str, info: dict[str, Any]) -> Entry:
+    names = ("LastModified", "last_modified", "mtime", "created")
+    time = next((info[name] for name in names if info.get(name)), None)
+    if isinstance(time, int | float):
+        time = datetime.fromtimestamp(time, UTC)
+    modified = time.astimezone(UTC).isoformat() if isinstance(time, datetime) else None
+    etag = info.get("ETag") or info.get("etag") or f"{info['size']}-{modified}"
+    return Entry(uri, info["size"], str(etag).replace('"', ""), modified)
+
+
+def _s3fs_options(access: S3Access) -> dict[str, Any]:
+    keys = access.keys
+    return {
+        "anon": keys is None,
+        "key": keys and keys.access_key,
+        "secret": keys and keys.secret_key,
+        "token": keys and keys.token,
+        # AWS's own zonal endpoints are found only by botocore's endpoint rules.
+        "endpoint_url": None if ".amazonaws." in access.endpoint else access.endpoint,
+        "requester_pays": access.requester_pays,
+        "client_kwargs": {"region_name": access.region, "verify": access.ca_bundle},
+        "config_kwargs": {
+            "retries": {"total_max_attempts": 1},
+            "read_timeout": retry.STALL_TIMEOUT_S,
+        },
+        "max_concurrency": 1,
+    }

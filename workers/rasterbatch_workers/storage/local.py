@@ -1,0 +1,120 @@
+"""Files on a local or mounted disk."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from rasterbatch_workers.errors import ObjectError, OutputError, Reason
+from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
+from rasterbatch_workers.storage.meter import Meter
+
+T = TypeVar("T")
+TEMPORARY_SUFFIX = ".rasterbatch-tmp"
+_INLINE_READ_BYTES = 2**21
+
+
+class LocalBackend:
+    """A Backend whose calls are not requests, and so are never counted."""
+
+    async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
+        if span and span.stop - span.start <= _INLINE_READ_BYTES:
+            # Handing a short read to a thread costs more than the read.
+            body = _translated(uri, lambda: _read(uri, span))
+        else:
+            body = await asyncio.to_thread(_translated, uri, lambda: _read(uri, span))
+        meter.note(bytes_read=len(body.data))
+        return body
+
+    async def stat(self, uri: str, meter: Meter) -> Entry:
+        return stat_file(uri)
+
+    async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
+        return await asyncio.to_thread(_write, Path(uri), data, etag)
+
+    async def delete(self, uri: str, meter: Meter) -> None:
+        _translated(uri, Path(uri).unlink)
+
+    async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
+        return await asyncio.to_thread(_translated, folder, lambda: _children(folder))
+
+    async def close(self) -> None:
+        """Nothing stays open between calls."""
+
+
+def stat_file(path: str) -> Entry:
+    """Return the entry of a local file; a folder counts as missing, as it would on S3."""
+    if Path(path).is_dir():
+        raise ObjectError(path, Reason.MISSING, "this is a folder, not a file")
+    return _entry(path, _translated(path, Path(path).stat))
+
+
+def _translated(path: str, call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise ObjectError(path, Reason.MISSING, str(error.strerror)) from error
+    except PermissionError as error:
+        raise ObjectError(path, Reason.DENIED, str(error.strerror)) from error
+    except OSError as error:
+        raise ObjectError(path, Reason.UNAVAILABLE, str(error.strerror)) from error
+
+
+def _etag(status: os.stat_result) -> str:
+    return f"{status.st_size:x}-{status.st_mtime_ns:x}"
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    modified = datetime.fromtimestamp(int(status.st_mtime), UTC).isoformat()
+    return Entry(path, status.st_size, _etag(status), modified)
+
+
+def _read(path: str, span: Span | None) -> Body:
+    with open(path, "rb") as file:  # noqa: PTH123 (a Path per block is measurable)
+        if span:
+            file.seek(span.start)
+        data = file.read(span.stop - span.start if span else -1)
+        # Taken after the read, so that a write during it shows.
+        status = os.fstat(file.fileno())
+    return Body(data, status.st_size, _etag(status))
+
+
+def _write(path: Path, data: bytes, etag: str | None) -> str:
+    # Readers of a Parquet dataset skip names that start with a dot.
+    temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if etag is not None and etag != (_etag(path.stat()) if path.exists() else ABSENT):
+                raise ObjectError(str(path), Reason.CHANGED, "someone else wrote the file first")
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        return _etag(path.stat())
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _children(folder: str) -> Page:
+    entries, folders = [], []
+    with os.scandir(folder) as items:
+        for item in items:
+            if item.is_dir():
+                if not (item.is_symlink() and _is_ancestor(item.path, folder)):
+                    folders.append(item.path + "/")
+            elif item.is_file():
+                entries.append(_entry(item.path, item.stat()))
+            elif item.is_symlink():
+                entries.append(Entry(item.path, None, None, None))  # Dangling: fails when read.
+    return Page(sorted(entries), sorted(folders), None)
+
+
+def _is_ancestor(link: str, folder: str) -> bool:
+    return any(step.samefile(link) for step in (Path(folder), *Path(folder).parents))

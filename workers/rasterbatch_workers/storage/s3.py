@@ -1,0 +1,131 @@
+"""S3, over aiobotocore's own stack: aiohttp for transport and botocore for signing.
+
+The generated client is left out because it costs about four times the CPU per request.
+"""
+
+import io
+from collections.abc import Mapping
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree import ElementTree
+
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import ReadOnlyCredentials
+from yarl import URL
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.access import AccessSource, Keys, S3Access
+from rasterbatch_workers.storage.backend import Entry, Page
+from rasterbatch_workers.storage.http import HttpBackend, Request, plain_etag
+from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.retry import WrongRegion
+from rasterbatch_workers.storage.uris import split_bucket
+
+
+class S3Backend(HttpBackend):
+    """A Backend for S3 and the stores that speak its protocol."""
+
+    follows_redirects = False
+
+    def __init__(self, source: AccessSource) -> None:
+        super().__init__()
+        self._source = source
+        self._regions: dict[str, str] = {}
+        self._expired: Keys | None = None
+
+    async def access(self, uri: str) -> S3Access:
+        """Return the access to the bucket of `uri`, with what earlier failures taught."""
+        expired, self._expired = self._expired, None
+        access = await self._source(expired)
+        region = self._regions.get(split_bucket(uri)[0])
+        return access.in_region(region) if region else access
+
+    def learn(self, error: ObjectError, used: S3Access) -> None:
+        """Take note of a failure that the next attempt can avoid."""
+        if isinstance(error, WrongRegion):
+            self._regions[split_bucket(error.uri)[0]] = error.detail
+        elif error.reason is Reason.EXPIRED_CREDENTIALS:
+            self._expired = used.keys
+
+    async def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
+        access = await self.access(request.uri)
+        bucket, key = split_bucket(request.uri)
+        path = "" if request.kind == "list" else quote(key, safe="/~")
+        if access.hosts_virtually(bucket):
+            url = access.endpoint.replace("://", f"://{bucket}.", 1) + "/" + path
+        else:
+            url = f"{access.endpoint}/{quote(bucket, safe='')}" + (f"/{path}" if path else "")
+        url += f"?{request.query}" if request.query else ""
+        headers = dict(request.headers)
+        if access.requester_pays:
+            headers["x-amz-request-payer"] = "requester"
+        if keys := access.keys:
+            signed = AWSRequest(request.method, url, headers, request.data)
+            credentials = ReadOnlyCredentials(keys.access_key, keys.secret_key, keys.token)
+            S3SigV4Auth(credentials, "s3", access.region).add_auth(signed)
+            headers = dict(signed.headers.items())
+        self.ca_bundle = access.ca_bundle if url.startswith("https") else None
+        return URL(url, encoded=True), headers
+
+    async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
+        used = await self.access(request.uri)
+        try:
+            return await super().send(request, meter)
+        except ObjectError as error:
+            self.learn(error, used)
+            raise
+
+    async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
+        return await self.list_page(folder, meter, token=token, delimited=True)
+
+    async def list_page(
+        self,
+        prefix: str,
+        meter: Meter,
+        *,
+        start_after: str | None = None,
+        token: str | None = None,
+        delimited: bool = False,
+    ) -> Page:
+        bucket, key = split_bucket(prefix)
+        query = {"list-type": "2", "encoding-type": "url", "prefix": key}
+        if token:
+            query["continuation-token"] = token
+        elif start_after and (after := split_bucket(start_after)[1]):
+            query["start-after"] = after
+        if delimited:
+            query["delimiter"] = "/"
+        request = Request("list", prefix, {}, urlencode(query, quote_via=quote))
+        xml, _ = await self.send(request, meter)
+        try:
+            return _parse_page(xml, f"s3://{bucket}/")
+        except (ElementTree.ParseError, ValueError) as error:
+            # S3 can send status 200 and then fail part of the way through the page.
+            raise ObjectError(prefix, Reason.UNAVAILABLE, f"broken listing: {error}") from error
+
+
+def _parse_page(xml: bytes, root_uri: str) -> Page:
+    root = ElementTree.parse(io.BytesIO(xml)).getroot()
+    namespace, brace, name = root.tag.rpartition("}")
+    if name not in ("ListBucketResult", "ListObjectsV2Response"):
+        raise ValueError(f"the answer is a {name}, not a list of keys")
+    key, size, etag, time, prefix, contents, common = (
+        namespace + brace + tag
+        for tag in ("Key", "Size", "ETag", "LastModified", "Prefix", "Contents", "CommonPrefixes")
+    )
+    decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
+    entries = [
+        Entry(
+            root_uri + decode(item.findtext(key, "")),
+            int(item.findtext(size, "")),
+            plain_etag(item.findtext(etag)),
+            item.findtext(time),
+        )
+        for item in root.iter(contents)
+    ]
+    folders = [root_uri + decode(item.findtext(prefix, "")) for item in root.iter(common)]
+    token = root.findtext("{*}NextContinuationToken")
+    truncated = root.findtext("{*}IsTruncated") == "true"
+    if truncated and not token:
+        raise ValueError("the page is cut short and has no continuation token")
+    return Page(entries, folders, token if truncated else None)

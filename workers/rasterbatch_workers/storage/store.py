@@ -1,0 +1,173 @@
+"""One door to all stores: routing by URI, retries and counts."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Self, TypeVar, cast
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.access import AccessSource
+from rasterbatch_workers.storage.backend import Backend, Body, Entry, Page, Span
+from rasterbatch_workers.storage.local import LocalBackend
+from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.uris import scheme, split_bucket
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.storage.s3 import S3Backend
+
+T = TypeVar("T")
+
+
+def lists_in_order(uri: str) -> bool:
+    """Return whether `Store.list_page` serves `uri`."""
+    # Directory buckets list in no order and sign differently, so they are left to s3fs.
+    return uri.startswith("s3://") and not split_bucket(uri)[0].endswith("--x-s3")
+
+
+class Connections:
+    """The backends of one event loop, each imported and built when first needed."""
+
+    def __init__(self, source: AccessSource) -> None:
+        self._source = source
+        self._backends: dict[str, Backend] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for backend in self._backends.values():
+            await backend.close()
+
+    @property
+    def s3(self) -> "S3Backend":
+        return cast("S3Backend", self.backend("s3://"))
+
+    def backend(self, uri: str) -> Backend:
+        name = "s3" if lists_in_order(uri) else scheme(uri).replace("s3", "s3fs")
+        if name not in self._backends:
+            self._backends[name] = self._build(name)
+        return self._backends[name]
+
+    def _build(self, name: str) -> Backend:
+        if not name:
+            return LocalBackend()
+        if name == "s3":
+            from rasterbatch_workers.storage.s3 import S3Backend
+
+            return S3Backend(self._source)
+        if name in ("http", "https"):
+            from rasterbatch_workers.storage.http import HttpBackend
+
+            return HttpBackend()
+        from rasterbatch_workers.storage.filesystems import FsspecBackend
+
+        return FsspecBackend(self._source)
+
+
+class Store:
+    """Reads and writes any full URI, and charges every attempt to one meter.
+
+    Calls raise ObjectError once the retry policy gives up, and BudgetSpent at the meter's limit.
+    """
+
+    def __init__(
+        self,
+        connections: Connections,
+        meter: Meter,
+        on_failure: Callable[[ObjectError], None] | None = None,
+    ) -> None:
+        self.connections = connections
+        self.meter = meter
+        self._on_failure = on_failure
+
+    def backoff_s(self, error: ObjectError, attempts: int) -> float:
+        """Count a failed attempt and return the wait before the next, or raise `error`."""
+        if self._on_failure:
+            self._on_failure(error)
+        delay_s = retry.delay_s(error, attempts)
+        throttled = error.reason is Reason.THROTTLED
+        self.meter.note(retries=delay_s is not None, throttles=throttled)
+        if delay_s is None:
+            raise error
+        return delay_s
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        for attempts in itertools.count(1):
+            try:
+                return await attempt()
+            except ObjectError as error:
+                await asyncio.sleep(self.backoff_s(error, attempts))
+        raise AssertionError("unreachable")
+
+    async def read(self, uri: str, span: Span | None = None, *, etag: str | None = None) -> Body:
+        """Return an object, or the part of `span` that it has, in one GET.
+
+        With `etag`, any other version is an ObjectError with the reason `changed`.
+        """
+        backend = self.connections.backend(uri)
+        body = await self._retrying(lambda: backend.read(uri, span, etag, self.meter))
+        if etag and body.etag and body.etag != etag:
+            raise ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
+        return body
+
+    async def stat(self, uri: str) -> Entry:
+        """Return an object's size and version, in one HEAD."""
+        backend = self.connections.backend(uri)
+        return await self._retrying(lambda: backend.stat(uri, self.meter))
+
+    async def write(self, uri: str, data: bytes, *, etag: str | None = None) -> str | None:
+        """Write an object atomically and return its ETag.
+
+        With `etag`, or ABSENT, write only over that version; otherwise the reason is `changed`.
+        """
+        backend = self.connections.backend(uri)
+        return await self._retrying(lambda: backend.write(uri, data, etag, self.meter))
+
+    async def delete(self, uri: str) -> None:
+        """Remove an object if it exists."""
+        backend = self.connections.backend(uri)
+        await unless_missing(self._retrying(lambda: backend.delete(uri, self.meter)))
+
+    async def children(self, folder: str) -> Page:
+        """Return all that lies directly in a folder, on any store; a missing folder is empty."""
+        folder = folder.removesuffix("/") + "/"
+        backend = self.connections.backend(folder)
+        entries: list[Entry] = []
+        folders: list[str] = []
+        token: str | None = None
+
+        def next_page() -> Awaitable[Page]:
+            return backend.children(folder, token, self.meter)
+
+        while page := await unless_missing(self._retrying(next_page)):
+            entries += page.entries
+            folders += page.folders
+            if not (token := page.token):
+                break
+        return Page(entries, folders, None)
+
+    async def list_page(
+        self,
+        prefix: str,
+        *,
+        start_after: str | None = None,
+        token: str | None = None,
+        delimited: bool = False,
+    ) -> Page:
+        """Return one page of the URIs that start with `prefix` and sort after `start_after`."""
+        return await self._retrying(
+            lambda: self.connections.s3.list_page(
+                prefix, self.meter, start_after=start_after, token=token, delimited=delimited
+            )
+        )
+
+
+async def unless_missing(call: Awaitable[T]) -> T | None:
+    """Return the result of a store call, or None where its object does not exist."""
+    try:
+        return await call
+    except ObjectError as error:
+        if error.reason is Reason.MISSING:
+            return None
+        raise
