@@ -1,0 +1,1 @@
+"""What the tests and benchmarks stand on: an isolated environment, loopback stores, rasters."""
