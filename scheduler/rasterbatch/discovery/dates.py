@@ -1,0 +1,80 @@
+"""Dates as they are spelled in keys."""
+
+import calendar
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+_SEPARATORS = ("-", ".", "", "_")  # In the order in which keys that use them sort.
+_DAY = "(?:19|20)[0-9]{2}(?:" + "|".join(f"{re.escape(s)}[0-9]{{2}}" * 2 for s in _SEPARATORS) + ")"
+# Without a T, six digits that are no time of day are taken for the next part of the name.
+_TIME = "(?:T[0-9]{2}(?:[-:_]?[0-9]{2}){2}Z?|[-_]?(?:[01][0-9]|2[0-3])(?:[0-5][0-9]){2})"
+SPELLINGS = {
+    "date": f"{_DAY}{_TIME}?",
+    "year": "(?:19|20)[0-9]{2}",
+    "month": "[0-9]{1,2}",
+    "day": "[0-9]{1,2}",
+}
+"""The regular expression of each capture that tells the time."""
+
+_NOT_DIGITS = re.compile("[^0-9]")
+_SEPARATE_WORD = re.compile(f"[A-Za-z].*{_DAY}|{SPELLINGS['date']}.*[-_. ][A-Za-z]")
+_TICK = timedelta(microseconds=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """The year, month, day or second that a name stands for."""
+
+    first: datetime
+    last: datetime
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Period | None":
+        """Read a date, or a year and perhaps its month and day; None where there is no such day."""
+        digits = "".join(_NOT_DIGITS.sub("", text).zfill(2) for text in texts)
+        year = int(digits[:4])
+        fields = [int(digits[at : at + 2]) for at in range(4, len(digits), 2)]
+        month, day, hour, minute, second = fields + [1, 1, 0, 0, 0][len(fields) :]
+        try:
+            first = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
+        except ValueError:
+            return None
+        if len(fields) > 2:
+            return cls(first, first)
+        days = (365 + calendar.isleap(year), calendar.monthrange(year, month)[1], 1)[len(fields)]
+        return cls(first, first + timedelta(days) - _TICK)
+
+
+@dataclass(frozen=True, slots=True)
+class TimeRange:
+    """A half-open range of time; either end may be left open."""
+
+    start: datetime | None = None
+    stop: datetime | None = None
+
+    def overlaps(self, period: Period) -> bool:
+        return (self.start is None or period.last >= self.start) and (
+            self.stop is None or period.first < self.stop
+        )
+
+    def unwanted(self, capture: str) -> list[tuple[str, str]]:
+        """Return sorted half-open ranges of text in which no wanted `date` or `year` starts."""
+        last = self.stop and self.stop - _TICK
+        ranges = []
+        if self.start:
+            ranges.append(("1900", f"{self.start.year:04}"))
+        if last:
+            ranges.append((f"{last.year + 1:04}", "2100"))
+        for s in _SEPARATORS if capture == "date" else ():
+            if self.start:
+                ranges.append((f"{self.start:%Y}{s}0", f"{self.start:%Y{s}%m{s}%d}"))
+            if last:
+                ranges.append((f"{last:%Y{s}%m{s}}{last.day + 1:02}", f"{last:%Y}{s}13"))
+        return sorted((low, high) for low, high in ranges if low < high)
+
+
+def is_date_with_more(text: str) -> bool:
+    """Return whether `text` is a date beside a word, as in 2024-06-01_mask, not a misspelt one."""
+    return _SEPARATE_WORD.search(text) is not None

@@ -1,0 +1,127 @@
+"""The syntax of globs and templates: text in, sequences of parts out."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rasterbatch_workers.errors import InputError
+
+_MAX_SHAPES = 2000
+_TOKEN = re.compile(r"(?s)\*\*+/?|\[[!^]?+.[^]]*]|\{[^\W\d]\w*}|.")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One step of a pattern."""
+
+    regex: str
+    """Means the same to RE2 and to `re`, has no group, and prefers the longest match."""
+    text: str | None = None
+    """The only text that matches, where the part is literal."""
+    name: str | None = None
+    """The name of the capture, where the part is one."""
+    lazy: bool = False
+    """Whether the part takes as little as it can, rather than as much."""
+
+
+Shape = tuple[Part, ...]
+"""One alternative of a pattern."""
+
+SLASH = Part("/", "/")
+ANY_TEXT = "[^/]+"
+ANY_FOLDERS = Part("(?:.*/)?")
+ANY_PATH = Part(".*")
+_WILDCARDS = {"*": Part("[^/]*"), "?": Part("[^/]")}
+
+
+def parse(pattern: str) -> list[Shape]:
+    """Return one shape for each way of choosing among the pattern's `{a,b}` alternatives."""
+    tokens = iter(_TOKEN.findall(pattern))
+    try:
+        shapes, end = _sequence(tokens, nested=False)
+    except ValueError as error:
+        raise InputError(f"cannot read the pattern {pattern!r}: {error}") from error
+    assert end is None
+    return [_joined(shape) for shape in dict.fromkeys(shapes)]
+
+
+def literal(text: str) -> Part:
+    """Return the part that matches `text` and nothing else."""
+    return Part(re.escape(text), text)
+
+
+def regex(shapes: list[Shape], *, groups: bool = False) -> str:
+    """Return the RE2 expression for whole names; with `groups`, part 3 is the group `p3`."""
+
+    def of_part(index: int, part: Part) -> str:
+        inner = f"(?U:{part.regex})" if part.lazy else part.regex
+        return f"(?P<p{index}>{inner})" if groups and part.text is None else inner
+
+    options = ("".join(of_part(*item) for item in enumerate(shape)) for shape in shapes)
+    return f"(?s)^(?:{'|'.join(options)})$"
+
+
+def _sequence(tokens: Iterator[str], *, nested: bool) -> tuple[list[Shape], str | None]:
+    """Read up to the end of the pattern or of one alternative, and return what ended it."""
+    shapes: list[Shape] = [()]
+    for token in tokens:
+        if nested and token in (",", "}"):
+            return shapes, token
+        if token == "}":
+            raise ValueError("a } has no {; write [}] for the character itself")
+        options = _choice(tokens) if token == "{" else [(_part(token),)]
+        if len(shapes) * len(options) > _MAX_SHAPES:
+            raise ValueError(f"it has more than {_MAX_SHAPES} alternatives; use a manifest")
+        shapes = [shape + option for shape in shapes for option in options]
+    if nested:
+        raise ValueError("a { is never closed; write [{] for the character itself")
+    return shapes, None
+
+
+def _choice(tokens: Iterator[str]) -> list[Shape]:
+    options, end = _sequence(tokens, nested=True)
+    if end == "}":
+        raise ValueError("braces hold a name, as in {date}, or alternatives, as in {tif,jp2}")
+    while end == ",":
+        more, end = _sequence(tokens, nested=True)
+        options += more
+    return options
+
+
+def _part(token: str) -> Part:
+    if len(token) == 1:
+        return _WILDCARDS.get(token) or literal(token)
+    if token.startswith("*"):
+        return ANY_FOLDERS if token.endswith("/") else ANY_PATH
+    if token.startswith("{"):
+        return Part(ANY_TEXT, name=token[1:-1])
+    return _character_set(token[1:-1])
+
+
+def _character_set(body: str) -> Part:
+    if "/" in body:
+        raise ValueError(f"[{body}] cannot match a /")
+    if len(body) == 1:
+        return literal(body)
+    negated = body[0] in "!^"
+    members = ""
+    for first, last in re.findall(r"(?s)(.)(?:-(.))?", body[negated:]):
+        if last and last < first:
+            raise ValueError(f"the range {first}-{last} runs backwards")
+        runs = [(first, "."), ("0", last)] if first < "/" < last else [(first, last or first)]
+        members += "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in runs)
+    return Part(f"[^/{members}]" if negated else f"[{members}]")
+
+
+def _joined(shape: Shape) -> Shape:
+    """Return the shape with one part for each run of literal characters between slashes."""
+    parts: list[Part] = []
+    for part in shape:
+        before = parts[-1] if parts else SLASH
+        if part == ANY_FOLDERS and before not in (SLASH, ANY_FOLDERS):
+            parts += [ANY_PATH, SLASH]  # Only a whole level may match no folder at all.
+        elif before.text and part.text and SLASH not in (before, part):
+            parts[-1] = literal(before.text + part.text)
+        else:
+            parts.append(part)
+    return tuple(parts)

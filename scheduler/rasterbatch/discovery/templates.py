@@ -1,0 +1,238 @@
+"""Reading the captures of a template from many names at once."""
+
+import functools
+import itertools
+import re
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.discovery.dates import SPELLINGS, Period, TimeRange, is_date_with_more
+from rasterbatch.discovery.shapes import ANY_TEXT, Part, Shape, regex
+from rasterbatch.discovery.splits import splits
+from rasterbatch_workers.errors import InputError
+
+ROW = "row number"
+"""The column of positions among the names; the space keeps it apart from any capture."""
+
+_RESULT_COLUMNS = ("uri", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Template:
+    """A pattern with captures, and the values that they may take."""
+
+    shapes: list[Shape]
+    clock: tuple[str, ...]
+    """The captures that tell the time: `date`, or `year` and perhaps `month` and `day`."""
+    times: TimeRange
+    ids: frozenset[str] | None
+    id_values: pa.Array | None
+    assets: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        shapes: list[Shape],
+        *,
+        times: TimeRange,
+        ids: tuple[str, ...] | None,
+        assets: tuple[str, ...],
+    ) -> "Template":
+        names = _capture_names(shapes)
+        calendar = itertools.takewhile(names.__contains__, ("year", "month", "day"))
+        clock = ("date",) if "date" in names else tuple(calendar)
+        ids = ids if "id" in names else None
+        spellings = {name: SPELLINGS[name] for name in clock}
+        if ids:
+            # Knowing their lengths spares most names the slow search among their splits.
+            lengths = [min(max(length, 1), 100) for length in set(map(len, ids))]
+            longest = max(lengths) if max(lengths) < 100 else ""
+            spellings["id"] = f"[^/]{{{min(lengths)},{longest}}}"
+        return cls(
+            shapes=[_respelled(_first_date(shape, ids), spellings) for shape in shapes],
+            clock=clock,
+            times=times,
+            ids=None if ids is None else frozenset(ids),
+            id_values=None if ids is None else pa.array(ids, pa.string()),
+            assets=assets if "asset" in names else (),
+        )
+
+    @property
+    def undated(self) -> list[Shape]:
+        """The shapes with any text in place of a date."""
+        return self._with(dict.fromkeys(self.clock, ANY_TEXT))
+
+    def read(self, names: pa.Array) -> pa.Table:
+        """Return ROW and the captures of the wanted names, in order, and `scene` with `{asset}`.
+
+        Raises InputError for a name that fits but for its date.
+        """
+        rows = pa.table({ROW: np.arange(len(names)), "name": names})
+        preferred = self._with({"asset": _one_of(self.assets)}) if self.assets else []
+        found = self._captures(preferred + self.shapes, rows)
+        if self.assets:
+            found = self._join_scenes(found, rows)
+        if self.clock:
+            self._check_spelling(_without(rows, found))
+            found = self._in_time_range(found, names)
+        return found.sort_by(ROW)
+
+    def _with(self, spellings: dict[str, str]) -> list[Shape]:
+        return [_respelled(shape, spellings) for shape in self.shapes]
+
+    def _captures(self, shapes: list[Shape], rows: pa.Table) -> pa.Table:
+        """Return the captures of each row under the first shape that it fits."""
+        tables = []
+        for shape in shapes:
+            pieces = self._pieces(shape, rows)
+            tables.append(_columns(shape, pieces))
+            rows = _without(rows, pieces)
+        return pa.concat_tables(table.select(tables[0].column_names) for table in tables)
+
+    def _pieces(self, shape: Shape, rows: pa.Table) -> pa.Table:
+        """Return ROW and the text of each part that is not literal, for the rows that fit."""
+        rows = rows.filter(pc.match_substring_regex(rows["name"], regex([shape])))
+        pieces = _extract(shape, rows)
+        if (allowed := self._allowed(shape, pieces)) is None:
+            return pieces
+        rows, refused = rows.filter(pc.invert(allowed)), pieces.filter(pc.invert(allowed))
+        # A name has another split only if the opposite preference finds one.
+        opposite = _extract(tuple(replace(part, lazy=not part.lazy) for part in shape), rows)
+        differs = functools.reduce(pc.or_, map(pc.not_equal, refused.columns, opposite.columns))
+        searched = [
+            {ROW: row[ROW]} | {f"p{index}": piece for index, piece in enumerate(split)}
+            for row in rows.filter(differs).to_pylist()
+            if (split := next(splits(shape, row["name"], self.ids), None))
+        ]
+        return pa.concat_tables(
+            [pieces.filter(allowed), pa.Table.from_pylist(searched, pieces.schema)]
+        )
+
+    def _allowed(self, shape: Shape, pieces: pa.Table) -> pa.ChunkedArray | None:
+        """Return which rows repeat their values and have a wanted id; None if all have to."""
+        first: dict[str, pa.ChunkedArray] = {}
+        checks = []
+        for index, part in enumerate(shape):
+            if part.name in first:
+                checks.append(pc.equal(first[part.name], pieces[f"p{index}"]))
+            elif part.name:
+                first[part.name] = pieces[f"p{index}"]
+        if self.id_values is not None:
+            checks.append(pc.is_in(first["id"], self.id_values))
+        return functools.reduce(pc.and_, checks) if checks else None
+
+    def _join_scenes(self, found: pa.Table, rows: pa.Table) -> pa.Table:
+        """Lengthen the asset of other objects where that puts them in a wanted asset's scene.
+
+        Under `*_{asset}.tif`, x_QA_PIXEL.tif beside the wanted x_SR_B4.tif would otherwise make a
+        scene of its own, x_QA_*.tif, which lacks every wanted asset.
+        """
+        wanted = pc.is_in(found["asset"], pa.array(self.assets))
+        scenes = pc.unique(found["scene"].filter(wanted))
+        strays = rows.take(found[ROW].filter(pc.invert(pc.is_in(found["scene"], scenes))))
+        asset = ANY_TEXT
+        while len(strays):
+            asset += f"[^/A-Za-z0-9]{ANY_TEXT}"
+            longer = self._captures(self._with({"asset": asset}), strays)
+            joined = longer.filter(pc.is_in(longer["scene"], scenes))
+            found = pa.concat_tables([_without(found, joined), joined])
+            strays = rows.take(_without(longer, joined)[ROW])
+        return found
+
+    def _check_spelling(self, rest: pa.Table) -> None:
+        rest = rest.filter(pc.invert(pc.match_substring_regex(rest["name"], regex(self.shapes))))
+        undated = self._captures(self.undated, rest)
+        for text in pc.unique(undated[self.clock[0]]).to_pylist():
+            if not is_date_with_more(text):
+                row = undated[ROW][pc.index(undated[self.clock[0]], text).as_py()]
+                _refuse_date(rest["name"][pc.index(rest[ROW], row).as_py()].as_py())
+
+    def _in_time_range(self, found: pa.Table, names: pa.Array) -> pa.Table:
+        """Drop the rows outside the time range, and give `date` its type."""
+        texts = pc.binary_join_element_wise(*(found[name] for name in self.clock), "/")
+        distinct = pc.unique(texts)
+        periods = []
+        for text in distinct.to_pylist():
+            if (period := Period.of(text.split("/"))) is None:
+                _refuse_date(names[found[ROW][pc.index(texts, text).as_py()].as_py()].as_py())
+            periods.append(period)
+        positions = pc.index_in(texts, distinct)
+        if self.clock == ("date",):
+            dates = pa.array([period.first for period in periods], pa.timestamp("ms", "UTC"))
+            if all(p.first < p.last for p in periods if self.times.overlaps(p)):
+                dates = pa.array([period.first.date() for period in periods], pa.date32())
+            found = found.set_column(
+                found.column_names.index("date"), "date", dates.take(positions)
+            )
+        wanted = pa.array([self.times.overlaps(period) for period in periods], pa.bool_())
+        return found.filter(wanted.take(positions))
+
+
+def _capture_names(shapes: list[Shape]) -> set[str]:
+    names, *others = ({part.name for part in shape if part.name} for shape in shapes)
+    if any(other != names for other in others):
+        raise InputError("every alternative of a template must have the same captures")
+    if taken := sorted(names.intersection(_RESULT_COLUMNS)):
+        raise InputError(
+            f"the results already have a column {taken[0]!r}; give the template's "
+            f"{{{taken[0]}}} another name" + (", such as {asset}" if taken[0] == "band" else "")
+        )
+    return names
+
+
+def _first_date(shape: Shape, ids: tuple[str, ...] | None) -> Shape:
+    """Make `{date}` the first date in a name, since later ones are those of processing."""
+    at = next((index for index, part in enumerate(shape) if part.name == "date"), 0)
+    start = max((index + 1 for index in range(at) if "/" in (shape[index].text or "")), default=0)
+    return tuple(
+        replace(part, lazy=True)
+        if start <= index < at and _is_open(part) and not (ids and part.name == "id")
+        else part
+        for index, part in enumerate(shape)
+    )
+
+
+def _is_open(part: Part) -> bool:
+    return part.regex.endswith(("*", "+"))
+
+
+def _respelled(shape: Shape, spellings: dict[str, str]) -> Shape:
+    return tuple(replace(part, regex=spellings.get(part.name or "", part.regex)) for part in shape)
+
+
+def _one_of(texts: tuple[str, ...]) -> str:
+    return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})"
+
+
+def _extract(shape: Shape, rows: pa.Table) -> pa.Table:
+    if all(part.text is not None for part in shape):
+        return rows.select([ROW])
+    groups = pc.extract_regex(rows["name"], regex([shape], groups=True))
+    names = [field.name for field in groups.type]
+    return pa.table([rows[ROW], *groups.flatten()], [ROW, *names])
+
+
+def _columns(shape: Shape, pieces: pa.Table) -> pa.Table:
+    texts = [part.text or pieces[f"p{index}"] for index, part in enumerate(shape)]
+    columns = {part.name: text for part, text in zip(shape, texts, strict=True) if part.name}
+    if "asset" in columns:
+        rest = ["*" if p.name == "asset" else text for p, text in zip(shape, texts, strict=True)]
+        nothing = pc.utf8_slice_codeunits(columns["asset"], 0, 0)  # All others may be literal.
+        columns["scene"] = pc.binary_join_element_wise(*rest, nothing, "")
+    return pa.table({ROW: pieces[ROW], **columns})
+
+
+def _without(rows: pa.Table, others: pa.Table) -> pa.Table:
+    return rows.filter(np.isin(rows[ROW].to_numpy(), others[ROW].to_numpy(), invert=True))
+
+
+def _refuse_date(name: str) -> NoReturn:
+    raise InputError(
+        f"{name} fits the template, but its date is unreadable or impossible; dates start with "
+        "the year, as in 2024-06-01, 20240601 or 20240601T101031. Rename the object, "
+        "or leave it out with a glob"
+    )
