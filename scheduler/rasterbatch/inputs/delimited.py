@@ -1,0 +1,103 @@
+"""CSV and its relatives, as people and spreadsheets save them."""
+
+import csv
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.inputs.columns import plain_name
+from rasterbatch.inputs.files import decode
+from rasterbatch_workers.errors import InputError
+
+_SEPARATORS = ",;\t|"
+_HEAD_BYTES = 2**16
+_HEAD_LINES = 50
+# A row must fit in a block, and a WKT cell can be large.
+_BLOCK_BYTES = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    names: list[str]
+    separator: str = ","
+    lines: int = 0
+    """How many lines come before the first row."""
+
+
+def first_lines(data: bytes) -> list[str]:
+    return [decode(line) for line in data[:_HEAD_BYTES].splitlines()[:_HEAD_LINES]]
+
+
+def find_header(data: bytes, known: Collection[str]) -> Header | None:
+    """Return the line near the top that names most of the `known` columns, if any names one."""
+    plain = {plain_name(name) for name in known}
+    headers = []
+    for number, line in enumerate(first_lines(data), 1):
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                headers.append(Header([cell.strip() for cell in cells], separator, number))
+
+    def score(header: Header) -> int:
+        return len(plain & {plain_name(name) for name in header.names})
+
+    # A title such as "Path" names a column too, but has fewer cells than the header.
+    best = max(headers, key=lambda h: (score(h), sum(map(bool, h.names))), default=None)
+    return best if best and score(best) else None
+
+
+def read_delimited(data: bytes, header: Header) -> pa.Table:
+    """Return the rows as trimmed text; empty cells are null and empty rows are left out."""
+    from pyarrow import csv as arrow_csv
+
+    ragged: list[Any] = []
+
+    def on_ragged(row: Any) -> str:
+        if not row.text.strip(_SEPARATORS + ' "\x1a') or row.text.startswith("#"):
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    positions = [str(position) for position in range(len(header.names))]
+    start = sum(map(len, data[:_HEAD_BYTES].splitlines(keepends=True)[: header.lines]))
+    if start == len(data):
+        return pa.table([pa.array([], pa.string())] * len(positions), header.names)
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data)[start:],
+            arrow_csv.ReadOptions(
+                column_names=positions, block_size=_BLOCK_BYTES, use_threads=False
+            ),
+            arrow_csv.ParseOptions(
+                header.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        if not ragged:
+            raise
+        raise InputError(
+            f"the row {ragged[0].text!r:.300} has {ragged[0].actual_columns} cells where "
+            f"{len(positions)} are expected; complete or remove it, and put quotes around values "
+            f"that hold {header.separator!r}"
+        ) from None
+    table = pa.table([_trimmed(column) for column in table.columns], header.names)
+    filled = table.column(0).is_valid()
+    for column in table.columns[1:]:
+        filled = pc.or_(filled, column.is_valid())
+    return table if pc.all(filled).as_py() else table.filter(filled)
+
+
+def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    chunks = []
+    for chunk in column.chunks:
+        # After a space, the parser takes quotes for part of the value.
+        if pc.any(pc.starts_with(chunk, ' "')).as_py():
+            chunk = pc.replace_substring_regex(chunk, r'^ "(.*)"\s*$', r"\1")
+        text = pc.utf8_trim_whitespace(chunk)
+        chunks.append(pc.if_else(pc.equal(text, ""), None, text))
+    return pa.chunked_array(chunks, pa.string())

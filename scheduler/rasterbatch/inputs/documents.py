@@ -1,0 +1,95 @@
+"""JSON and JSON Lines, parsed in batches so that millions of values never exist at once."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rasterbatch.inputs.files import decode
+from rasterbatch_workers.errors import InputError
+
+MAX_DEPTH = 64
+_BATCH_BYTES = 2**20
+_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*([\[{])")
+# A key such as "[old]/a.tif" may open a text list.
+_FILE_NAME = re.compile(rb'[^"\r\n]*\.\w+[ \t]*(?:[\r\n]|$)')
+_JSON_LINES = re.compile(rb"[^\n]*\}\s*\n\s*\{")
+_FIRST_KEY = re.compile(rb'\s*\{\s*("\w+")')
+_ESCAPE = re.compile(rb"\\.")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def is_json(data: bytes) -> bool:
+    return bool(_START.match(data)) and not _FILE_NAME.match(data[:4096])
+
+
+def json_batches(data: bytes) -> Iterator[list[Any]]:
+    """Yield the elements of an array, the lines of JSON Lines, or a lone object, in batches."""
+    check_depth(data)
+    start = _START.match(data)
+    if start and start[1] == b"[":
+        yield from array_batches(data, start.end(), len(data))
+    elif start and _JSON_LINES.match(data, start.start(1)):
+        lines_before = 0
+        for lines in line_batches(data):
+            numbered = enumerate(lines, lines_before)
+            yield [parse_json(line, lines_before=n) for n, line in numbered if line.strip()]
+            lines_before += len(lines)
+    else:
+        yield [parse_json(decode(data))]
+
+
+def line_batches(data: bytes) -> Iterator[list[str]]:
+    """Yield the lines of a text in batches, without their endings."""
+    start = 0
+    while start < len(data):
+        stop = data.find(b"\n", start + _BATCH_BYTES) + 1 or len(data)
+        # str.splitlines would also cut at characters that a key may hold.
+        text = decode(data[start:stop]).replace("\r\n", "\n").replace("\r", "\n")
+        yield text.removesuffix("\n").split("\n")
+        start = stop
+
+
+def array_batches(data: bytes, start: int, stop: int) -> Iterator[list[Any]]:
+    """Yield the elements of the array whose `[` is just before `start` and that ends by `stop`."""
+    key = _FIRST_KEY.match(data, start)
+    between = re.compile(rb"\}\s*(,)\s*\{\s*" + key[1] if key else rb'"\s*(,)\s*"')
+    size_bytes = _BATCH_BYTES
+    while cut := between.search(data, start + size_bytes, stop):
+        try:
+            batch = json.loads(decode(b"[" + data[start : cut.start(1)] + b"]"))
+        except ValueError:
+            # The comma was inside an element; only a cut between two of them parses.
+            size_bytes *= 2
+        else:
+            yield batch
+            start, size_bytes = cut.end(1), _BATCH_BYTES
+    rest = decode(b"[" + data[start:stop])
+    yield parse_json(rest, lines_before=data.count(b"\n", 0, start))
+
+
+def parse_json(text: str, *, lines_before: int = 0) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        # A piece of a signed URL is too short for `redact` to recognise.
+        shown = "" if "?" in text else f", near {near!r}"
+        raise InputError(
+            f"line {lines_before + error.lineno} is not valid JSON ({error.msg}{shown}); "
+            "correct it, or copy the file again if it is cut short"
+        ) from None
+    except ValueError as error:
+        raise InputError(f"it is not usable JSON ({error}); correct it") from None
+
+
+def check_depth(data: bytes) -> None:
+    """Refuse nesting that would overflow the stack of a parser, without parsing."""
+    structure = _ESCAPE.sub(b"", data).translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    marks = np.frombuffer(structure, np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    if _DEPTH_CHANGE[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise InputError(f"its JSON nests deeper than the limit of {MAX_DEPTH} levels; flatten it")

@@ -1,0 +1,140 @@
+"""Fields files: geometries with ids, from any vector format or from memory."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import shapely
+
+from rasterbatch.inputs import columns, geometry, ogr, tables
+from rasterbatch.inputs.documents import is_json, json_batches
+from rasterbatch.inputs.files import gunzip, reading, unzip
+from rasterbatch.inputs.geojson import from_geojson, is_geojson
+from rasterbatch.inputs.geometry import Geometries
+from rasterbatch.inputs.windows import Windows
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.store import Store
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+_SHAPES = ("geometry", "wkt", "geom", "the_geom", "wkb", "wkb_geometry", "geometry_wkt")
+_LONGITUDES = ("lon", "longitude", "lng", "long")
+_LATITUDES = ("lat", "latitude")
+_KNOWN = (*_SHAPES, *_LONGITUDES, *_LATITUDES, "x", "y")
+_STATE_CRS = "state the right one with --fields-crs, such as EPSG:32633"
+# The edge of a global grid can lie half a cell beyond the pole.
+_MAX_LATITUDE = 90.5
+_MAX_LONGITUDE = 360.5
+
+
+async def load_fields(
+    store: Store, location: Any, *, id_column: str | None, crs: str | None
+) -> Windows:
+    """Return the fields at a full URI, in one GET per file, or those in memory.
+
+    `crs` replaces whatever the fields declare. A bad geometry is a problem, never an error.
+    """
+    with reading("fields", location):
+        if isinstance(location, str):
+            table = await _fetch(store, location)
+        else:
+            table = _from_memory(location)
+        return await asyncio.to_thread(_fields, table, id_column, crs)
+
+
+async def _fetch(store: Store, uri: str) -> tables.Table:
+    data = await asyncio.to_thread(gunzip, (await store.read(uri)).data)
+    if data.startswith(b"PK\x03\x04"):
+        return await asyncio.to_thread(lambda: ogr.read_dataset(ogr.dataset_in(unzip(data))))
+    if extension := ogr.extension_of(data):
+        companions = await ogr.fetch_companions(store, uri) if extension == ".shp" else {}
+        return await asyncio.to_thread(ogr.read_dataset, {extension: data, **companions})
+    if is_json(data):
+        return await asyncio.to_thread(_from_values, chain.from_iterable(json_batches(data)))
+    return await asyncio.to_thread(tables.read_table, data, _KNOWN)
+
+
+def _from_memory(value: Any) -> tables.Table:
+    if hasattr(value, "iloc") or hasattr(value, "__arrow_c_stream__"):
+        return tables.from_memory(value)
+    several = isinstance(value, Iterable) and not isinstance(value, Mapping)
+    return _from_values(value if several else [value])
+
+
+def _from_values(given: Iterable[Any]) -> tables.Table:
+    values = list(given)
+    if all(value is None or isinstance(value, shapely.Geometry) for value in values):
+        wkb = shapely.to_wkb(np.array(values, object))
+        return tables.Table(tables.with_geometry(pa.table({}), "geometry", wkb, None))
+    values = [getattr(value, "__geo_interface__", value) for value in values]
+    return from_geojson(values) if is_geojson(values[0]) else tables.from_json([values])
+
+
+def _fields(table: tables.Table, id_column: str | None, stated_crs: str | None) -> Windows:
+    if not table.arrow.num_rows:
+        raise InputError("it has no features; add at least one field")
+    given, column, declared_crs = _geometries(table.arrow)
+    named_crs = stated_crs or declared_crs
+    crs = geometry.parse_crs(named_crs, _STATE_CRS) if named_crs else None
+    finite = geometry.without_non_finite(given)
+    if crs and crs.is_geographic:
+        _check_degrees(finite, crs)
+        finite = geometry.unwrapped(finite)
+    usable, invalid = geometry.repaired(finite)
+    problems = {row: f"repaired: {reason}" for row, reason in invalid.items()}
+    for row in np.flatnonzero(shapely.is_missing(usable)).tolist():
+        problems[row] = f"unusable: {invalid.get(row) or _why_unusable(given[row])}"
+    return Windows(
+        ids=table.ids(id_column),
+        attributes=table.others([column]),
+        geometries=usable,
+        crs=crs.to_wkt() if crs else None,
+        problems=dict(sorted(problems.items())),
+    )
+
+
+def _geometries(table: pa.Table) -> tuple[Geometries, str | None, Any]:
+    """Return the geometries, the column that holds them unless two do, and their declared CRS."""
+    names = table.column_names
+    if column := geometry.declared_geometry(table.schema):
+        decoded = geometry.decode_geometries(table[column.name], column.encoding)
+        return decoded, column.name, column.crs
+    if name := columns.find_column(names, *_SHAPES):
+        decoded = geometry.decode_geometries(table[name])
+        if shapely.is_missing(decoded).all():
+            fix = "write geometries as WKT, such as POINT (5.1 52.3)"
+            columns.refuse_rows(shapely.is_missing(decoded), table[name], name, fix)
+        return decoded, name, None
+    for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, geometry.LON_LAT), ("x", "y", None)):
+        x, y = columns.find_column(names, *eastings), columns.find_column(names, *northings)
+        if x and y:
+            points = shapely.points(columns.numbers(table[x], x), columns.numbers(table[y], y))
+            return points, None, crs
+    raise InputError(
+        f"it has no geometry among its columns ({', '.join(names)}); "
+        "add a WKT column named geometry, or columns named lon and lat"
+    )
+
+
+def _check_degrees(geometries: Geometries, crs: "CRS") -> None:
+    degrees = np.degrees(
+        np.abs(shapely.bounds(geometries)) * crs.axis_info[0].unit_conversion_factor
+    )
+    impossible = (degrees > [_MAX_LONGITUDE, _MAX_LATITUDE] * 2).any(axis=1)
+    if impossible.any():
+        row = int(impossible.argmax())
+        bounds = ", ".join(f"{value:.9g}" for value in geometries[row].bounds)
+        raise InputError(
+            f"feature {row + 1} has the bounds ({bounds}), which cannot be longitudes and "
+            f"latitudes, yet the CRS is {crs.name}; {_STATE_CRS}, or put longitude first"
+        )
+
+
+def _why_unusable(given: Any) -> str:
+    if given is None:
+        return "the geometry is missing or cannot be read"
+    return "the geometry is empty" if given.is_empty else "a coordinate is not a finite number"

@@ -1,0 +1,87 @@
+"""Input files as bytes: fetching, unpacking within limits, and naming them in errors."""
+
+import gzip
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from rasterbatch_workers.errors import InputError, ObjectError
+from rasterbatch_workers.storage.uris import redact, scheme
+
+MAX_UNPACKED_BYTES = 4 * 2**30
+MAX_EXPANSION = 200
+_ALWAYS_ALLOWED_BYTES = 64 * 2**20
+_STEP_BYTES = 2**24
+
+
+@contextmanager
+def reading(what: str, location: object) -> Iterator[None]:
+    """Turn whatever shows an input to be bad into one InputError that names it."""
+    name = (
+        f"{what} {redact(location)}" if isinstance(location, str) else f"the {what} given in memory"
+    )
+    try:
+        yield
+    except InputError as error:
+        raise InputError(redact(f"{name}: {error}")) from error.__cause__
+    except ObjectError as error:
+        other = "" if error.uri == location else f"{redact(error.uri)}: "
+        cause = f"{other}{error.reason}: {error.detail}"
+        raise InputError(redact(f"{name} cannot be read: {cause}")) from error
+    except UnicodeError as error:
+        cause = "it is neither UTF-8 text nor a known binary format; save it as UTF-8"
+        raise InputError(redact(f"{name}: {cause}")) from error
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise InputError(redact(f"{name}: {error}; correct it or export it again")) from error
+
+
+def path_of(uri: str) -> str:
+    """Return `uri` without its query string; in a key or a path, `?` is just a character."""
+    return uri.partition("?")[0] if scheme(uri) in ("http", "https") else uri
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
+def check_unpacked_size(size_bytes: int, *, packed_bytes: int) -> None:
+    """Refuse a file that would fill the memory, as a decompression bomb does."""
+    allowed = max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes)
+    if size_bytes > min(allowed, MAX_UNPACKED_BYTES):
+        raise InputError(
+            f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB or "
+            f"{MAX_EXPANSION} times its size; split it, or store it uncompressed"
+        )
+
+
+def gunzip(data: bytes) -> bytes:
+    """Return the content of a gzip file, and any other file as it is."""
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    content = io.BytesIO()
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            while content.write(file.read(_STEP_BYTES)):
+                check_unpacked_size(content.tell(), packed_bytes=len(data))
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"its gzip data is damaged ({error}); copy it again") from error
+    return content.getvalue()
+
+
+def unzip(data: bytes) -> dict[str, bytes]:
+    """Return the files of a zip archive by name, without the hidden ones that macOS adds."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = [
+                member
+                for member in archive.infolist()
+                if not member.is_dir() and not member.filename.rpartition("/")[2].startswith(".")
+            ]
+            check_unpacked_size(sum(m.file_size for m in members), packed_bytes=len(data))
+            return {member.filename: archive.read(member) for member in members}
+    except (zipfile.BadZipFile, RuntimeError, EOFError, zlib.error) as error:
+        raise InputError(f"the zip archive cannot be unpacked ({error}); unpack it") from error

@@ -1,0 +1,88 @@
+"""GeoJSON as a table. OGR is not used: it fetches linked CRSs and changes the types of ids."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from rasterbatch.inputs import tables
+from rasterbatch.inputs.columns import find_column
+from rasterbatch.inputs.geometry import LON_LAT, Geometries
+from rasterbatch_workers.errors import InputError
+
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
+
+
+def is_geojson(value: Any) -> bool:
+    members = ("features", "geometry", "coordinates", "geometries")
+    return isinstance(value, Mapping) and "type" in value and any(m in value for m in members)
+
+
+def features_of(values: Iterable[Any]) -> list[Mapping[str, Any]]:
+    """Return the features of a run of collections, features and bare geometries."""
+    features = []
+    for value in values:
+        if not isinstance(value, Mapping):
+            raise InputError(f"the entry {value!r:.200} is not a GeoJSON object; correct it")
+        if isinstance(value.get("features"), list | tuple):
+            features += features_of(value["features"])
+        elif "coordinates" in value or "geometries" in value:
+            features.append({"geometry": value})
+        else:
+            features.append(value)
+    return features
+
+
+def from_geojson(values: list[Any]) -> tables.Table:
+    """Return one row per feature; its own `id` is a column unless a property has that name."""
+    features = features_of(values)
+    properties = [feature.get("properties") for feature in features]
+    table = tables.from_records([p if isinstance(p, Mapping) else {} for p in properties])
+    if any("id" in f for f in features) and not find_column(table.column_names, "id"):
+        ids = tables.from_records([{"id": feature.get("id")} for feature in features])
+        table = table.append_column("id", ids["id"]) if table.num_columns else ids
+    wkb = shapely.to_wkb(shapes([feature.get("geometry") for feature in features]))
+    return tables.Table(tables.with_geometry(table, "geometry", wkb, _crs(values[0])))
+
+
+def shapes(geometries: list[Any]) -> Geometries:
+    """Return GeoJSON geometries as shapely's; None for one that is null or malformed."""
+    result = np.full(len(geometries), None, object)
+    # Building all polygons in one call is ten times faster; one malformed ring prevents it.
+    with suppress(*_MALFORMED), np.errstate(invalid="ignore"):
+        rows = [row for row, g in enumerate(geometries) if g and g["type"] == "Polygon"]
+        result[rows] = _polygons([geometries[row]["coordinates"] for row in rows])
+    for row in np.flatnonzero(shapely.is_missing(result)):
+        with suppress(*_MALFORMED), np.errstate(invalid="ignore"):
+            result[row] = shapely.geometry.shape(geometries[row])
+    return result
+
+
+def _polygons(polygons: list[Any]) -> Geometries:
+    rings = list(chain.from_iterable(polygons))
+    points = np.array(list(chain.from_iterable(rings)), np.float64)
+    closed = shapely.linearrings(points, indices=_owners(rings))
+    built: Geometries = np.full(len(polygons), None, object)
+    shapely.polygons(closed, indices=_owners(polygons), out=built)
+    return built
+
+
+def _owners(groups: list[Any]) -> NDArray[np.intp]:
+    return np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+
+
+def _crs(document: Mapping[str, Any]) -> str:
+    """Return the CRS that the 2008 form of GeoJSON may name."""
+    match document.get("crs"):
+        case {"properties": {"name": str(name)}} | str(name):
+            return name
+        case {"properties": {"code": code}}:
+            return f"EPSG:{code}"
+        case None:
+            return LON_LAT
+        case other:
+            return str(other)  # Refused later, unless the user states the CRS.

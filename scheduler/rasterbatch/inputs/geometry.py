@@ -1,0 +1,132 @@
+"""Geometry columns: decoding, the antimeridian and repair."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import shapely
+from numpy.typing import NDArray
+
+from rasterbatch.inputs import columns
+from rasterbatch_workers.errors import InputError
+
+if TYPE_CHECKING:
+    from pyproj import CRS
+
+Geometries = NDArray[np.object_]
+LON_LAT = "EPSG:4326"
+# A larger shape with an edge from 170 to -170 may as well be meant the long way round.
+_MAX_UNWRAPPED_DEGREES = 30
+
+
+@dataclass(frozen=True, slots=True)
+class GeometryColumn:
+    name: str
+    crs: Any = None
+    """Anything that `parse_crs` takes; None where the file does not say."""
+    encoding: str = "WKB"
+
+
+def declared_geometry(schema: pa.Schema) -> GeometryColumn | None:
+    """Return the geometry column that GeoParquet's or GeoArrow's metadata describes."""
+    try:
+        if geo := (schema.metadata or {}).get(b"geo"):
+            described = json.loads(geo)
+            name = described["primary_column"]
+            column = described["columns"][name]
+            if name in schema.names:
+                return GeometryColumn(name, column.get("crs", LON_LAT), column["encoding"])
+        for field in schema:
+            tags = field.metadata or {}
+            family, _, encoding = tags.get(b"ARROW:extension:name", b"").decode().partition(".")
+            if family in ("geoarrow", "ogc"):
+                described = json.loads(tags.get(b"ARROW:extension:metadata") or "{}")
+                return GeometryColumn(field.name, described.get("crs"), encoding)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"its geometry metadata is damaged ({error!r}); export it again"
+        ) from error
+    return None
+
+
+def parse_crs(crs: Any, fix: str) -> "CRS":
+    import pyproj
+
+    try:
+        return pyproj.CRS.from_user_input(crs)
+    except pyproj.exceptions.CRSError as error:
+        raise InputError(f"the CRS {crs!r:.200} is not known; {fix}") from error
+
+
+def decode_geometries(column: pa.ChunkedArray, encoding: str = "WKB") -> Geometries:
+    """Return WKB, WKT or GeoArrow values as geometries; None for one that cannot be read."""
+    geometries: Geometries
+    with np.errstate(invalid="ignore"):
+        if pa.types.is_nested(column.type):
+            geometries = _from_geoarrow(column.combine_chunks(), encoding)
+        elif columns.is_text(column):
+            geometries = shapely.from_wkt(column.to_numpy(), on_invalid="fix")
+            unread = shapely.is_missing(geometries)  # Databases export WKB as hexadecimal text.
+            geometries[unread] = shapely.from_wkb(column.to_numpy()[unread], on_invalid="fix")
+        else:
+            geometries = shapely.from_wkb(
+                column.cast(pa.large_binary()).to_numpy(), on_invalid="fix"
+            )
+    return geometries
+
+
+def _from_geoarrow(array: pa.Array, encoding: str) -> Geometries:
+    if encoding.upper() not in shapely.GeometryType.__members__:
+        raise InputError("its geometry column is in an unknown encoding; write it as WKB or WKT")
+    values, offsets = array.drop_null(), []
+    while pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        offsets.append(np.append(0, pc.list_value_length(values).to_numpy().cumsum()))
+        values = values.flatten()
+    if pa.types.is_struct(values.type):
+        points = np.column_stack([values.field("x"), values.field("y")])
+    else:
+        points = np.reshape(values.flatten(), (len(values), -1))[:, :2]
+    geometries = np.full(len(array), None, object)
+    geometries[np.asarray(array.is_valid())] = shapely.from_ragged_array(
+        shapely.GeometryType[encoding.upper()], points, offsets[::-1] or None
+    )
+    return geometries
+
+
+def without_non_finite(geometries: Geometries) -> Geometries:
+    """Return the geometries in two dimensions, with None for any that has a NaN or infinity."""
+    points, rows = shapely.get_coordinates(geometries, return_index=True)
+    finite = geometries.copy()
+    finite[rows[~np.isfinite(points).all(axis=1)]] = None
+    raised = shapely.get_coordinate_dimension(finite) > 2
+    finite[raised] = shapely.force_2d(finite[raised])
+    return finite
+
+
+def unwrapped(geometries: Geometries) -> Geometries:
+    """Return lon/lat geometries in which a part from 179.9 to -179.9 runs to 180.1."""
+    west, _, east, _ = shapely.bounds(geometries).T
+    wide = east - west > 180
+    parts = shapely.get_parts(geometries[wide])
+    points, part = shapely.get_coordinates(parts, return_index=True)
+    shifted = points.copy()
+    shifted[points[:, 0] < shapely.bounds(parts)[part, 2] - 180, 0] += 360
+    west, south, east, north = shapely.bounds(shapely.set_coordinates(parts, shifted)).T
+    # A box from -180 to 180 is left with no width.
+    crosses = (east > west) & (np.maximum(east - west, north - south) <= _MAX_UNWRAPPED_DEGREES)
+    result = geometries.copy()
+    chosen = np.where(crosses[part, None], shifted, points)
+    result[wide] = shapely.set_coordinates(geometries[wide], chosen)
+    return result
+
+
+def repaired(geometries: Geometries) -> tuple[Geometries, dict[int, str]]:
+    """Return valid geometries of the same dimension or None, and by row what was invalid."""
+    rows = np.flatnonzero(~shapely.is_valid(geometries) & ~shapely.is_missing(geometries))
+    valid = geometries.copy()
+    valid[rows] = shapely.make_valid(geometries[rows], method="structure", keep_collapsed=False)
+    valid[shapely.is_empty(valid)] = None
+    return valid, dict(zip(rows.tolist(), shapely.is_valid_reason(geometries[rows]), strict=True))

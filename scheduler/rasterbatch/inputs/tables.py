@@ -1,0 +1,182 @@
+"""The one reader of tables, for windows, fields and manifests."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rasterbatch.inputs import columns
+from rasterbatch.inputs.delimited import Header, find_header, first_lines, read_delimited
+from rasterbatch.inputs.documents import is_json, json_batches
+from rasterbatch.inputs.files import MAX_UNPACKED_BYTES, check_unpacked_size, gunzip
+from rasterbatch_workers.errors import InputError
+
+BARE = "uri"
+"""The column that a list of bare strings becomes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Rows as a user gave them. Geometry is described by GeoParquet's schema metadata."""
+
+    arrow: pa.Table
+    untyped: bool = False
+    """Whether every column is text because the format has no types."""
+
+    def ids(self, id_column: str | None) -> pa.Array:
+        """Return the values of a column that must be filled, else the row numbers from 0."""
+        if id_column is None:
+            return pa.array(np.arange(self.arrow.num_rows))
+        name = columns.require_column(self.arrow, id_column)
+        ids = columns.as_ids(self.arrow[name]) if self.untyped else self.arrow[name]
+        fix = "give every row a single value there, or name another column with --id-column"
+        unusable = columns.flags(ids.is_null(nan_is_null=True)) | pa.types.is_nested(ids.type)
+        columns.refuse_rows(unusable, ids, name, fix)
+        return ids.combine_chunks()
+
+    def others(self, used: Collection[str | None]) -> dict[str, pa.ChunkedArray]:
+        """Return the columns that are not in `used`, typed."""
+        names = [name for name in self.arrow.column_names if name not in used]
+        return {
+            n: columns.inferred(self.arrow[n]) if self.untyped else self.arrow[n] for n in names
+        }
+
+
+def read_table(data: bytes, known: Collection[str]) -> Table:
+    """Return the table in a Parquet, JSON or CSV file; `known` names reveal a CSV's header."""
+    data = gunzip(data)
+    if is_parquet(data):
+        return from_parquet(data)
+    if is_json(data):
+        return from_json(json_batches(data))
+    if header := find_header(data, known):
+        return from_delimited(data, header)
+    top = next((line for line in first_lines(data) if line.strip()), None)
+    if top is None:
+        raise InputError("it is empty; export it again")
+    raise InputError(
+        f"it starts with {top!r:.200} and has no header that names any of {', '.join(known)}; "
+        "add one, or save it as CSV, JSON or Parquet"
+    )
+
+
+def is_parquet(data: bytes) -> bool:
+    return data.startswith(b"PAR1")
+
+
+def from_parquet(data: bytes) -> Table:
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        # Parquet's encodings shrink honest data beyond any ratio, so only the total is limited.
+        check_unpacked_size(sum(g.total_byte_size for g in groups), packed_bytes=MAX_UNPACKED_BYTES)
+        return Table(_tidied(file.read()))
+    except (OSError, pa.ArrowInvalid) as error:
+        raise InputError(f"its Parquet data is damaged ({error}); copy it again") from error
+
+
+def from_delimited(data: bytes, header: Header) -> Table:
+    return Table(_tidied(read_delimited(data, header)), untyped=True)
+
+
+def from_json(batches: Iterable[list[Any]]) -> Table:
+    tables = [_from_values(batch) for batch in batches]
+    return Table(_tidied(pa.concat_tables(tables, promote_options="permissive")))
+
+
+def from_memory(value: Any) -> Table:
+    """Return the table of a data frame, an Arrow table, a mapping of columns or a list of rows."""
+    if hasattr(value, "to_frame"):
+        value = value.to_frame(value.name or ("geometry" if hasattr(value, "crs") else BARE))
+    if hasattr(value, "iloc"):
+        return Table(_tidied(_from_frame(value)))
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return Table(_tidied(pa.table({BARE: value})))
+    if hasattr(value, "__arrow_c_stream__"):
+        return Table(_tidied(pa.table(value)))
+    if isinstance(value, Iterable):
+        return from_json([[value] if isinstance(value, Mapping) else list(value)])
+    raise InputError(f"a {type(value).__name__} is not a table; pass a path, a frame or a list")
+
+
+def from_records(records: Sequence[Mapping[str, Any]]) -> pa.Table:
+    names = dict.fromkeys(chain.from_iterable(records))
+    return pa.table({str(name): _column([row.get(name) for row in records]) for name in names})
+
+
+def with_geometry(table: pa.Table, name: str, wkb: Any, crs: str | None) -> pa.Table:
+    """Return `table` with a column of WKB in the place of any other of that name."""
+    others = {other: table[other] for other in table.column_names if other != name}
+    geo = {"primary_column": name, "columns": {name: {"encoding": "WKB", "crs": crs}}}
+    return pa.table({**others, name: pa.array(wkb, pa.binary())}, metadata={"geo": json.dumps(geo)})
+
+
+def _from_values(values: list[Any]) -> pa.Table:
+    kinds = set(map(type, values))
+    if len(values) == 1 and isinstance(values[0], Mapping):
+        lists = {k: v for k, v in values[0].items() if isinstance(v, list | tuple | np.ndarray)}
+        if len(lists) > 1 and len(lists) == len(values[0]):
+            return pa.table({name: _column(list(column)) for name, column in lists.items()})
+        if len(lists) == 1 and not columns.find_column(values[0], BARE, "col_off"):
+            return _from_values(list(*lists.values()))  # Such as {"files": [...]}.
+    if all(issubclass(kind, str | os.PathLike) for kind in kinds):
+        return pa.table({BARE: _column(values).cast(pa.string())})
+    rows = [{BARE: value} if isinstance(value, str) else value for value in values]
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise InputError(f"the entry {row!r:.200} is neither text nor an object; correct it")
+    return from_records(rows)
+
+
+def _from_frame(frame: Any) -> pa.Table:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+    shapes = [name for name, dtype in frame.dtypes.items() if dtype.name == "geometry"]
+    plain = [(str(name), _column(values)) for name, values in frame.items() if name not in shapes]
+    table = pa.table([column for _, column in plain], [name for name, _ in plain])
+    if not shapes:
+        return table
+    active = getattr(frame, "active_geometry_name", None) or shapes[0]
+    geometries = frame[active].array
+    crs = geometries.crs and geometries.crs.to_wkt()
+    return with_geometry(table, str(active), geometries.to_wkb(), crs)
+
+
+def _column(values: Any) -> pa.Array:
+    """Return values in their common type, or as text where they have none."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return pa.array([_text(value) for value in values], pa.string())
+
+
+def _text(value: Any) -> str | None:
+    if value is None or (isinstance(value, float) and value != value):
+        return None
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+
+
+def _tidied(table: pa.Table) -> pa.Table:
+    """Return `table` in plain types, without the unnamed columns that exports add."""
+    for position, field in reversed(list(enumerate(table.schema))):
+        name, column = field.name.strip(), table.column(position)
+        if not name or name.startswith("__index_level_"):
+            table = table.remove_column(position)
+            continue
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if column.type in (pa.large_string(), pa.string_view()):
+            column = column.cast(pa.string())
+        table = table.set_column(position, field.with_name(name).with_type(column.type), column)
+    for name, count in Counter(table.column_names).items():
+        if count > 1:
+            raise InputError(f"it has {count} columns named {name!r}; rename or remove one")
+    return table

@@ -1,0 +1,80 @@
+"""Columns of dates and times, however they are spelled."""
+
+import re
+import warnings
+from contextlib import suppress
+from datetime import UTC, datetime, time
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.inputs.columns import flags, refuse_rows, without_placeholders
+from rasterbatch_workers.errors import InputError
+
+TIMESTAMP = pa.timestamp("us", "UTC")
+_YEAR_FIRST = re.compile(r"\d{4}")
+_DOTTED = re.compile(r"\d\d?\.\d\d?\.\d{4}")
+_FIX = "write dates as 2024-02-01, or rename the column if it holds something else"
+
+
+def times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """Return a column as dates, or as UTC timestamps where it has times of day.
+
+    A time without a zone is in UTC. Whether 01/02/2024 starts with its day is settled by the
+    column's other values; where they do not settle it, that is an InputError.
+    """
+    if pa.types.is_date(column.type):
+        return column
+    if pa.types.is_timestamp(column.type):
+        return column.cast(TIMESTAMP, safe=False)
+    text = without_placeholders(column.cast(pa.string()))
+    for iso_type in (pa.date32(), TIMESTAMP):
+        with suppress(pa.ArrowInvalid):
+            return text.cast(iso_type)
+    spellings = text.unique().drop_null()
+    rows = pc.index_in(text, spellings)
+    day_first, month_first = (
+        [_parse(spelling, day_first=order) for spelling in spellings.to_pylist()]
+        for order in (True, False)
+    )
+    unknown = pa.array([moment is None for moment in day_first]).take(rows)
+    refuse_rows(flags(unknown), column, name, _FIX)
+    moments = _settle(spellings.to_pylist(), day_first, month_first, name)
+    parsed = pa.array(moments, TIMESTAMP)
+    if all(moment and moment.time() == time() for moment in moments):
+        parsed = parsed.cast(pa.date32())
+    return pc.take(parsed, rows)
+
+
+def _settle(
+    spellings: list[str],
+    day_first: list[datetime | None],
+    month_first: list[datetime | None],
+    name: str,
+) -> list[datetime | None]:
+    """Return the reading that the values with a day above 12 prove right."""
+    doubtful = [s for s, a, b in zip(spellings, day_first, month_first, strict=True) if a != b]
+    pairs = [re.match(r"(\d\d?)\D(\d\d?)\D", spelling) for spelling in spellings]
+    days_lead = any(pair and int(pair[1]) > 12 for pair in pairs)
+    months_lead = any(pair and int(pair[2]) > 12 for pair in pairs)
+    if doubtful and days_lead == months_lead:
+        raise InputError(
+            f"{name} is {doubtful[0]!r}, which could start with the day or the month; {_FIX}"
+        )
+    return day_first if days_lead else month_first
+
+
+def _parse(spelling: str, *, day_first: bool) -> datetime | None:
+    from dateutil import parser
+
+    day_first = bool(_DOTTED.match(spelling)) or (day_first and not _YEAR_FIRST.match(spelling))
+    try:
+        with warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
+            # dateutil fills what is missing from the default, so two defaults reveal a gap.
+            moment, again = (
+                parser.parse(spelling, default=datetime(n, n, n, tzinfo=UTC), dayfirst=day_first)
+                for n in (1, 3)
+            )
+        return moment.astimezone(UTC) if moment == again else None
+    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
+        return None
