@@ -1,0 +1,151 @@
+"""Finding a job's objects: from its manifest, or else by listing."""
+
+import asyncio
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.discovery.catalog import Catalog, Discovery
+from rasterbatch.discovery.listing import list_catalog
+from rasterbatch.discovery.patterns import Pattern
+from rasterbatch.discovery.selection import Selection
+from rasterbatch.inputs.columns import find_column, flags
+from rasterbatch.inputs.times import TIMESTAMP, times
+from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows, where
+from rasterbatch.manifests.reader import ManifestMissing, read_manifest
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.uris import redact
+
+_NO_DATES = (
+    "a time range needs dates, and these objects have none; "
+    "use a template with {date}, or a manifest with a date column"
+)
+
+
+async def discover(store: Store, selection: Selection) -> Discovery:
+    """Return the selected objects; finding none is an InputError.
+
+    A manifest is authoritative and costs no LIST. Only one that does not exist is replaced by a
+    listing, and the result then says why.
+    """
+    pattern = Pattern.of(selection)
+    if selection.manifest is None:
+        if selection.require_manifest or not selection.source:
+            needed = "--manifest" if selection.require_manifest else "a SOURCE or --manifest"
+            raise InputError(f"nothing says which objects to read; give {needed}")
+        return await _by_listing(store, pattern, fallback_reason=None)
+    try:
+        manifest = await read_manifest(store, selection)
+    except ManifestMissing as missing:
+        if selection.require_manifest or not selection.source:
+            fix = "correct its name, or write it with `rasterbatch manifest build`"
+            raise InputError(f"{missing}; {fix}") from None
+        return await _by_listing(store, pattern, fallback_reason=str(missing))
+    return await asyncio.to_thread(_by_manifest, manifest, pattern)
+
+
+async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | None) -> Discovery:
+    context = f"{fallback_reason}, and " if fallback_reason else ""
+    if _needs_date_column(pattern):
+        raise InputError(context + _NO_DATES)
+    catalog = await list_catalog(store, pattern)
+    if not len(catalog):
+        raise InputError(
+            f"{context}a listing found no {pattern.describe()}; "
+            "check SOURCE, or choose objects with --glob"
+        )
+    return Discovery(
+        catalog=catalog, path="listing", fallback_reason=fallback_reason, sidecars="listing"
+    )
+
+
+def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
+    catalog = _matching(manifest, pattern)
+    if len(catalog) and _needs_date_column(pattern):
+        catalog = _in_time_range(catalog, pattern.selection)
+    if len(catalog) and pattern.selection.assets:
+        catalog = _with_assets(catalog, pattern.selection.assets)
+    if lacking_rows(catalog).all():
+        raise InputError(_nothing_found(manifest, pattern))
+    return Discovery(
+        catalog=catalog,
+        path="manifest",
+        manifest_format=manifest.format,
+        key_reading=manifest.key_reading,
+        sidecars="unknown" if catalog.column("sidecars") is None else "manifest",
+        duplicates=manifest.duplicates,
+    )
+
+
+def _needs_date_column(pattern: Pattern) -> bool:
+    return bool(pattern.selection.start or pattern.selection.stop) and not pattern.has_dates
+
+
+def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
+    """Return the rows that match; an asset that is lacking shares the fate of its scene."""
+    catalog = manifest.catalog
+    lacking = lacking_rows(catalog)
+    if pattern.is_default or not lacking.any():
+        return pattern.select(catalog, rasters_only=manifest.rasters_only)
+    kept = pattern.select(where(catalog, ~lacking), rasters_only=False)
+    gaps = where(
+        catalog, lacking & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
+    )
+    objects, carried = (
+        pa.concat_tables(parts, promote_options="default")
+        for parts in (
+            [kept.objects, gaps.objects],
+            [pa.table(kept.carried), pa.table(gaps.carried)],
+        )
+    )
+    return Catalog(objects, {name: carried[name] for name in carried.column_names})
+
+
+def _in_time_range(catalog: Catalog, selection: Selection) -> Catalog:
+    name = find_column(catalog.carried, *DATE_COLUMNS)
+    if name is None or catalog.carried[name].null_count == len(catalog):
+        raise InputError(_NO_DATES)
+    dates, start = times(catalog.carried[name], name), selection.start
+    if start and pa.types.is_date(dates.type):
+        # As in a template, a date stands for its whole day.
+        start = start.replace(hour=0, minute=0, second=0, microsecond=0)
+    moments = dates.cast(TIMESTAMP)
+    keep = np.ones(len(catalog), bool)
+    for bound, holds in ((start, pc.greater_equal), (selection.stop, pc.less)):
+        if bound:
+            keep &= flags(holds(moments, pa.scalar(bound, TIMESTAMP)))
+    return where(catalog, keep)
+
+
+def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:
+    if (assets := catalog.column("asset")) is None:
+        return catalog
+    keep = flags(pc.is_in(assets, pa.array(wanted)))
+    available = assets.unique().drop_null().to_pylist()
+    if absent := [name for name in wanted if name not in available]:
+        raise InputError(
+            f"no selected object is the asset {', '.join(absent)}; "
+            f"the assets are {', '.join(available)}"
+        )
+    return where(catalog, keep)
+
+
+def _nothing_found(manifest: Manifest, pattern: Pattern) -> str:
+    selection = pattern.selection
+    name = redact(selection.manifest) if isinstance(selection.manifest, str) else "given in memory"
+    if not len(manifest.catalog):
+        within = f" under {selection.source}" if manifest.is_listing and selection.source else ""
+        return redact(f"the manifest {name} names no rasters{within}; check it, or build it again")
+    wanted = pattern.describe() if manifest.rasters_only or not pattern.is_default else "objects"
+    if _needs_date_column(pattern):
+        ends = {"from": selection.start, "before": selection.stop}
+        wanted += "".join(f" {word} {time.isoformat()}" for word, time in ends.items() if time)
+    elif wanted == "objects":
+        wanted += f" outside the output folder {selection.exclude}"
+    example = redact(manifest.catalog.objects["uri"][0].as_py())
+    return (
+        f"the manifest {name} has no {wanted} among its {len(manifest.catalog)}, "
+        f"such as {example}; check SOURCE and the filters"
+    )

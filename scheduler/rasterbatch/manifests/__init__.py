@@ -1,0 +1,1 @@
+"""Manifests: reading the formats that users have, writing our own, and comparing them."""

@@ -1,0 +1,97 @@
+"""Which assets of a STAC Item a job reads, and where they are."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urljoin
+
+from rasterbatch.inputs.files import path_of
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage import uris
+
+Item = Mapping[str, Any]
+Asset = Mapping[str, Any]
+
+_RASTER_TYPE = re.compile(r"(?i)tiff|jp2")
+_RASTER_NAME = re.compile(r"(?i)\.(tiff?|jp2)$")
+_NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"})
+# Landsat has only the narrow near-infrared band.
+_STAND_INS = {"nir": "nir08"}
+
+
+def bands_of(asset: Asset, extension: str) -> list[Mapping[str, Any]]:
+    """Return the bands that an extension lists, or those of STAC 1.1."""
+    bands = asset.get(extension) or asset.get("bands") or []
+    return [band if isinstance(band, Mapping) else {} for band in bands]
+
+
+def common_name(asset: Asset) -> str | None:
+    """Return the common name of an asset that has a single band."""
+    band, *others = bands_of(asset, "eo:bands") or [asset]
+    name = band.get("common_name") or band.get("eo:common_name")
+    return name.lower() if name and not others else None
+
+
+def rasters_of(item: Item) -> dict[str, Asset]:
+    def is_raster(asset: Asset, href: str) -> bool:
+        return bool(_RASTER_TYPE.search(asset.get("type") or "") or _RASTER_NAME.search(href))
+
+    # In stac-geoparquet, an asset that only other Items have is null.
+    hrefs = {key: _href(asset) for key, asset in item["assets"].items() if asset}
+    assets = item["assets"]
+    return {
+        k: assets[k] for k, href in hrefs.items() if href and is_raster(assets[k], path_of(href))
+    }
+
+
+def choose(rasters: Mapping[str, Asset], wanted: tuple[str, ...]) -> dict[str, str | None]:
+    """Return the asset key for each wanted name, or all data assets where none is wanted."""
+    if not wanted:
+        return {key: key for key, asset in rasters.items() if _is_data(key, asset)}
+    chosen = {name: _key(rasters, name) for name in wanted}
+    for name, key in chosen.items():
+        twins = [other for other in chosen if key and chosen[other] == key and other != name]
+        if twins:
+            raise InputError(f"{name} and {twins[0]} are both the asset {key}; use one name")
+    return chosen
+
+
+def _is_data(key: str, asset: Asset) -> bool:
+    roles = set(asset.get("roles") or [key.lower()])
+    return "data" in roles or not roles & _NOT_DATA
+
+
+def _key(rasters: Mapping[str, Asset], name: str) -> str | None:
+    if name in rasters:
+        return name
+    keys = {key: key.lower() for key in rasters}
+    common = {key: common_name(asset) for key, asset in rasters.items()}
+    for spelling in filter(None, (name.lower(), _STAND_INS.get(name.lower()))):
+        for names in (keys, common):
+            found = [key for key in rasters if names[key] == spelling]
+            if len(found) > 1:
+                raise InputError(f"{name} could be any of the assets {', '.join(found)}; name one")
+            if found:
+                return found[0]
+    return None
+
+
+def _href(asset: Asset) -> str | None:
+    href: str | None = asset.get("href") or ((asset.get("alternate") or {}).get("s3") or {}).get(
+        "href"
+    )
+    return href
+
+
+def location_of(asset: Asset, document: str | None) -> str:
+    """Return an asset's href, resolved against the URI of the `document` that holds its Item."""
+    href = _href(asset) or ""
+    if uris.scheme(href) or document is None:
+        return href
+    if uris.scheme(document) in ("http", "https"):
+        return urljoin(document, href)
+    if href.startswith("/"):
+        return href
+    scheme, separator, path = document.rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(posixpath.dirname(path), href))

@@ -1,0 +1,54 @@
+"""What reading a manifest gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch.discovery.catalog import Catalog
+
+KeyReading = Literal["uri", "bucket/key", "key", "relative"]
+LACKING = -1
+"""The `size` of a row that stands for an asset which its STAC Item does not have."""
+DATE_COLUMNS = ("datetime", "date", "acquired", "acquisition_date", "start_datetime", "timestamp")
+"""The first of these that a catalog carries serves the time range."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Manifest:
+    """A manifest's objects, before any pattern or time range is applied."""
+
+    catalog: Catalog
+    format: str
+    key_reading: KeyReading = "uri"
+    duplicates: int = 0
+    is_listing: bool = False
+    """Whether it names every file, so that it holds more than rasters and hides no sidecar."""
+
+    # Only our own format records how it was built.
+    level: str | None = None
+    source: str | None = None
+    glob: str | None = None
+    template: str | None = None
+    outputs: bool = False
+
+    @property
+    def rasters_only(self) -> bool:
+        """Whether files that are not rasters must be left out of a job."""
+        return self.is_listing or self.outputs
+
+
+def lacking_rows(catalog: Catalog) -> NDArray[np.bool_]:
+    """Return which rows stand for a lacking asset, and so name no object."""
+    if (sizes := catalog.column("size")) is None:
+        return np.zeros(len(catalog), bool)
+    return np.asarray(sizes.to_numpy() == LACKING)
+
+
+def where(catalog: Catalog, keep: NDArray[np.bool_]) -> Catalog:
+    """Return the rows to keep, without a copy where that is all of them."""
+    if keep.all():
+        return catalog
+    carried = {name: column.filter(keep) for name, column in catalog.carried.items()}
+    return Catalog(catalog.objects.filter(keep), carried)

@@ -1,0 +1,129 @@
+"""Manifests that are tables or plain lists."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote_plus
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.discovery.catalog import COLUMNS, Catalog
+from rasterbatch.inputs import columns, tables
+from rasterbatch.inputs.delimited import Header, first_lines
+from rasterbatch.inputs.documents import line_batches
+from rasterbatch.inputs.locations import rewrite
+from rasterbatch.inputs.times import times
+from rasterbatch.manifests.manifest import DATE_COLUMNS
+
+LOCATION_COLUMNS = (
+    *("uri", "url", "href", "s3_uri", "s3_url", "s3_path", "path", "key", "s3_key", "object_key"),
+    *("file_path", "file", "file_name", "location"),
+)
+_NAMES = {
+    "size": ("size", "size_bytes", "file_size", "content_length"),
+    "etag": ("etag",),
+    "modified": ("modified", "last_modified", "last_modified_date", "mtime"),
+    "scene": ("scene",),
+    "asset": ("asset",),
+}
+_RESULT_COLUMNS = frozenset(
+    {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
+)
+_BATCH_ROW = re.compile(r'"?[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"?,[^,\s]+(,[^,\s]*)?')
+
+
+def from_table(table: tables.Table) -> Catalog:
+    """Return a table's rows, with keys as they are written unless a column gives their bucket."""
+    arrow = table.arrow
+    if not arrow.num_rows:
+        return Catalog(pa.table({"uri": pa.array([], pa.string())}), {})
+    locations, used = _locations(arrow)
+    objects = {"uri": locations}
+    for name, spellings in _NAMES.items():
+        found = columns.find_column(arrow.column_names, *spellings)
+        if found and arrow[found].null_count < arrow.num_rows:
+            objects[name] = _known(name, arrow[found], found).cast(COLUMNS[name], safe=False)
+        used.append(found)
+    if b"geo" in (arrow.schema.metadata or {}):
+        used += _add_footprints(arrow, objects)
+    carried = table.others(used)
+    if dated := columns.find_column(carried, *DATE_COLUMNS):
+        carried[dated] = times(arrow[dated], dated)
+    return Catalog(pa.table(objects), _beside_results(carried))
+
+
+def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
+    name = columns.require_column(table, *LOCATION_COLUMNS)
+    bucket = columns.find_column(table.column_names, "bucket", "bucket_name", "s3_bucket")
+    fix = "name an object there, or remove the row"
+    locations = columns.as_text(table[name])
+    columns.refuse_rows(columns.flags(locations.is_null()), locations, name, fix)
+    if not (bucket and columns.plain_name(name).endswith("key")):
+        return locations, [name]
+    buckets = columns.as_text(table[bucket])
+    columns.refuse_rows(columns.flags(buckets.is_null()), buckets, bucket, fix)
+    return pc.binary_join_element_wise("s3:/", buckets, locations, "/"), [name, bucket]
+
+
+def _known(name: str, column: pa.ChunkedArray, written: str) -> pa.ChunkedArray:
+    if name == "size":
+        sizes = columns.whole_numbers(column, written)
+        columns.refuse_rows(
+            (sizes < 0) | (sizes >= 2**63), column, written, "write a size in bytes"
+        )
+        return pa.array(sizes, from_pandas=True)
+    if name == "modified":
+        return times(column, written)
+    text = columns.as_text(column)
+    return pc.utf8_trim(text, '"') if name == "etag" else text
+
+
+def _add_footprints(table: pa.Table, objects: dict[str, pa.ChunkedArray]) -> list[str]:
+    from rasterbatch.inputs.geometry import declared_geometry, decode_geometries
+    from rasterbatch.manifests.footprints import footprints
+
+    column = declared_geometry(table.schema)
+    if column and column.crs:
+        shapes = decode_geometries(table[column.name], column.encoding)
+        objects["geometry"] = footprints(shapes, column.crs)
+    return [column.name] if column else []
+
+
+def _beside_results(carried: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+    renamed = {}
+    for name, column in carried.items():
+        # DuckDB takes `ID` and `id` for one column.
+        free = name
+        while free.lower() in _RESULT_COLUMNS or (free != name and free in carried):
+            free = f"manifest_{free}"
+        renamed[free] = column
+    return renamed
+
+
+def text_list(data: bytes) -> tables.Table:
+    """Return the lines of a text as keys, without blank lines, comments and enclosing quotes."""
+    chunks = []
+    for lines in line_batches(data):
+        keys = pc.utf8_trim_whitespace(pa.array(lines, pa.string()))
+        keys = keys.filter(pc.invert(pc.match_substring_regex(keys, r"^(#+(\s.*)?)?$")))
+        chunks.append(rewrite(keys, r'^".+"$', lambda key: key[1:-1].replace('""', '"')))
+    return tables.Table(pa.table({tables.BARE: pa.chunked_array(chunks, pa.string())}))
+
+
+def batch_operations(data: bytes) -> tables.Table | None:
+    """Return the buckets and keys of an S3 Batch Operations CSV, or None for other text."""
+    lines = [line.strip() for line in first_lines(data) if line.strip()]
+    if not lines or not all(map(_BATCH_ROW.fullmatch, lines)):
+        return None
+    # A column without a name is left out, as the version is: only the current one can be read.
+    header = Header(["bucket", "key", ""][: lines[0].count(",") + 1])
+    return with_decoded_keys(tables.from_delimited(data, header))
+
+
+def with_decoded_keys(table: tables.Table) -> tables.Table:
+    """Return a CSV that S3 wrote with its URL-encoded keys as they are stored."""
+    name = columns.require_column(table.arrow, "key")
+    keys = [rewrite(chunk, "[%+]", unquote_plus) for chunk in table.arrow[name].chunks]
+    position = table.arrow.schema.get_field_index(name)
+    decoded = table.arrow.set_column(position, name, pa.chunked_array(keys, pa.string()))
+    return tables.Table(decoded, untyped=True)
