@@ -73,7 +73,7 @@ def read_delimited(data: bytes, header: Header) -> pa.Table:
                 column_names=positions, block_size=_BLOCK_BYTES, use_threads=False
             ),
             arrow_csv.ParseOptions(
-                header.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+                delimiter=header.separator, newlines_in_values=True, invalid_row_handler=on_ragged
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
         )

@@ -15,7 +15,7 @@ _BATCH_BYTES = 2**20
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*([\[{])")
 # A key such as "[old]/a.tif" may open a text list.
 _FILE_NAME = re.compile(rb'[^"\r\n]*\.\w+[ \t]*(?:[\r\n]|$)')
-_JSON_LINES = re.compile(rb"[^\n]*\}\s*\n\s*\{")
+_JSON_LINES = re.compile(rb"[^\r\n]*\}[ \t]*[\r\n]\s*\{")
 _FIRST_KEY = re.compile(rb'\s*\{\s*("\w+")')
 _ESCAPE = re.compile(rb"\\.")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
