@@ -1,0 +1,1 @@
+"""Whole-process benchmarks beside other tools. Run `python -m tests.benchmarks --help`."""
