@@ -101,7 +101,9 @@ def whole_numbers(column: pa.ChunkedArray, name: str) -> NDArray[np.float64]:
 
 def as_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return text as integers where they would be written the same again, so not `007`."""
-    return text.cast(pa.int64()) if _all_match(text, _INTEGER) else text
+    # An export that passed through floats writes 7 as 7.0.
+    whole = pc.replace_substring_regex(text, r"\.0$", "") if _all_match(text, r"\.0$") else text
+    return whole.cast(pa.int64()) if _all_match(whole, _INTEGER) else text
 
 
 def inferred(text: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,9 +1,11 @@
 """CSV and its relatives, as people and spreadsheets save them."""
 
 import csv
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +15,8 @@ from rasterbatch.inputs.columns import plain_name
 from rasterbatch.inputs.files import decode
 from rasterbatch_workers.errors import InputError
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?")
 _HEAD_BYTES = 2**16
 _HEAD_LINES = 50
 # A row must fit in a block, and a WKT cell can be large.
@@ -37,7 +40,7 @@ def find_header(data: bytes, known: Collection[str]) -> Header | None:
     plain = {plain_name(name) for name in known}
     headers = []
     for number, line in enumerate(first_lines(data), 1):
-        for separator in _SEPARATORS:
+        for separator in SEPARATORS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
                 headers.append(Header([cell.strip() for cell in cells], separator, number))
@@ -57,7 +60,7 @@ def read_delimited(data: bytes, header: Header) -> pa.Table:
     ragged: list[Any] = []
 
     def on_ragged(row: Any) -> str:
-        if not row.text.strip(_SEPARATORS + ' "\x1a') or row.text.startswith("#"):
+        if not row.text.strip(SEPARATORS + ' "\x1a') or row.text.startswith("# "):
             return "skip"
         ragged.append(row)
         return "error"
@@ -85,11 +88,15 @@ def read_delimited(data: bytes, header: Header) -> pa.Table:
             f"{len(positions)} are expected; complete or remove it, and put quotes around values "
             f"that hold {header.separator!r}"
         ) from None
-    table = pa.table([_trimmed(column) for column in table.columns], header.names)
-    filled = table.column(0).is_valid()
-    for column in table.columns[1:]:
-        filled = pc.or_(filled, column.is_valid())
-    return table if pc.all(filled).as_py() else table.filter(filled)
+    return _data_rows(pa.table([_trimmed(column) for column in table.columns], header.names))
+
+
+def _data_rows(table: pa.Table) -> pa.Table:
+    filled = reduce(pc.or_, (column.is_valid() for column in table.columns))
+    rows = table if pc.all(filled).as_py() else table.filter(filled)
+    if rows.num_rows and _TOTAL.fullmatch(label := rows.column(0)[-1].as_py() or ""):
+        raise InputError(f"its last row, {label!r}, is a spreadsheet's total; remove that row")
+    return rows
 
 
 def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -15,7 +15,8 @@ _BATCH_BYTES = 2**20
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*([\[{])")
 # A key such as "[old]/a.tif" may open a text list.
 _FILE_NAME = re.compile(rb'[^"\r\n]*\.\w+[ \t]*(?:[\r\n]|$)')
-_JSON_LINES = re.compile(rb"[^\r\n]*\}[ \t]*[\r\n]\s*\{")
+_NEXT_OBJECT = re.compile(rb"\s+\{")
+_LONG_MEMBER = re.compile(rb'"(?:features|objects)"\s*:\s*\[')
 _FIRST_KEY = re.compile(rb'\s*\{\s*("\w+")')
 _ESCAPE = re.compile(rb"\\.")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -27,19 +28,30 @@ def is_json(data: bytes) -> bool:
 
 
 def json_batches(data: bytes) -> Iterator[list[Any]]:
-    """Yield the elements of an array, the lines of JSON Lines, or a lone object, in batches."""
+    """Yield the elements of an array, the lines of JSON Lines, or a lone object, in batches.
+
+    An object with a long `features` or `objects` array comes as several copies that share the
+    array between them. Only the last copy has the members that follow the array.
+    """
     check_depth(data)
     start = _START.match(data)
     if start and start[1] == b"[":
-        yield from array_batches(data, start.end(), len(data))
-    elif start and _JSON_LINES.match(data, start.start(1)):
+        yield from _pieces(data, start.end(), b"]")
+    elif start and _is_json_lines(data, start.start(1)):
         lines_before = 0
         for lines in line_batches(data):
             numbered = enumerate(lines, lines_before)
             yield [parse_json(line, lines_before=n) for n, line in numbered if line.strip()]
             lines_before += len(lines)
+    elif member := _LONG_MEMBER.search(data, 0, _BATCH_BYTES):
+        yield from ([piece] for piece in _pieces(data, member.end(), b"]}"))
     else:
         yield [parse_json(decode(data))]
+
+
+def _is_json_lines(data: bytes, start: int) -> bool:
+    end = max(data.find(b"\n", start), 0) or data.find(b"\r", start)
+    return end > 0 and bool(_NEXT_OBJECT.match(data, end)) and data[:end].rstrip().endswith(b"}")
 
 
 def line_batches(data: bytes) -> Iterator[list[str]]:
@@ -53,22 +65,23 @@ def line_batches(data: bytes) -> Iterator[list[str]]:
         start = stop
 
 
-def array_batches(data: bytes, start: int, stop: int) -> Iterator[list[Any]]:
-    """Yield the elements of the array whose `[` is just before `start` and that ends by `stop`."""
+def _pieces(data: bytes, start: int, closing: bytes) -> Iterator[Any]:
+    """Yield the document again and again, each time with part of the array open at `start`."""
+    opening = data[:start]
     key = _FIRST_KEY.match(data, start)
     between = re.compile(rb"\}\s*(,)\s*\{\s*" + key[1] if key else rb'"\s*(,)\s*"')
     size_bytes = _BATCH_BYTES
-    while cut := between.search(data, start + size_bytes, stop):
+    while cut := between.search(data, start + size_bytes):
         try:
-            batch = json.loads(decode(b"[" + data[start : cut.start(1)] + b"]"))
+            piece = json.loads(decode(opening + data[start : cut.start(1)] + closing))
         except ValueError:
             # The comma was inside an element; only a cut between two of them parses.
             size_bytes *= 2
         else:
-            yield batch
+            yield piece
             start, size_bytes = cut.end(1), _BATCH_BYTES
-    rest = decode(b"[" + data[start:stop])
-    yield parse_json(rest, lines_before=data.count(b"\n", 0, start))
+    skipped_lines = data.count(b"\n", len(opening), start)
+    yield parse_json(decode(opening + data[start:]), lines_before=skipped_lines)
 
 
 def parse_json(text: str, *, lines_before: int = 0) -> Any:

@@ -1,7 +1,7 @@
 """Fields files: geometries with ids, from any vector format or from memory."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -54,24 +54,26 @@ async def _fetch(store: Store, uri: str) -> tables.Table:
         companions = await ogr.fetch_companions(store, uri) if extension == ".shp" else {}
         return await asyncio.to_thread(ogr.read_dataset, {extension: data, **companions})
     if is_json(data):
-        return await asyncio.to_thread(_from_values, chain.from_iterable(json_batches(data)))
+        return await asyncio.to_thread(_from_json, json_batches(data))
     return await asyncio.to_thread(tables.read_table, data, _KNOWN)
 
 
 def _from_memory(value: Any) -> tables.Table:
     if hasattr(value, "iloc") or hasattr(value, "__arrow_c_stream__"):
-        return tables.from_memory(value)
+        return tables.from_memory(value, _KNOWN)
     several = isinstance(value, Iterable) and not isinstance(value, Mapping)
-    return _from_values(value if several else [value])
-
-
-def _from_values(given: Iterable[Any]) -> tables.Table:
-    values = list(given)
-    if all(value is None or isinstance(value, shapely.Geometry) for value in values):
+    values = list(value) if several else [value]
+    if all(each is None or isinstance(each, shapely.Geometry) for each in values):
         wkb = shapely.to_wkb(np.array(values, object))
         return tables.Table(tables.with_geometry(pa.table({}), "geometry", wkb, None))
-    values = [getattr(value, "__geo_interface__", value) for value in values]
-    return from_geojson(values) if is_geojson(values[0]) else tables.from_json([values])
+    return _from_json(iter([[getattr(each, "__geo_interface__", each) for each in values]]))
+
+
+def _from_json(batches: Iterator[list[Any]]) -> tables.Table:
+    opening = next(batches)
+    if opening and is_geojson(opening[0]):
+        return from_geojson(chain([opening], batches))
+    return tables.from_json(chain([opening], batches), _KNOWN)
 
 
 def _fields(table: tables.Table, id_column: str | None, stated_crs: str | None) -> Windows:

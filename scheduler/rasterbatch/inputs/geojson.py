@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import shapely
 from numpy.typing import NDArray
 
@@ -37,16 +38,21 @@ def features_of(values: Iterable[Any]) -> list[Mapping[str, Any]]:
     return features
 
 
-def from_geojson(values: list[Any]) -> tables.Table:
+def from_geojson(batches: Iterable[list[Any]]) -> tables.Table:
     """Return one row per feature; its own `id` is a column unless a property has that name."""
-    features = features_of(values)
-    properties = [feature.get("properties") for feature in features]
-    table = tables.from_records([p if isinstance(p, Mapping) else {} for p in properties])
-    if any("id" in f for f in features) and not find_column(table.column_names, "id"):
-        ids = tables.from_records([{"id": feature.get("id")} for feature in features])
-        table = table.append_column("id", ids["id"]) if table.num_columns else ids
-    wkb = shapely.to_wkb(shapes([feature.get("geometry") for feature in features]))
-    return tables.Table(tables.with_geometry(table, "geometry", wkb, _crs(values[0])))
+    properties, ids, wkb = [], [], []
+    crs = None
+    for values in batches:
+        features = features_of(values)
+        properties += [p if isinstance(p := f.get("properties"), dict) else {} for f in features]
+        ids += [feature.get("id") for feature in features]
+        wkb.append(shapely.to_wkb(shapes([feature.get("geometry") for feature in features])))
+        crs = next((value["crs"] for value in values if value.get("crs")), crs)
+    table = tables.from_records(properties)
+    if ids.count(None) < len(ids) and not find_column(table.column_names, "id"):
+        others = {name: table[name] for name in table.column_names}
+        table = pa.table({"id": tables.as_column(ids), **others})
+    return tables.Table(tables.with_geometry(table, "geometry", np.concatenate(wkb), _crs(crs)))
 
 
 def shapes(geometries: list[Any]) -> Geometries:
@@ -75,9 +81,9 @@ def _owners(groups: list[Any]) -> NDArray[np.intp]:
     return np.repeat(np.arange(len(groups)), [len(group) for group in groups])
 
 
-def _crs(document: Mapping[str, Any]) -> str:
+def _crs(member: Any) -> str:
     """Return the CRS that the 2008 form of GeoJSON may name."""
-    match document.get("crs"):
+    match member:
         case {"properties": {"name": str(name)}} | str(name):
             return name
         case {"properties": {"code": code}}:

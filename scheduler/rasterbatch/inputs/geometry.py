@@ -68,9 +68,10 @@ def decode_geometries(column: pa.ChunkedArray, encoding: str = "WKB") -> Geometr
         if pa.types.is_nested(column.type):
             geometries = _from_geoarrow(column.combine_chunks(), encoding)
         elif columns.is_text(column):
-            geometries = shapely.from_wkt(column.to_numpy(), on_invalid="fix")
+            text = pc.replace_substring(column, "\N{NO-BREAK SPACE}", " ").to_numpy()
+            geometries = shapely.from_wkt(text, on_invalid="fix")
             unread = shapely.is_missing(geometries)  # Databases export WKB as hexadecimal text.
-            geometries[unread] = shapely.from_wkb(column.to_numpy()[unread], on_invalid="fix")
+            geometries[unread] = shapely.from_wkb(text[unread], on_invalid="fix")
         else:
             geometries = shapely.from_wkb(
                 column.cast(pa.large_binary()).to_numpy(), on_invalid="fix"

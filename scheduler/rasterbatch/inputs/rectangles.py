@@ -30,7 +30,7 @@ async def load_windows(
             body = await store.read(location)
             table = await asyncio.to_thread(tables.read_table, body.data, _OFFSETS + _SIZES)
         else:
-            table = tables.from_memory(location)
+            table = tables.from_memory(location, _OFFSETS + _SIZES)
         return await asyncio.to_thread(_windows, table, source, id_column)
 
 

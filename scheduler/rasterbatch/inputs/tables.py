@@ -54,7 +54,7 @@ def read_table(data: bytes, known: Collection[str]) -> Table:
     if is_parquet(data):
         return from_parquet(data)
     if is_json(data):
-        return from_json(json_batches(data))
+        return from_json(json_batches(data), known)
     if header := find_header(data, known):
         return from_delimited(data, header)
     top = next((line for line in first_lines(data) if line.strip()), None)
@@ -87,12 +87,12 @@ def from_delimited(data: bytes, header: Header) -> Table:
     return Table(_tidied(read_delimited(data, header)), untyped=True)
 
 
-def from_json(batches: Iterable[list[Any]]) -> Table:
-    tables = [_from_values(batch) for batch in batches]
+def from_json(batches: Iterable[list[Any]], known: Collection[str]) -> Table:
+    tables = [_from_values(batch, known) for batch in batches]
     return Table(_tidied(pa.concat_tables(tables, promote_options="permissive")))
 
 
-def from_memory(value: Any) -> Table:
+def from_memory(value: Any, known: Collection[str]) -> Table:
     """Return the table of a data frame, an Arrow table, a mapping of columns or a list of rows."""
     if hasattr(value, "to_frame"):
         value = value.to_frame(value.name or ("geometry" if hasattr(value, "crs") else BARE))
@@ -103,13 +103,13 @@ def from_memory(value: Any) -> Table:
     if hasattr(value, "__arrow_c_stream__"):
         return Table(_tidied(pa.table(value)))
     if isinstance(value, Iterable):
-        return from_json([[value] if isinstance(value, Mapping) else list(value)])
+        return from_json([[value] if isinstance(value, Mapping) else list(value)], known)
     raise InputError(f"a {type(value).__name__} is not a table; pass a path, a frame or a list")
 
 
 def from_records(records: Sequence[Mapping[str, Any]]) -> pa.Table:
     names = dict.fromkeys(chain.from_iterable(records))
-    return pa.table({str(name): _column([row.get(name) for row in records]) for name in names})
+    return pa.table({str(name): as_column([row.get(name) for row in records]) for name in names})
 
 
 def with_geometry(table: pa.Table, name: str, wkb: Any, crs: str | None) -> pa.Table:
@@ -119,16 +119,17 @@ def with_geometry(table: pa.Table, name: str, wkb: Any, crs: str | None) -> pa.T
     return pa.table({**others, name: pa.array(wkb, pa.binary())}, metadata={"geo": json.dumps(geo)})
 
 
-def _from_values(values: list[Any]) -> pa.Table:
+def _from_values(values: list[Any], known: Collection[str]) -> pa.Table:
     kinds = set(map(type, values))
     if len(values) == 1 and isinstance(values[0], Mapping):
         lists = {k: v for k, v in values[0].items() if isinstance(v, list | tuple | np.ndarray)}
         if len(lists) > 1 and len(lists) == len(values[0]):
-            return pa.table({name: _column(list(column)) for name, column in lists.items()})
-        if len(lists) == 1 and not columns.find_column(values[0], BARE, "col_off"):
-            return _from_values(list(*lists.values()))  # Such as {"files": [...]}.
+            return pa.table({name: as_column(list(column)) for name, column in lists.items()})
+        is_row = columns.find_column(map(str, values[0].keys() - lists.keys()), *known)
+        if len(lists) == 1 and not is_row:
+            return _from_values(list(*lists.values()), known)  # Such as {"files": [...]}.
     if all(issubclass(kind, str | os.PathLike) for kind in kinds):
-        return pa.table({BARE: _column(values).cast(pa.string())})
+        return pa.table({BARE: as_column(values).cast(pa.string())})
     rows = [{BARE: value} if isinstance(value, str) else value for value in values]
     for row in rows:
         if not isinstance(row, Mapping):
@@ -140,17 +141,19 @@ def _from_frame(frame: Any) -> pa.Table:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     shapes = [name for name, dtype in frame.dtypes.items() if dtype.name == "geometry"]
-    plain = [(str(name), _column(values)) for name, values in frame.items() if name not in shapes]
+    plain = [(str(name), as_column(values)) for name, values in frame.items() if name not in shapes]
     table = pa.table([column for _, column in plain], [name for name, _ in plain])
     if not shapes:
         return table
+    import shapely
+
     active = getattr(frame, "active_geometry_name", None) or shapes[0]
     geometries = frame[active].array
     crs = geometries.crs and geometries.crs.to_wkt()
-    return with_geometry(table, str(active), geometries.to_wkb(), crs)
+    return with_geometry(table, str(active), shapely.to_wkb(np.asarray(geometries)), crs)
 
 
-def _column(values: Any) -> pa.Array:
+def as_column(values: Any) -> pa.Array:
     """Return values in their common type, or as text where they have none."""
     try:
         return pa.array(values, from_pandas=True)

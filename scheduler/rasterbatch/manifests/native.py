@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
-from rasterbatch.inputs.documents import array_batches, check_depth, parse_json
+from rasterbatch.inputs.documents import check_depth, parse_json
 from rasterbatch.inputs.files import decode, path_of
 from rasterbatch.manifests.manifest import Manifest
 from rasterbatch_workers.errors import InputError
@@ -21,7 +20,6 @@ FORMAT_VERSION = 1
 _METADATA_KEY = b"rasterbatch"
 _CARRIED = "carried_"
 _BATCH_ROWS = 2**16
-_AS_WRITTEN = re.compile(rb'(\{"format": "' + NAME.encode() + rb'".*), "objects": \[\n')
 # Without a `crs`, GeoParquet means longitude and latitude.
 _GEO = {
     "version": "1.1.0",
@@ -78,33 +76,23 @@ def from_parquet(table: pa.Table) -> Manifest | None:
     return _manifest(table.replace_schema_metadata(), header)
 
 
-def from_json_as_written(data: bytes) -> Manifest | None:
-    """Return a JSON manifest that is laid out as we write it, in bounded memory; else None."""
-    if not (head := _AS_WRITTEN.match(data)) or not data.endswith(b"\n]}\n"):
-        return None
-    check_depth(data)
-    header = parse_json(decode(head[1] + b"}"))
-    return from_json(header, array_batches(data, head.end(), data.rindex(b"}")))
-
-
 def is_native(document: Any) -> bool:
     return isinstance(document, Mapping) and document.get("format") == NAME
 
 
-def from_json(header: Mapping[str, Any], batches: Iterable[Any]) -> Manifest:
-    _check_version(header)
+def from_json(pieces: Iterable[Mapping[str, Any]]) -> Manifest:
+    """Return the manifest of a JSON document, which comes in the pieces of `json_batches`."""
+    parts = []
     try:
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(header["arrow_schema"])))
-        parts = [
-            pa.table(
-                [_restored([row.get(f.name) for row in rows], f.type) for f in schema],
-                schema=schema,
-            )
-            for rows in batches
-        ]
-    except (KeyError, TypeError, ValueError, AttributeError, OSError) as error:
+        for piece in pieces:
+            _check_version(piece)
+            schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(piece["arrow_schema"])))
+            rows = piece["objects"]
+            values = [_restored([row.get(f.name) for row in rows], f.type) for f in schema]
+            parts.append(pa.table(values, schema=schema))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
         raise InputError(f"it is damaged ({error!r}); build it again") from error
-    return _manifest(pa.concat_tables(parts), header)
+    return _manifest(pa.concat_tables(parts), piece)
 
 
 def _check_version(header: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.sidecars import are_sidecars, attach_sidecars
 from rasterbatch.inputs import columns, tables
@@ -27,7 +28,10 @@ from rasterbatch_workers.storage.uris import redact
 
 _FILE_NAME = re.compile(r"/|\.\w+\W*$")
 # Markup, binary data, or a row of several cells.
-_NOT_A_KEY = re.compile(r'(?i)^<|[\0-\x1f]|(\.tiff?|\.jp2|")[,;|]|[,;|]\s*"?\w+://')
+_NOT_A_KEY = re.compile(
+    r'(?i)^<|[\0-\x1f]|(\.tiff?|\.jp2|")[,;|]|[,;|]\s*"?\w+://|^\w+([,;|]\w+)+$'
+)
+_SEVERAL_CELLS = re.compile(r'[^"]*[,;]')
 
 
 class ManifestMissing(InputError):
@@ -60,12 +64,10 @@ async def _load(store: Store, selection: Selection) -> Manifest | Inventory | No
 
 def _from_memory(selection: Selection) -> Manifest | Inventory:
     given = selection.manifest
-    if hasattr(given, "__geo_interface__") and not hasattr(given, "iloc"):
-        given = given.__geo_interface__
     if isinstance(given, Mapping | list | tuple):
         values = [given] if isinstance(given, Mapping) else list(given)
         return _from_values(iter([values]), selection, "memory")
-    return _from_table(tables.from_memory(given), selection, "memory")
+    return _from_table(tables.from_memory(given, tabular.LOCATION_COLUMNS), selection, "memory")
 
 
 def _from_bytes(packed: bytes, selection: Selection) -> Manifest | Inventory:
@@ -74,13 +76,15 @@ def _from_bytes(packed: bytes, selection: Selection) -> Manifest | Inventory:
         table = tables.from_parquet(data)
         return native.from_parquet(table.arrow) or _from_table(table, selection, "parquet")
     if is_json(data):
-        ours = native.from_json_as_written(data)
-        return ours or _from_values(json_batches(data), selection, "json")
-    if header := find_header(data, tabular.LOCATION_COLUMNS):
+        return _from_values(json_batches(data), selection, "json")
+    lines = first_lines(data)
+    header = find_header(data, tabular.LOCATION_COLUMNS)
+    # Below a raster's name, a line such as "path" is one more key.
+    if header and not any(map(has_raster_extension, lines[: header.lines - 1])):
         return _from_table(tables.from_delimited(data, header), selection, "csv")
     if batch := tabular.batch_operations(data):
         return _from_table(batch, selection, "s3-batch")
-    _check_is_list(first_lines(data), selection.manifest)
+    _check_is_list(lines, selection.manifest)
     return _from_table(tabular.text_list(data), selection, "text")
 
 
@@ -89,9 +93,11 @@ def _check_is_list(lines: list[str], uri: str) -> None:
     filled = [line.strip() for line in lines if line.strip()]
     if not filled:
         raise InputError("it is empty; write it again")
-    named_list = path_of(uri).lower().endswith((".txt", ".txt.gz"))
+    name = path_of(uri).lower().removesuffix(".gz")
     odd = [line for line in filled if _NOT_A_KEY.search(line)]
-    if odd or not (named_list or any(map(_FILE_NAME.search, filled))):
+    if name.endswith(".csv"):
+        odd += [line for line in filled if _SEVERAL_CELLS.match(line)]
+    if odd or not (name.endswith(".txt") or any(map(_FILE_NAME.search, filled))):
         raise InputError(
             f"it is in no known format (it has the line {redact((odd or filled)[0])!r:.200}); "
             "write one key per line, JSON, or a table whose header has a column named uri"
@@ -105,25 +111,27 @@ def _from_values(
     batches = chain([opening], batches)
     match opening:
         case [document] if native.is_native(document):
-            return native.from_json(document, [document.get("objects")])
+            return native.from_json(chain.from_iterable(batches))
         case [document] if is_inventory(document):
             return parse_inventory(document)
         case [{"type": "Catalog" | "Collection" as kind}, *_]:
             raise InputError(f"it is a STAC {kind}, whose links are not followed; give its Items")
         case [{"type": "Feature" | "FeatureCollection"}, *_] | [{"assets": {}}, *_]:
-            return _from_features(list(chain.from_iterable(batches)), selection)
-    return _from_table(tables.from_json(batches), selection, encoding)
+            return _from_features(opening, batches, selection)
+    return _from_table(tables.from_json(batches, tabular.LOCATION_COLUMNS), selection, encoding)
 
 
-def _from_features(values: list[Any], selection: Selection) -> Manifest:
+def _from_features(
+    opening: list[Any], batches: Iterator[list[Any]], selection: Selection
+) -> Manifest:
     from rasterbatch.inputs.geojson import features_of, from_geojson
     from rasterbatch.manifests.stac import read_items
 
-    features = features_of(values)
-    if features and "assets" not in features[0]:
-        return _from_table(from_geojson(values), selection, "geojson")
-    lone = len(values) == 1 and "features" not in values[0]
-    return Manifest(catalog=read_items(features, selection, lone=lone), format="stac")
+    if not any("assets" in feature for feature in features_of(opening)):
+        return _from_table(from_geojson(batches), selection, "geojson")
+    items = chain.from_iterable(map(features_of, batches))
+    lone = len(opening) == 1 and "features" not in opening[0]
+    return Manifest(catalog=read_items(items, selection, lone=lone), format="stac")
 
 
 def _from_table(table: tables.Table, selection: Selection, encoding: str) -> Manifest:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.discovery.selection import Selection
@@ -79,9 +80,12 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     table = pa.concat_tables(parts or [_ROW.empty_table()])
     _check_wanted(table, selection.assets, available)
     dates = times(pa.chunked_array([moments], pa.string()), "datetime").cast(TIMESTAMP)
+    scenes = pc.take(pa.array(_scenes(identities), pa.string()), table["item"])
+    lacking = pc.binary_join_element_wise(scenes, table["asset"], "#")
     objects = (
         table.drop_columns("item")
-        .append_column("scene", pa.array(_scenes(identities), pa.string()).take(table["item"]))
+        .set_column(0, "uri", pc.coalesce(table["uri"], lacking))
+        .append_column("scene", scenes)
         .append_column("geometry", pa.chunked_array(outlines, pa.binary()).take(table["item"]))
     )
     return Catalog(objects, {"datetime": dates.take(table["item"])})
@@ -107,13 +111,13 @@ def _rows(
 ) -> list[dict[str, Any]]:
     file = selection.manifest if isinstance(selection.manifest, str) else None
     # A copied Item keeps its old self link, but its assets are copied with it.
-    own = file if lone and file else _self_link(item)
+    document = file if lone and file else _self_link(item) or file
     rows = []
     for name, key in assets.choose(rasters, selection.assets).items():
         if key is None:
-            row = {"uri": f"{uris.redact(own or str(item['id']))}#{name}", "size": LACKING}
+            row: dict[str, Any] = {"size": LACKING}
         else:
-            row = {"uri": assets.location_of(rasters[key], own or file), **radiometry(item, key)}
+            row = {"uri": assets.location_of(rasters[key], document), **radiometry(item, key)}
         rows.append(row | {"asset": name})
     return rows
 

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
+from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.inputs import columns, tables
-from rasterbatch.inputs.delimited import Header, first_lines
+from rasterbatch.inputs.delimited import SEPARATORS, Header, first_lines
 from rasterbatch.inputs.documents import line_batches
 from rasterbatch.inputs.locations import rewrite
 from rasterbatch.inputs.times import times
@@ -29,7 +30,13 @@ _NAMES = {
 _RESULT_COLUMNS = frozenset(
     {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
 )
-_BATCH_ROW = re.compile(r'"?[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"?,[^,\s]+(,[^,\s]*)?')
+_BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
+# No bucket is named like a raster, and an encoded key has no space, quote or separator.
+_BATCH_ROW = re.compile(
+    rf'"?{_BUCKET}(?<!\.tif)(?<!\.tiff)(?<!\.jp2)"? *(?P<separator>[{SEPARATORS}]) *'
+    rf'"?(?=\S*[./])[^\s"{SEPARATORS}]+"? *(?P<version>(?P=separator) *[^\s{SEPARATORS}]*)?'
+)
+_NAMES_ROW = re.compile(rf'"?\w+"?( *[{SEPARATORS}] *"?\w+"?)+')
 
 
 def from_table(table: tables.Table) -> Catalog:
@@ -53,7 +60,10 @@ def from_table(table: tables.Table) -> Catalog:
 
 
 def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
-    name = columns.require_column(table, *LOCATION_COLUMNS)
+    # Landsat's tables have a `path` that is a number.
+    worded = [n for n in table.column_names if not str(table[n][0]).isdigit()]
+    name = columns.find_column(worded, *LOCATION_COLUMNS)
+    name = name or columns.require_column(table, *LOCATION_COLUMNS)
     bucket = columns.find_column(table.column_names, "bucket", "bucket_name", "s3_bucket")
     fix = "name an object there, or remove the row"
     locations = columns.as_text(table[name])
@@ -112,12 +122,21 @@ def text_list(data: bytes) -> tables.Table:
 
 def batch_operations(data: bytes) -> tables.Table | None:
     """Return the buckets and keys of an S3 Batch Operations CSV, or None for other text."""
-    lines = [line.strip() for line in first_lines(data) if line.strip()]
-    if not lines or not all(map(_BATCH_ROW.fullmatch, lines)):
+    lines = [line.strip(" ") for line in first_lines(data)]
+    rows = {n: row for n, line in enumerate(lines) if (row := _BATCH_ROW.fullmatch(line))}
+    if not rows or 2 * len(rows) < sum("." in line or "/" in line for line in lines):
+        return None
+    above = min(rows)
+    # A title may come first, but not a key, nor the header of some other table.
+    if any(has_raster_extension(line) or _NAMES_ROW.fullmatch(line) for line in lines[:above]):
         return None
     # A column without a name is left out, as the version is: only the current one can be read.
-    header = Header(["bucket", "key", ""][: lines[0].count(",") + 1])
-    return with_decoded_keys(tables.from_delimited(data, header))
+    names = ["bucket", "key", ""] if rows[above]["version"] else ["bucket", "key"]
+    table = tables.from_delimited(data, Header(names, rows[above]["separator"], above))
+    buckets = table.arrow["bucket"]
+    unfit = columns.flags(pc.invert(pc.match_substring_regex(buckets, f"^{_BUCKET}$")))
+    columns.refuse_rows(unfit, buckets, "the bucket", "write each row as bucket,key")
+    return with_decoded_keys(table)
 
 
 def with_decoded_keys(table: tables.Table) -> tables.Table:
