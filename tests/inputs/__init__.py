@@ -1,0 +1,1 @@
+"""Tests of fields, windows and the table reader."""
