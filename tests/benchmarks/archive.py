@@ -3,6 +3,7 @@
 import csv
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -212,6 +213,6 @@ def _scene(number: int) -> str:
 def _write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Write under another name first, so that an interrupted run leaves nothing to be reused."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"draft-{path.name}")
+    draft = path.with_name(f"draft-{os.getpid()}-{path.name}")
     write(draft)
     draft.replace(path)
