@@ -1,6 +1,7 @@
 """The exceptions of both packages."""
 
 from enum import StrEnum
+from typing import Any
 
 
 class Reason(StrEnum):
@@ -24,6 +25,9 @@ class Reason(StrEnum):
 class BatchError(Exception):
     """The base of every error that rasterbatch raises on purpose."""
 
+    record: Any = None
+    """The run record, where the error ended a run."""
+
 
 class InputError(BatchError):
     """An option or an input file is wrong; running again unchanged will not help."""
@@ -31,6 +35,10 @@ class InputError(BatchError):
 
 class OutputError(BatchError):
     """Output could not be written; what was written before is intact."""
+
+
+class RunFailed(BatchError):
+    """A run ended with objects that are not done; `failures/` names them, and the rest is kept."""
 
 
 class BudgetSpent(BatchError):

@@ -15,6 +15,7 @@ from rasterbatch_workers.storage.meter import Kind, Meter
 from rasterbatch_workers.storage.uris import scheme
 
 T = TypeVar("T")
+_PAGE_KEYS = 1000
 
 
 class FsspecBackend:
@@ -81,6 +82,20 @@ class FsspecBackend:
             else:
                 entries.append(_entry(uri, info))
         return Page(sorted(entries), sorted(folders), None)
+
+    async def descendants(self, folder: str, meter: Meter) -> list[Entry]:
+        def listed(filesystem: Any, path: str) -> list[Entry]:
+            start = path.rstrip("/") + "/"
+            return [
+                _entry(folder + name.removeprefix(start), info)
+                for name, info in filesystem.find(path, detail=True).items()
+                if name.startswith(start) and info["type"] != "directory"
+            ]
+
+        entries = await self._call("list", folder, meter, listed)
+        # The library fetched the later pages unseen; they are priced like the first.
+        meter.count("list", max(0, len(entries) - 1) // _PAGE_KEYS)
+        return entries
 
     async def close(self) -> None:
         """fsspec owns its instances."""

@@ -42,13 +42,13 @@ class HttpBackend:
         self._session: aiohttp.ClientSession | None = None
         self.ca_bundle: str | None = None
 
-    async def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
+    def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
         """Return the URL and the headers to send."""
         return URL(request.uri.replace(" ", "%20"), encoded=request.uri.isascii()), request.headers
 
     async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
         """Send one request and return the body and headers of a successful answer."""
-        url, headers = await self.prepare(request)
+        url, headers = self.prepare(request)
         session = self._session or self._connect()
         meter.charge(request.kind, request.expected_bytes)
         try:

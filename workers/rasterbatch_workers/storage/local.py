@@ -14,20 +14,13 @@ from rasterbatch_workers.storage.meter import Meter
 
 T = TypeVar("T")
 TEMPORARY_SUFFIX = ".rasterbatch-tmp"
-_INLINE_READ_BYTES = 2**21
 
 
 class LocalBackend:
     """A Backend whose calls are not requests, and so are never counted."""
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
-        if span and span.stop - span.start <= _INLINE_READ_BYTES:
-            # Handing a short read to a thread costs more than the read.
-            body = _translated(uri, lambda: _read(uri, span))
-        else:
-            body = await asyncio.to_thread(_translated, uri, lambda: _read(uri, span))
-        meter.note(bytes_read=len(body.data))
-        return body
+        return await asyncio.to_thread(read_file, uri, span)
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
         return stat_file(uri)
@@ -43,6 +36,10 @@ class LocalBackend:
 
     async def close(self) -> None:
         """Nothing stays open between calls."""
+
+
+def read_file(path: str, span: Span | None) -> Body:
+    return _translated(path, lambda: _read(path, span))
 
 
 def stat_file(path: str) -> Entry:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rasterbatch_workers.errors import BudgetSpent
@@ -48,6 +48,9 @@ class Usage:
     def total_requests(self) -> int:
         return sum(self.requests.values())
 
+    def copy(self) -> "Usage":
+        return replace(self, requests=self.requests.copy())
+
     def add(self, other: "Usage") -> None:
         for kind, count in other.requests.items():
             self.requests[kind] += count
@@ -74,12 +77,16 @@ class Meter:
         if self.limit is None:
             return True
         usd = count * self.prices.of_request(kind) + self.prices.gb * size_bytes / 1e9
+        room = self.room()
+        # The slack absorbs rounding, so that a limit of exactly n requests allows n.
+        return count <= room.requests and usd <= room.usd + 1e-15
+
+    def room(self) -> Limit:
+        """Return what is left of the limit."""
+        limit = self.limit or Limit()
         with self._lock:
-            return (
-                self.usage.total_requests + count <= self.limit.requests
-                # The slack absorbs rounding, so that a limit of exactly n requests allows n.
-                and self.usage.cost_usd(self.prices) + usd <= self.limit.usd * (1 + 1e-12)
-            )
+            spent = self.usage.total_requests, self.usage.cost_usd(self.prices)
+        return Limit(limit.requests - spent[0], limit.usd - spent[1])
 
     def charge(self, kind: Kind, size_bytes: int = 0) -> None:
         """Count a request that is about to be sent, or raise BudgetSpent."""

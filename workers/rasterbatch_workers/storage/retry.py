@@ -12,7 +12,7 @@ STALL_TIMEOUT_S = 15
 _FIRST_DELAY_S = 0.1
 _MAX_DELAY_S = 5.0
 _ATTEMPTS = {
-    Reason.THROTTLED: 12,
+    Reason.THROTTLED: 10,
     Reason.UNAVAILABLE: 8,
     Reason.UNREACHABLE: 5,
     Reason.EXPIRED_CREDENTIALS: 3,
@@ -49,11 +49,13 @@ class WrongRegion(ObjectError):
     """The bucket is in the region that `detail` names."""
 
 
-def delay_s(error: ObjectError, attempts: int) -> float | None:
+def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float | None:
     """Return how long to wait after `attempts` failures, or None where trying again is futile."""
     if isinstance(error, WrongRegion):
         return 0 if attempts < 3 else None
-    if attempts >= _ATTEMPTS.get(error.reason, 1):
+    # A store that has answered is having a blip; one that never has is probably misnamed.
+    blip = reached_before and error.reason is Reason.UNREACHABLE
+    if attempts >= _ATTEMPTS.get(Reason.THROTTLED if blip else error.reason, 1):
         return None
     ceiling = min(_MAX_DELAY_S, _FIRST_DELAY_S * 2.0 ** (attempts - 1))
     return _JITTER.uniform(ceiling / 2, ceiling)

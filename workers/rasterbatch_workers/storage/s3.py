@@ -26,6 +26,7 @@ class S3Backend(HttpBackend):
     """A Backend for S3 and the stores that speak its protocol."""
 
     follows_redirects = False
+    _latest: S3Access
 
     def __init__(self, source: AccessSource) -> None:
         super().__init__()
@@ -36,9 +37,13 @@ class S3Backend(HttpBackend):
     async def access(self, uri: str) -> S3Access:
         """Return the access to the bucket of `uri`, with what earlier failures taught."""
         expired, self._expired = self._expired, None
-        access = await self._source(expired)
+        self._latest = await self._source(expired)
+        return self.latest_access(uri)
+
+    def latest_access(self, uri: str) -> S3Access:
+        """Return what `access` last found; safe on any thread."""
         region = self._regions.get(split_bucket(uri)[0])
-        return access.in_region(region) if region else access
+        return self._latest.in_region(region) if region else self._latest
 
     def learn(self, error: ObjectError, used: S3Access) -> None:
         """Take note of a failure that the next attempt can avoid."""
@@ -47,8 +52,8 @@ class S3Backend(HttpBackend):
         elif error.reason is Reason.EXPIRED_CREDENTIALS:
             self._expired = used.keys
 
-    async def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
-        access = await self.access(request.uri)
+    def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
+        access = self.latest_access(request.uri)
         bucket, key = split_bucket(request.uri)
         path = "" if request.kind == "list" else quote(key, safe="/~")
         if access.hosts_virtually(bucket):

@@ -1,6 +1,10 @@
 """The names of the files that GDAL reads beside a raster."""
 
 import re
+from collections.abc import Iterable
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.store import Store
 
 SIDECAR_NAME = r"(?i)\.(aux\.xml|msk|ovr|wld|tfw|tifw|tiffw|j2w|jp2w|pgw|pngw|jgw|jpgw)$"
 _APPENDED = (".aux.xml", ".msk", ".ovr")
@@ -27,3 +31,31 @@ def candidates(uri: str) -> list[str]:
         world = [f"{folder}{slash}{stem}.{cased(ending)}" for ending in endings]
     metadata, mask, overviews = (uri + ending for ending in _APPENDED)
     return [metadata, mask, *world, overviews]
+
+
+def overriding(uri: str) -> list[str]:
+    """Return the candidates that matter even to a raster with georeferencing of its own."""
+    return candidates(uri)[:2]
+
+
+def renamed(sidecar: str, raster: str) -> str:
+    """Return the name under which GDAL finds `sidecar` beside a raster called `raster`."""
+    ending = next((ending for ending in _APPENDED if sidecar.lower().endswith(ending)), None)
+    return raster + ending if ending else raster.rpartition(".")[0] + ".wld"
+
+
+async def existing(store: Store, uris: Iterable[str]) -> tuple[str, ...]:
+    """Return those of `uris` that exist, for one HEAD each."""
+    found = []
+    for uri in uris:
+        if uri.startswith(("http://", "https://")) and "?" in uri:
+            continue  # A signed URL is good for one object only.
+        try:
+            await store.stat(uri)
+        except ObjectError as error:
+            # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
+            if error.reason not in (Reason.MISSING, Reason.DENIED):
+                raise
+        else:
+            found.append(uri)
+    return tuple(found)

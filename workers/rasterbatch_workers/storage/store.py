@@ -14,6 +14,7 @@ from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.uris import scheme, split_bucket
 
 if TYPE_CHECKING:
+    from rasterbatch_workers.storage.filesystems import FsspecBackend
     from rasterbatch_workers.storage.s3 import S3Backend
 
 T = TypeVar("T")
@@ -25,12 +26,19 @@ def lists_in_order(uri: str) -> bool:
     return uri.startswith("s3://") and not split_bucket(uri)[0].endswith("--x-s3")
 
 
+def lists_flat(uri: str) -> bool:
+    """Return whether `Store.descendants` serves `uri`, in one request per page of keys."""
+    return scheme(uri) in ("s3", "gs", "az", "abfs", "abfss", "oss") and not lists_in_order(uri)
+
+
 class Connections:
     """The backends of one event loop, each imported and built when first needed."""
 
     def __init__(self, source: AccessSource) -> None:
         self._source = source
         self._backends: dict[str, Backend] = {}
+        self.reached = False
+        """Whether a remote store has ever delivered."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -85,7 +93,7 @@ class Store:
         """Count a failed attempt and return the wait before the next, or raise `error`."""
         if self._on_failure:
             self._on_failure(error)
-        delay_s = retry.delay_s(error, attempts)
+        delay_s = retry.delay_s(error, attempts, reached_before=self.connections.reached)
         throttled = error.reason is Reason.THROTTLED
         self.meter.note(retries=delay_s is not None, throttles=throttled)
         if delay_s is None:
@@ -95,9 +103,12 @@ class Store:
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         for attempts in itertools.count(1):
             try:
-                return await attempt()
+                result = await attempt()
             except ObjectError as error:
                 await asyncio.sleep(self.backoff_s(error, attempts))
+            else:
+                self.connections.reached |= self.meter.usage.bytes_read > 0
+                return result
         raise AssertionError("unreachable")
 
     async def read(self, uri: str, span: Span | None = None, *, etag: str | None = None) -> Body:
@@ -146,6 +157,12 @@ class Store:
             if not (token := page.token):
                 break
         return Page(entries, folders, None)
+
+    async def descendants(self, folder: str) -> list[Entry]:
+        """Return the objects at every depth under a folder, which ends in "/"."""
+        backend = cast("FsspecBackend", self.connections.backend(folder))
+        found = self._retrying(lambda: backend.descendants(folder, self.meter))
+        return await unless_missing(found) or []
 
     async def list_page(
         self,

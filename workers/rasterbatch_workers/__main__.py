@@ -1,0 +1,46 @@
+"""A worker process. The scheduler starts it with one end of a socket pair."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+from rasterbatch_workers.channel import Channel
+from rasterbatch_workers.startup import import_arrow, lean_imports
+
+
+async def _main(end: socket.socket, with_arrow: bool) -> None:
+    with lean_imports():
+        from rasterbatch_workers.service import serve
+    if with_arrow:
+        import_arrow()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+    channel = await Channel.over(end)
+    await serve(channel.receive, channel.send)
+    await channel.close()
+
+
+def _exit_with_parent(parent: int) -> None:
+    """End the process once the scheduler has been killed, even if the event loop is stuck."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # These reach the whole process group, but it is the scheduler that decides how to stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    gc.disable()  # Imports make many objects and no garbage.
+    descriptor, parent, with_arrow = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    asyncio.run(_main(socket.socket(fileno=descriptor), bool(with_arrow)))
+    sys.stdout.flush()
+    os._exit(0)  # Tearing down GDAL and NumPy takes longer than a small job.

@@ -1,0 +1,1 @@
+"""GDAL under our control: its settings, its requests and its threads."""

@@ -1,0 +1,103 @@
+"""The few C functions of GDAL that rasterio does not expose."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Self
+
+import rasterio._base
+
+# Looking symbols up through an extension module finds the very libgdal that rasterio uses.
+_BLOCKING = ctypes.CDLL(rasterio._base.__file__)
+# These return at once, and keeping the GIL saves a switch of threads per call.
+_QUICK = ctypes.PyDLL(rasterio._base.__file__)
+_POINTER, _SIZE, _TEXT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+_CE_WARNING = 2
+
+_BLOCKING.VSIFOpenL.restype = _POINTER
+_BLOCKING.VSIFReadL.restype = _SIZE
+_BLOCKING.VSIFReadL.argtypes = [_POINTER, _SIZE, _SIZE, _POINTER]
+_BLOCKING.VSIFCloseL.argtypes = [_POINTER]
+_QUICK.VSIFileFromMemBuffer.restype = _POINTER
+_QUICK.VSIFileFromMemBuffer.argtypes = [_TEXT, _TEXT, ctypes.c_uint64, ctypes.c_int]
+_QUICK.VSIFCloseL.argtypes = [_POINTER]
+_QUICK.CPLGetConfigOption.restype = _TEXT
+_QUICK.GDALGetCacheMax64.restype = ctypes.c_int64
+_BLOCKING.GDALSetCacheMax64.argtypes = [ctypes.c_int64]
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def set_options(options: Mapping[str, str | None]) -> None:
+    """Set configuration options for this thread alone; None removes one."""
+    for name, value in options.items():
+        _QUICK.CPLSetThreadLocalConfigOption(
+            name.encode(), None if value is None else _encoded(value)
+        )
+
+
+def option(name: str) -> str | None:
+    """Return an option as this thread sees it."""
+    value: bytes | None = _QUICK.CPLGetConfigOption(name.encode(), None)
+    return None if value is None else value.decode(errors="surrogateescape")
+
+
+def resize_block_cache(size_bytes: int) -> int:
+    """Set the size of the process-wide block cache and return the former one."""
+    former = int(_QUICK.GDALGetCacheMax64())
+    _BLOCKING.GDALSetCacheMax64(size_bytes)
+    return former
+
+
+def forget(path: str) -> None:
+    """Drop what GDAL remembers of a remote file, failures included."""
+    _BLOCKING.VSICurlPartialClearCache(_encoded(path))
+
+
+def remove_folder(path: str) -> None:
+    """Remove a `/vsimem/` folder, which would outlive its files."""
+    _QUICK.VSIRmdir(_encoded(path))
+
+
+def complained() -> bool:
+    """Return whether GDAL raised a warning or error on this thread since the last call."""
+    worst = int(_QUICK.CPLGetLastErrorType())
+    _QUICK.CPLErrorReset()
+    return worst >= _CE_WARNING
+
+
+class Handle:
+    """An open virtual file. For a remote one, opening is the ranged GET of its first bytes."""
+
+    def __init__(self, path: str) -> None:
+        self._pointer = _BLOCKING.VSIFOpenL(_encoded(path), b"rb")
+
+    def __bool__(self) -> bool:
+        return bool(self._pointer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pointer:
+            _BLOCKING.VSIFCloseL(self._pointer)
+            self._pointer = None
+
+    def read(self, size_bytes: int) -> bytes:
+        buffer = ctypes.create_string_buffer(size_bytes)
+        return ctypes.string_at(buffer, _BLOCKING.VSIFReadL(buffer, 1, size_bytes, self._pointer))
+
+
+class MemoryFile:
+    """Bytes shown to GDAL under a `/vsimem/` path, without a copy."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self._path, self._data = _encoded(path), data
+        _QUICK.VSIFCloseL(_QUICK.VSIFileFromMemBuffer(self._path, data, len(data), False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _QUICK.VSIUnlink(self._path)

@@ -1,0 +1,105 @@
+"""The GDAL options that rasters are opened with. Importing this does not load GDAL."""
+
+import string
+
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.uris import scheme, split_bucket
+
+COPY_FIRST_BYTES = 2**20
+UNKNOWN_SIZE_HEADER_BYTES = 2**18
+CHUNK_BYTES = 2**14
+_PREFIXES = {
+    "s3": "/vsis3/",
+    "gs": "/vsigs/",
+    "az": "/vsiaz/",
+    "abfs": "/vsiaz/",
+    "abfss": "/vsiaz/",
+    "http": "/vsicurl/",
+    "https": "/vsicurl/",
+}
+
+THREAD_OPTIONS = {
+    # A default open lists the folder to look for sidecars. Discovery knows them already.
+    "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
+    # GDAL never revalidates what it caches, and it caches a 503 as "does not exist".
+    "CPL_VSIL_CURL_NON_CACHED": ":".join(dict.fromkeys(_PREFIXES.values())),
+    # Retries are ours, so that they never stack.
+    "GDAL_HTTP_MAX_RETRY": "0",
+    "GDAL_HTTP_CONNECTTIMEOUT": str(retry.CONNECT_TIMEOUT_S),
+    "GDAL_HTTP_TIMEOUT": "0",
+    "GDAL_HTTP_LOW_SPEED_TIME": str(retry.STALL_TIMEOUT_S),
+    "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
+    # One request at a time, so that each can be counted and the next one refused.
+    "GDAL_HTTP_MULTIRANGE": "SERIAL",
+    "GDAL_HTTP_MERGE_CONSECUTIVE_RANGES": "YES",
+    "VSI_CACHE": "FALSE",
+    # Each of these, set otherwise, turns a failed read into zeros.
+    "GDAL_NUM_THREADS": "1",
+    "GTIFF_IGNORE_READ_ERRORS": "NO",
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",
+    "GTIFF_DIRECT_IO": "NO",
+    "GTIFF_VIRTUAL_MEM_IO": "NO",
+    # GDAL's defaults, restated because other values change grids or pixels.
+    "GDAL_PAM_ENABLED": "YES",
+    "GDAL_GEOREF_SOURCES": "PAM,INTERNAL,TABFILE,WORLDFILE",
+    "GTIFF_POINT_GEO_IGNORE": "FALSE",
+    "GTIFF_FORCE_RGBA": "NO",
+    "CPL_VSIL_CURL_USE_HEAD": "YES",
+}
+"""Set for each of our threads alone, where they beat the environment and `rasterio.Env`."""
+
+PROCESS_OPTIONS = {
+    "CPL_VSIL_CURL_CHUNK_SIZE": str(CHUNK_BYTES),
+    # Every thread's current range must fit, or ranges evict each other before they are used.
+    "CPL_VSIL_CURL_CACHE_SIZE": str(2**27),
+}
+"""GDAL reads these once per process, so they are set only in processes of our own."""
+
+ANY_EXTENSION = ",".join([*string.ascii_lowercase, *string.digits, "_", "-", "=", "{noext}"])
+"""An option cannot be unset for one thread, so a caller's extension filter is widened instead."""
+
+
+def vsi_path(uri: str) -> str | None:
+    """Return the path of an object in GDAL's own drivers, or None where it has none."""
+    name = scheme(uri)
+    if name not in _PREFIXES:
+        return None if name else uri
+    if name in ("http", "https"):
+        return _PREFIXES[name] + uri.replace(" ", "%20")
+    bucket, key = split_bucket(uri)
+    return f"{_PREFIXES[name]}{bucket.partition('@')[0]}/{key}"
+
+
+def header_bytes(size: int | None) -> int:
+    """Return how much the first request should fetch of an object of `size` bytes."""
+    if size is None:
+        return UNKNOWN_SIZE_HEADER_BYTES
+    # A header holds about 20 bytes per block, and a compressed block is rarely under 80 kB.
+    wanted = size + 1 if size <= COPY_FIRST_BYTES else min(max(size // 4096, 2**15), 2**20)
+    return -(-wanted // CHUNK_BYTES) * CHUNK_BYTES
+
+
+def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
+    """Return the options that send GDAL where botocore goes; they hold no secret."""
+    protocol, _, host = access.endpoint.partition("://")
+    return {
+        # GDAL ignores AWS_ENDPOINT_URL, and takes a scheme here only from 3.11.
+        "AWS_S3_ENDPOINT": host,
+        "AWS_HTTPS": "YES" if protocol == "https" else "NO",
+        "AWS_VIRTUAL_HOSTING": "TRUE" if access.hosts_virtually(bucket) else "FALSE",
+        "AWS_REGION": access.region,
+        "AWS_DEFAULT_REGION": access.region,
+        "AWS_REQUEST_PAYER": "requester" if access.requester_pays else "",
+        "AWS_NO_SIGN_REQUEST": "NO" if access.keys else "YES",
+    } | ({"CURL_CA_BUNDLE": access.ca_bundle} if access.ca_bundle else {})
+
+
+def key_options(access: S3Access) -> dict[str, str]:
+    """Return the secret options."""
+    keys = access.keys
+    return {
+        "AWS_ACCESS_KEY_ID": keys.access_key if keys else "",
+        "AWS_SECRET_ACCESS_KEY": keys.secret_key if keys else "",
+        "AWS_SESSION_TOKEN": (keys.token or "") if keys else "",
+    }

@@ -1,0 +1,163 @@
+"""Threads that run GDAL with our settings, and leave the process as they found it."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import rasterio
+import rasterio._env
+import rasterio._err
+from rasterio.errors import NotGeoreferencedWarning
+from rasterio.session import DummySession
+
+from rasterbatch_workers.gdal import library, settings, trace
+
+T = TypeVar("T")
+_LOGGING_MODULES = (rasterio._env, rasterio._err)
+
+
+class _Tap:
+    """Stands in for a logger of rasterio's, through which GDAL's messages arrive.
+
+    Debug messages on our threads go to the trace and no further, since they hold signed headers.
+    A logging filter would not do: it is skipped once the application disables the logger.
+    """
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self.logger = logger
+
+    def log(self, level: int, template: str, *values: object) -> None:
+        listener = trace.current.trace
+        if listener is None:
+            self.logger.log(level, template, *values)
+        elif level == logging.DEBUG:
+            message = values[-1] if values else template
+            listener.hear(message.decode() if isinstance(message, bytes) else str(message))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.logger, name)
+
+
+class _ProcessState:
+    """The little that GDAL and rasterio keep per process, changed only while our threads live."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def borrowed(self, block_cache_bytes: int) -> Iterator[None]:
+        debug = library.option("CPL_DEBUG")
+        with self._lock:
+            self._threads += 1
+            if self._threads == 1:
+                self._change(block_cache_bytes)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._threads -= 1
+                if not self._threads:
+                    # GDAL mirrors the last value set on any thread in a process-wide flag.
+                    library.set_options({"CPL_DEBUG": debug})
+                    self._undo.close()
+
+    def _change(self, block_cache_bytes: int) -> None:
+        for module in _LOGGING_MODULES:
+            self._undo.callback(setattr, module, "log", module.log)
+            module.log = _Tap(module.log)
+        former_bytes = library.resize_block_cache(block_cache_bytes)
+        self._undo.callback(library.resize_block_cache, former_bytes)
+        # Pixel windows need no georeferencing, and tasks that do need it say so themselves.
+        ours = r"rasterbatch_workers\.|rasterio\b"
+        warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=ours)
+        self._undo.callback(_remove_filter, warnings.filters[0])
+
+
+def _remove_filter(entry: object) -> None:
+    filters: Any = warnings.filters
+    if entry in filters:
+        filters.remove(entry)
+
+
+_PROCESS = _ProcessState()
+
+
+@contextlib.contextmanager
+def gdal_environment(block_cache_bytes: int) -> Iterator[None]:
+    """Give the calling thread, which must not be the main one, our GDAL settings."""
+    # Left to itself, rasterio would build a boto3 session for every thread.
+    with _PROCESS.borrowed(block_cache_bytes), rasterio.Env(session=DummySession()):
+        library.set_options(settings.THREAD_OPTIONS)
+        if library.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
+            library.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})
+        yield
+
+
+class GdalThreads:
+    """A pool that grows on demand. Its threads are daemons, since GDAL cannot be interrupted."""
+
+    def __init__(self, limit: int, block_cache_bytes: int) -> None:
+        self._limit, self._block_cache_bytes = limit, block_cache_bytes
+        self._loop = asyncio.get_running_loop()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Return the result of `call`, made on one of the threads."""
+        self._unfinished += 1
+        if len(self._threads) < min(self._unfinished, self._limit):
+            self._threads.append(threading.Thread(target=self._serve, name="gdal", daemon=True))
+            self._threads[-1].start()
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._calls.put((call, future))
+        try:
+            return await future
+        finally:
+            self._unfinished -= 1
+
+    async def close(self, timeout_s: float) -> None:
+        """End the threads, leaving behind any that are still busy after `timeout_s`."""
+        deadline = time.monotonic() + timeout_s
+        for _ in self._threads:
+            self._calls.put(None)
+        # Polling keeps the loop running, which a thread that waits for a store call needs.
+        while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+    def _serve(self) -> None:
+        with gdal_environment(self._block_cache_bytes):
+            while self._serve_one():
+                pass
+
+    def _serve_one(self) -> bool:
+        if (item := self._calls.get()) is None:
+            return False
+        call, future = item
+        if not future.cancelled():
+            result, error = None, None
+            try:
+                result = call()
+            except BaseException as raised:
+                error = raised
+            with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
+                self._loop.call_soon_threadsafe(_settle, future, result, error)
+        return True
+
+
+def _settle(future: asyncio.Future[T], result: T, error: BaseException | None) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

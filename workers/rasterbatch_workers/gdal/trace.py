@@ -1,0 +1,154 @@
+"""Seeing, and stopping, the requests that GDAL sends.
+
+rasterio reports no status codes, GDAL's own counters miss requests, and GDAL carries on after some
+failures with a raster that lacks its georeferencing or mask. So we read libcurl's account of the
+wire, which GDAL passes on as debug messages.
+"""
+
+import re
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason
+from rasterbatch_workers.gdal import library
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.http import plain_etag, total_size
+from rasterbatch_workers.storage.meter import Kind, Meter
+from rasterbatch_workers.storage.uris import redact
+
+_LISTENING = {
+    "CPL_DEBUG": "CURL_INFO_HEADER_OUT,CURL_INFO_HEADER_IN,CURL_INFO_DATA_IN,S3,GS,AZURE,VSICURL",
+    "CPL_CURL_VERBOSE": "YES",
+}
+_TRANSFER_ERROR = re.compile(r"(\w+)\(.*\): response_code=\d+, (?:curl error )?msg=(.+)", re.DOTALL)
+_LISTING = re.compile(r"GET \S*[?&](delimiter|prefix|restype)=")
+# GDAL has no way to refuse a request, but libcurl refuses one over 1 MiB before it sends a byte.
+_OVERSIZED_COOKIE = "x" * (2**20 + 1)
+_BODIES = "CPL_CURL_VERBOSE_DATA_IN"
+
+
+class _Current(threading.local):
+    trace: "Trace | None" = None
+
+
+current = _Current()
+
+
+class Trace:
+    """The requests for one raster. As a context, it raises what went wrong on the wire within.
+
+    After the first failure, or at the meter's limit, GDAL's further requests never leave the
+    process: no LIST follows a failed open, and no block is refetched behind our back.
+    """
+
+    def __init__(self, uri: str, meter: Meter, cancelled: Callable[[], bool]) -> None:
+        self._uri, self._meter, self._cancelled = uri, meter, cancelled
+        self._etags: dict[str, str] = {}
+        self._target = ""
+        self._kind: Kind = "get"
+        self._status = 0
+        self._headers: dict[str, str] = {}
+        self._body = ""
+        self._failure: BatchError | None = None
+        self._shut = False
+        self.responses = 0
+        self.etag: str | None = None
+        self.size = 0
+
+    def __enter__(self) -> Self:
+        self._outer, current.trace = current.trace, self
+        self._failure, self._status, self._body, self._target = None, 0, "", ""
+        library.set_options(_LISTENING)
+        self._check_budget()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current.trace = self._outer
+        library.set_options({"CPL_CURL_VERBOSE": "NO"})
+        if self._shut:
+            library.set_options({"GDAL_HTTP_COOKIE": None, _BODIES: "NO"})
+            self._shut = False
+        if self._refused():
+            raise retry.classify(self._uri, self._status, self._headers, self._body)
+        if self._failure:
+            raise self._failure
+
+    @property
+    def failed(self) -> bool:
+        return self._refused() or self._failure is not None
+
+    def hear(self, message: str) -> None:
+        """Take in one of GDAL's debug messages."""
+        category, _, text = message.partition(": ")
+        if category == "CURL_INFO_HEADER_IN":
+            self._on_header(text.strip())
+        elif category == "CURL_INFO_HEADER_OUT":
+            self._on_request(text)
+        elif category == "CURL_INFO_DATA_IN":
+            self._body += text
+        elif "msg=" in text and (error := _TRANSFER_ERROR.match(text)):
+            self._on_transfer_error(error[1], error[2])
+        elif text.startswith("Downloading"):
+            self._target, self._status = "", self._status if self._refused() else 0
+
+    def _refused(self) -> bool:
+        # libcurl follows the redirects of plain URLs itself; S3's name another region.
+        return self._status >= (300 if self._uri.startswith("s3://") else 400)
+
+    def _shut_gate(self) -> None:
+        if not self._shut:
+            self._shut = True
+            library.set_options({"GDAL_HTTP_COOKIE": _OVERSIZED_COOKIE})
+
+    def _fail(self, failure: BatchError) -> None:
+        self._failure = self._failure or failure
+        self._shut_gate()
+
+    def _check_budget(self) -> None:
+        # Two, because libcurl repeats a request by itself when a kept connection has died.
+        if self._cancelled() or not self._meter.affords("get", 2):
+            self._shut_gate()
+
+    def _on_request(self, text: str) -> None:
+        method, _, rest = text.partition(" ")
+        self._target = rest.partition(" ")[0]
+        self._kind = "head" if method == "HEAD" else "list" if _LISTING.match(text) else "get"
+        self._status, self._headers = 0, {}
+        self._meter.count(self._kind)
+        self._check_budget()
+
+    def _on_header(self, line: str) -> None:
+        if line.startswith("HTTP/"):
+            self._status = int(line.split()[1])
+            if self._refused():
+                self._shut_gate()
+                library.set_options({_BODIES: "YES"})  # The body holds the error's code.
+        elif line:
+            name, _, value = line.partition(":")
+            self._headers[name.lower()] = value.strip()
+        elif self._status in (200, 206):
+            self._on_success()
+
+    def _on_success(self) -> None:
+        length = int(self._headers.get("content-length", 0))
+        self.responses += 1
+        self.size = total_size(self._headers, length)
+        self.etag = plain_etag(self._headers.get("etag"))
+        if self._kind != "head" and (self._status == 206 or self._uri.startswith("s3://")):
+            self._meter.note(bytes_read=length)
+        if self.etag and self._etags.setdefault(self._target, self.etag) != self.etag:
+            self._fail(
+                ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
+            )
+
+    def _on_transfer_error(self, step: str, detail: str) -> None:
+        if self._refused():
+            return
+        if step == "GetFileSize" and self._status == 200 and not self._uri.startswith("s3://"):
+            return  # GDAL sizes a presigned URL with a GET that it hangs up on.
+        if self._shut and not self._target:
+            self._fail(BudgetSpent())
+        else:
+            reason = Reason.UNAVAILABLE if self._target else Reason.UNREACHABLE
+            self._fail(ObjectError(self._uri, reason, redact(detail)))

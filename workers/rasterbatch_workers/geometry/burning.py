@@ -1,0 +1,143 @@
+"""Rasterising many geometries, overlapping or not, in few calls to GDAL.
+
+Each geometry is moved by whole pixels to a cell of its own on a shared canvas. That leaves its
+pixels as they are, and no geometry can overwrite another's.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import shapely
+from affine import Affine
+from numpy.typing import NDArray
+from rasterio.features import rasterize
+
+from rasterbatch_workers.geometry.projection import Geometries
+from rasterbatch_workers.geometry.runs import Ints, Runs, group_starts
+from rasterbatch_workers.messages import Rule
+from rasterbatch_workers.readers.raster import Grid, Rect
+
+_CANVAS_PIXELS = 2**22
+_LARGEST_CELL = 1024
+_FAR = 2**40
+
+
+def pixel_boxes(shapes: Geometries) -> Ints:
+    """Return left, top, right, bottom of the pixels that each shape can claim under any rule."""
+    bounds = np.clip(shapely.bounds(shapes), -_FAR, _FAR)
+    boxes = np.hstack([np.floor(bounds[:, :2]), np.floor(bounds[:, 2:]) + 1]).astype(np.int64)
+    # A polygon that ends on a pixel's edge has no share in that pixel.
+    solid = (shapely.get_dimensions(shapes) == 2) & (shapely.get_type_id(shapes) != 7)
+    boxes[:, 2:] -= solid[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
+    boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1)
+    return boxes
+
+
+def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
+    """Return the runs of shapes given in pixels, and each shape's size with its off-grid part."""
+    a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
+    # GDAL breaks ties by winding direction, so the canvas must be mirrored as the grid is.
+    y_sign = -1 if a * e - b * d < 0 else 1
+    boxes = pixel_boxes(shapes)
+    boxes += [-1, -1, 1, 1]
+    large = ((boxes[:, 2:] - boxes[:, :2]) > _LARGEST_CELL).any(axis=1)
+    parts = list(_burn_small(shapes, boxes, np.flatnonzero(~large), rule, y_sign))
+    beyond = np.zeros(len(shapes))
+    for index in np.flatnonzero(large).tolist():
+        left, top, right, bottom = boxes[index].tolist()
+        rect = Rect(left, top, right - left, bottom - top).meet(grid.rect)
+        parts += _burn_large(shapes[index], index, rect, rule, y_sign)
+        on_grid = shapely.clip_by_rect(shapes[index], 0, 0, grid.width, grid.height)
+        measure = shapely.area if shapely.get_dimensions(shapes[index]) == 2 else shapely.length
+        beyond[index] = round(measure(shapes[index]) - measure(on_grid))
+    runs = Runs.join(parts)
+    sizes = runs.sizes(len(shapes)) + beyond
+    runs = runs.clip(grid.width, grid.height)
+    return runs.take(np.argsort(runs.owner, kind="stable")), sizes
+
+
+def _burn_small(
+    shapes: Geometries, boxes: Ints, chosen: Ints, rule: Rule, y_sign: int
+) -> Iterator[Runs]:
+    """Pack cells into shelves, tallest first, and shelves into canvases."""
+    if not len(chosen):
+        return
+    chosen = chosen[np.argsort(boxes[chosen, 1] - boxes[chosen, 3], kind="stable")]
+    width, height = (boxes[chosen, 2:] - boxes[chosen, :2]).T
+    shelf, x = np.divmod(np.cumsum(width) - width, 2 * _LARGEST_CELL)
+    shelf_heights = height[group_starts(shelf)]
+    y = (np.cumsum(shelf_heights) - shelf_heights)[shelf]
+    firsts = group_starts(y // (_CANVAS_PIXELS // (2 * _LARGEST_CELL)))
+    for first, stop in zip(firsts, [*firsts[1:], len(chosen)], strict=True):
+        page = slice(first, stop)
+        owners, left, top = chosen[page], x[page], y[page] - y[first]
+        moves = np.column_stack([left, top]) - boxes[owners, :2]
+        size = int((top + height[page]).max()), int((left + width[page]).max())
+        row, start, end, weight = _runs_of(_canvas(shapes[owners], moves, size, rule, y_sign))
+        shelf_top = top[np.searchsorted(top, row, "right") - 1]
+        cell = np.searchsorted(top * size[1] + left, shelf_top * size[1] + start, "right") - 1
+        dx, dy = moves[cell].T
+        yield Runs(owners[cell], row - dy, start - dx, end - dx, weight)
+
+
+def _burn_large(shape: Any, owner: int, rect: Rect, rule: Rule, y_sign: int) -> Iterator[Runs]:
+    if not rect.area:
+        return
+    step = max(1, _CANVAS_PIXELS // rect.width)
+    for top in range(rect.row_off, rect.row_off + rect.height, step):
+        size = min(step, rect.row_off + rect.height - top), rect.width
+        moves = np.array([[-rect.col_off, -top]])
+        row, start, end, weight = _runs_of(_canvas(np.array([shape]), moves, size, rule, y_sign))
+        yield Runs(
+            np.full(len(row), owner), row + top, start + rect.col_off, end + rect.col_off, weight
+        )
+
+
+def _canvas(shapes: Geometries, moves: Ints, size: tuple[int, int], rule: Rule, y_sign: int) -> Any:
+    move = np.repeat(moves, shapely.get_num_coordinates(shapes), axis=0)
+    shapes = shapely.transform(shapes, lambda points: points + move)
+    if rule == "coverage":
+        solid = shapely.get_dimensions(shapes) == 2
+        return _coverage(shapes[solid], size) + _centres(shapes[~solid], size, False, y_sign)
+    return _centres(shapes, size, rule == "all-touched", y_sign)
+
+
+def _centres(shapes: Geometries, size: tuple[int, int], all_touched: bool, y_sign: int) -> Any:
+    canvas = np.zeros(size, np.uint8)
+    # rasterio warns of an identity transform; doubling is exact in floating point.
+    scaled = shapely.transform(shapes, lambda points: points * (2, 2 * y_sign))
+    if mappings := json.loads(f"[{','.join(shapely.to_geojson(scaled))}]"):
+        transform = Affine(2, 0, 0, 0, 2 * y_sign, 0)
+        rasterize(mappings, out=canvas, transform=transform, all_touched=all_touched)
+    return canvas
+
+
+def _coverage(shapes: Geometries, size: tuple[int, int]) -> Any:
+    from exactextract import exact_extract
+    from exactextract.raster import NumPyRasterSource
+
+    canvas = np.zeros(size, np.float32)
+    north_up = shapely.transform(shapes, lambda points: points * (1, -1))
+    features = [
+        {"type": "Feature", "properties": {}, "geometry": json.loads(text)}
+        for text in shapely.to_geojson(north_up)
+    ]
+    if features:
+        source = NumPyRasterSource(np.zeros(size, np.int32), 0, -size[0], size[1], 0)
+        for result in exact_extract(source, features, ["cell_id", "coverage"]):
+            canvas.flat[result["properties"]["cell_id"]] = result["properties"]["coverage"]
+    return canvas
+
+
+def _runs_of(canvas: NDArray[Any]) -> tuple[Ints, Ints, Ints, NDArray[np.float32] | None]:
+    """Return row, start, stop and weight of each stretch of equal values other than zero."""
+    new = np.ones(canvas.shape, bool)
+    np.not_equal(canvas[:, 1:], canvas[:, :-1], out=new[:, 1:])
+    firsts = np.flatnonzero(new)
+    lengths = np.diff(firsts, append=canvas.size)
+    values = canvas.ravel()[firsts]
+    kept = values > 0
+    row, start = np.divmod(firsts[kept], canvas.shape[1])
+    return row, start, start + lengths[kept], values[kept] if canvas.dtype.kind == "f" else None

@@ -1,0 +1,86 @@
+"""Placing a job's windows once per distinct grid, however many dates share it."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+
+import numpy as np
+
+from rasterbatch_workers.geometry import patches
+from rasterbatch_workers.geometry.patches import Batching
+from rasterbatch_workers.geometry.placement import Placement
+from rasterbatch_workers.messages import Rows, WindowTable
+from rasterbatch_workers.readers.raster import Grid
+
+_ENTRY_BYTES = 4096
+_GEOMETRY_BYTES = 600
+_INDEX_BYTES = 8
+
+
+class Placer:
+    """A cache of placements that stays within `memory_bytes`, shared by a worker's threads."""
+
+    def __init__(self, table: WindowTable, memory_bytes: int) -> None:
+        self.table, self._memory_bytes = table, memory_bytes
+        # One at a time: threads mostly want the same grid, and rasterio's rasterize swaps the
+        # process's warning filters without a lock of its own.
+        self._lock = threading.Lock()
+        self._placements: OrderedDict[Hashable, tuple[Placement, int]] = OrderedDict()
+        self._used_bytes = 0
+        if table.wkb is not None:
+            from rasterbatch_workers.geometry.fields import Fields
+
+            self._fields = Fields(table)
+
+    def place(self, uri: str, grid: Grid, windows: Rows | int | None) -> Placement:
+        """Return the placement of a unit's windows."""
+        shape = grid if self.table.wkb is not None else grid[:2]
+        key = shape, windows.tobytes() if isinstance(windows, np.ndarray) else windows
+        with self._lock:
+            if key in self._placements:
+                self._placements.move_to_end(key)
+                return self._placements[key][0]
+            rows = self.table.subsets[windows] if isinstance(windows, int) else windows
+            placement = self._place(uri, grid, rows)
+            size_bytes = self._size_bytes(placement)
+            self._placements[key] = placement, size_bytes
+            self._used_bytes += size_bytes
+            while self._used_bytes > self._memory_bytes and len(self._placements) > 1:
+                self._used_bytes -= self._placements.popitem(last=False)[1][1]
+            return placement
+
+    def batching(
+        self, placement: Placement, grid: Grid, block_shape: tuple[int, int], max_pixels: int
+    ) -> Batching:
+        """Return how to read and reduce a placement."""
+        key = block_shape, max_pixels
+        with self._lock:
+            if key not in placement.batching:
+                placement.batching[key] = (
+                    patches.batch_whole(grid, block_shape, max_pixels)
+                    if self.table.whole
+                    else patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
+                )
+            return placement.batching[key]  # type: ignore[no-any-return]
+
+    def keeps_index(self, pixels: float) -> bool:
+        """Return whether the place of every pixel is worth remembering for the next date."""
+        return pixels * _INDEX_BYTES <= self._memory_bytes / 4
+
+    def _place(self, uri: str, grid: Grid, rows: Rows | None) -> Placement:
+        table = self.table
+        if table.wkb is not None:
+            return self._fields.place(uri, grid, rows)
+        if table.rects is not None:
+            rows = np.arange(len(table.rects)) if rows is None else rows
+            return Placement.of_rects(table.rects[rows], rows, grid)
+        return Placement.tiling(*table.grid, grid) if table.grid else Placement.whole(grid)
+
+    def _size_bytes(self, placement: Placement) -> int:
+        if self.table.whole:
+            return _ENTRY_BYTES
+        runs = placement.runs
+        pixels = float((runs.stop - runs.start).sum() if runs else placement.sizes.sum())
+        run_bytes = 2 * runs.nbytes if runs else 16 * int(placement.frames[:, 3].sum())
+        index_bytes = int(pixels) * _INDEX_BYTES if self.keeps_index(pixels) else 0
+        return _ENTRY_BYTES + run_bytes + index_bytes + _GEOMETRY_BYTES * len(placement.windows)

@@ -1,0 +1,37 @@
+"""Keeping the units of one worker within its memory."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+
+class ByteBudget:
+    """Admits threads in order of arrival while their needs fit; one too large for it runs alone."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self.total_bytes = self._free_bytes = total_bytes
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[int, threading.Event]] = deque()
+
+    @contextlib.contextmanager
+    def reserve(self, size_bytes: int) -> Iterator[None]:
+        size_bytes = min(size_bytes, self.total_bytes)
+        turn = None
+        with self._lock:
+            if self._waiting or size_bytes > self._free_bytes:
+                turn = threading.Event()
+                self._waiting.append((size_bytes, turn))
+            else:
+                self._free_bytes -= size_bytes
+        if turn:
+            turn.wait()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._free_bytes += size_bytes
+                while self._waiting and self._waiting[0][0] <= self._free_bytes:
+                    needed_bytes, admitted = self._waiting.popleft()
+                    self._free_bytes -= needed_bytes
+                    admitted.set()

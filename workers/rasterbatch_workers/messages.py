@@ -1,0 +1,198 @@
+"""What the scheduler tells workers, and what they answer.
+
+Values that travel once per object are tuples, which pickle several times faster than dataclasses.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.errors import BatchError
+from rasterbatch_workers.pixels.formulas import Formula
+from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.meter import Limit, Prices, Usage
+
+Rule = Literal["centre", "all-touched", "coverage"]
+Rows = NDArray[np.int64]
+"""Row numbers in a job's table of windows."""
+ALL_ASSETS = "*"
+NO_WINDOW = -1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WindowTable:
+    """A job's windows: rectangles, fields or a grid; with none of them, each whole raster."""
+
+    rects: NDArray[np.int64] | None = None
+    wkb: NDArray[np.object_] | None = None
+    bounds: NDArray[np.float64] | None = None
+    crs: str | None = None
+    as_they_stand: bool = False
+    """The fields are in each raster's own CRS, whatever that is."""
+    rule: Rule = "centre"
+    grid: tuple[int, int] | None = None
+    """Size and overlap in pixels."""
+    subsets: tuple[Rows, ...] = ()
+    """Sets of windows that many units share."""
+    labels: Any = None
+    """An Arrow table of `id` and attributes, for the tasks that show them to users."""
+
+    @property
+    def whole(self) -> bool:
+        return self.rects is None and self.wkb is None and self.grid is None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """Which values a task gets. The overrides are by asset name, or under ALL_ASSETS."""
+
+    bands: tuple[int, ...] = ()
+    formulas: Mapping[str, Formula] = field(default_factory=dict)
+    where: Formula | None = None
+    assets: tuple[str, ...] = ()
+    """The assets whose bands are output; where empty, those that `where` does not use."""
+    raw: bool = False
+    scale: Mapping[str, float] = field(default_factory=dict)
+    offset: Mapping[str, float] = field(default_factory=dict)
+    nodata: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """How bytes are fetched; none of it changes a result."""
+
+    reader: Literal["auto", "gdal"] = "auto"
+    partial_blocks: bool = False
+    sidecars: Literal["listed", "trusted", "probe"] = "trusted"
+    cache: str | None = None
+    cache_bytes: int = 0
+    memory_bytes: int = 2**30
+    """What one worker may use for pixels and geometry."""
+    cores: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """All that is the same for every unit."""
+
+    task: Literal["stats", "chips", "function", "dataset", "bounds", "index"]
+    windows: WindowTable = field(default_factory=WindowTable)
+    recipe: Recipe = field(default_factory=Recipe)
+    reading: Reading = field(default_factory=Reading)
+    prices: Prices = field(default_factory=Prices)
+    statistics: tuple[str, ...] = ()
+    function: Callable[..., Any] | None = None
+    chips_folder: str | None = None
+    """None makes the chips without storing them."""
+    estimate: bool = False
+    """Open the rasters and price the task, but read no pixels."""
+
+
+class Asset(NamedTuple):
+    """One object and what discovery says of it. Size, ETag and layout may be stale."""
+
+    uri: str
+    name: str = ""
+    size: int | None = None
+    etag: str | None = None
+    sidecars: tuple[str, ...] | None = None
+    layout: bytes | None = None
+    scale: tuple[float | None, ...] | None = None
+    offset: tuple[float | None, ...] | None = None
+    nodata: tuple[float | None, ...] | None = None
+
+
+class Unit(NamedTuple):
+    """One object or scene with the windows to compute on it."""
+
+    number: int
+    assets: tuple[Asset, ...]
+    windows: Rows | int | None = None
+    """Its own rows, the number of a shared subset, or None for all."""
+    metadata: Mapping[str, Any] | None = None
+    limit: Limit | None = None
+
+
+class Statistics(NamedTuple):
+    """One row per touched window and band, bands varying fastest."""
+
+    bands: tuple[str, ...]
+    numbers: NDArray[np.float64]
+    """A column per numeric statistic, with NaN for null."""
+    histograms: list[list[tuple[float, float]]] | None
+
+
+class Description(NamedTuple):
+    """What a manifest keeps of an opened object."""
+
+    footprint: bytes | None
+    crs: str | None
+    layout: bytes | None
+    etag: str | None
+    sidecars: tuple[str, ...] | None
+
+
+class Estimate(NamedTuple):
+    """What the pixels of one unit would cost."""
+
+    frames: int
+    requests: int
+    size_bytes: int
+    plain_reads: int
+    """The reads of a script that opens the raster anew for each window."""
+
+
+class Product(NamedTuple):
+    """What a task made of one unit."""
+
+    windows: Rows
+    """The windows that touch the raster."""
+    rows: Any
+    """Statistics, Description, Estimate, the window of each row with an Arrow batch, or None."""
+    extent: tuple[float, float, float, float] | None = None
+    """In longitude and latitude; east exceeds 180 across the antimeridian."""
+    grid: str | None = None
+    """Its extent and CRS in words, where no field touches it."""
+
+
+class Outcome(NamedTuple):
+    """How one attempt at a unit ended: with a product or with an error."""
+
+    number: int
+    usage: Usage
+    seconds: float
+    product: Product | None = None
+    error: BatchError | None = None
+    etags: tuple[str | None, ...] = ()
+    """Of every file that the result depends on, sidecars included."""
+    size: int = 0
+    notes: tuple[tuple[str, str], ...] = ()
+    """Pairs such as ("opened", "vsis3"), which the record counts."""
+
+
+class Throttled(NamedTuple):
+    """Sent at once, since the unit's outcome may be seconds away."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The worker has loaded the job."""
+
+    gdal_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Give up the running units, report them, and end."""
+
+
+MAX_UNITS = 512
+"""The most units that one worker takes at a time."""
+Order = Job | bytes | Unit | S3Access | Stop
+"""Bytes are a pickled job, whose task may need more than plain pickle."""
+Report = Outcome | Throttled | Ready | BatchError

@@ -1,0 +1,1 @@
+"""From stored numbers to physical values: masks, scales, alignment and formulas."""

@@ -1,0 +1,90 @@
+"""Reading an asset on the grid of another, by nearest neighbour."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from affine import Affine
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.pixels.values import either
+from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
+
+# A centre that falls on a pixel's edge goes to the next pixel, whatever the rounding.
+_EDGE_PIXELS = 1e-7
+
+
+def pixel_area(grid: Grid) -> float:
+    a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
+    return abs(a * e - b * d)
+
+
+def check_alignable(uri: str, grid: Grid, target: Grid) -> None:
+    """Raise unless the pixels of `target` can be found on `grid`."""
+    if grid == target:
+        return
+    if grid.transform is None or target.transform is None:
+        raise ObjectError(uri, Reason.UNSUITABLE, "the scene's assets lack a common geotransform")
+    if grid.crs != target.crs:
+        from rasterbatch_workers.geometry import projection
+
+        if not projection.same(grid.crs, target.crs):
+            raise ObjectError(uri, Reason.UNSUITABLE, "the scene's assets are in different CRSs")
+
+
+def read_aligned(
+    raster: Raster, target: Grid, rects: Sequence[Rect], bands: Sequence[int]
+) -> Iterator[Pixels]:
+    """Yield the stored values under each rectangle of `target`, hidden where the raster ends."""
+    grid = raster.info.grid
+    if grid[:3] == target[:3]:
+        yield from raster.read(rects, bands)
+        return
+    mapping, sources = _mapping(grid, target), source_rects(grid, target, rects)
+    for rect, source, (values, hidden) in zip(
+        rects, sources, raster.read(sources, bands), strict=True
+    ):
+        rows, cols = _nearest(np.arange(rect.height), np.arange(rect.width), rect, mapping)
+        off = (rows < 0) | (rows >= grid.height) | (cols < 0) | (cols >= grid.width)
+        rows = np.clip(rows - source.row_off, 0, source.height - 1)
+        index = rows * source.width + np.clip(cols - source.col_off, 0, source.width - 1)
+        values = values.reshape(len(bands), -1).take(index, axis=1)
+        if hidden is not None:
+            hidden = hidden.reshape(len(bands), -1).take(index, axis=1)
+        yield Pixels(
+            values, either(hidden, np.broadcast_to(off, values.shape) if off.any() else None)
+        )
+
+
+def source_rects(grid: Grid, target: Grid, rects: Sequence[Rect]) -> Sequence[Rect]:
+    """Return the rectangle of `grid` under each rectangle of `target`."""
+    if grid[:3] == target[:3]:
+        return rects
+    mapping = _mapping(grid, target)
+    return [_source_rect(rect, mapping, grid) for rect in rects]
+
+
+def _mapping(grid: Grid, target: Grid) -> Affine:
+    source, wanted = (
+        np.array([*(each.transform or ()), 0, 0, 1]).reshape(3, 3) for each in (grid, target)
+    )
+    return Affine(*np.linalg.solve(source, wanted)[:2].ravel().tolist())
+
+
+def _nearest(rows: Ints, cols: Ints, rect: Rect, mapping: Affine) -> tuple[Ints, Ints]:
+    """Return the source rows and columns, shaped to broadcast against each other."""
+    y, x = rows[:, None] + rect.row_off + 0.5, cols[None, :] + rect.col_off + 0.5
+    col = mapping.a * x + mapping.c + (mapping.b * y if mapping.b else 0)
+    row = mapping.e * y + mapping.f + (mapping.d * x if mapping.d else 0)
+    return np.floor(row + _EDGE_PIXELS).astype(np.int64), np.floor(col + _EDGE_PIXELS).astype(
+        np.int64
+    )
+
+
+def _source_rect(rect: Rect, mapping: Affine, grid: Grid) -> Rect:
+    rows, cols = _nearest(
+        np.array([0, rect.height - 1]), np.array([0, rect.width - 1]), rect, mapping
+    )
+    rows, cols = np.clip(rows, 0, grid.height - 1), np.clip(cols, 0, grid.width - 1)
+    left, top = int(cols.min()), int(rows.min())
+    return Rect(left, top, int(cols.max()) + 1 - left, int(rows.max()) + 1 - top)

@@ -1,0 +1,208 @@
+"""Band arithmetic that can do nothing else.
+
+Text is parsed by `ast` and walked against an allow-list; it is never handed to `eval`.
+"""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.errors import InputError
+
+MAX_LENGTH = 2000
+MAX_DEPTH = 100
+_BAND = re.compile(r"b([1-9][0-9]*)")
+Array = NDArray[Any]
+
+
+class Band(NamedTuple):
+    """A band, counted from 1, of a named asset or (with "") of a single object."""
+
+    asset: str
+    number: int
+
+
+Step = Callable[[Mapping[Band, Array]], Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Formula:
+    """A checked expression, in a spelling that ignores spacing."""
+
+    text: str
+    bands: tuple[Band, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Formula":
+        """Return the formula, or raise InputError naming the part that is not allowed."""
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"a formula may have at most {MAX_LENGTH} characters")
+        try:
+            tree = ast.parse(text.strip(), mode="eval").body
+            bands: list[Band] = []
+            _compile(tree, bands, 0)
+        except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError) as error:
+            cause = error.msg if isinstance(error, SyntaxError) else str(error)
+            raise InputError(f"bad formula {text!r}: {cause}") from error
+        if not bands:
+            raise InputError(f"bad formula {text!r}: it uses no band")
+        return cls(ast.unparse(tree), tuple(dict.fromkeys(bands)))
+
+    def evaluate(self, values: Mapping[Band, Array]) -> Array:
+        """Return the values, with NaN where arithmetic has no finite answer."""
+        with np.errstate(all="ignore"):
+            return _finite(_compiled(self.text)(values))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> Step:
+    return _compile(ast.parse(text, mode="eval").body, [], 0)
+
+
+def _finite(values: Array) -> Array:
+    if values.dtype.kind == "f" and (infinite := np.isinf(values)).any():
+        return np.where(infinite, np.nan, values)
+    return values
+
+
+def _arithmetic(operation: np.ufunc, *, can_diverge: bool = False) -> Callable[..., Array]:
+    def apply(*operands: Array) -> Array:
+        # Float64 throughout, so that unsigned bands never wrap around.
+        result = operation(*operands, dtype=np.float64)
+        return _finite(result) if can_diverge else result
+
+    return apply
+
+
+def _propagating(operation: Callable[..., Array]) -> Callable[..., Array]:
+    """Keep NaN as NaN through an operation that would turn it into a truth value or integer."""
+
+    def apply(*operands: Array) -> Array:
+        result = operation(*operands)
+        for operand in operands:
+            if operand.dtype.kind == "f" and (unknown := np.isnan(operand)).any():
+                result = np.where(unknown, np.nan, result)
+        return result
+
+    return apply
+
+
+def _bitwise(operation: np.ufunc) -> Callable[..., Array]:
+    return _propagating(lambda a, b: operation(a.astype(np.int64), b.astype(np.int64)))
+
+
+_NOT = _propagating(np.logical_not)
+_AND = _propagating(lambda *tests: functools.reduce(np.logical_and, tests))
+_OR = _propagating(lambda *tests: functools.reduce(np.logical_or, tests))
+_OPERATORS: dict[type[ast.AST], Callable[..., Array]] = {
+    ast.Add: _arithmetic(np.add),
+    ast.Sub: _arithmetic(np.subtract),
+    ast.Mult: _arithmetic(np.multiply),
+    ast.Div: _arithmetic(np.divide, can_diverge=True),
+    ast.FloorDiv: _arithmetic(np.floor_divide, can_diverge=True),
+    ast.Mod: _arithmetic(np.mod),
+    ast.Pow: _arithmetic(np.power, can_diverge=True),
+    ast.USub: _arithmetic(np.negative),
+    ast.UAdd: _arithmetic(np.positive),
+    ast.BitAnd: _bitwise(np.bitwise_and),
+    ast.BitOr: _bitwise(np.bitwise_or),
+    ast.RShift: _bitwise(np.right_shift),
+    ast.LShift: _bitwise(np.left_shift),
+    ast.Not: _NOT,
+    ast.And: _AND,
+    ast.Or: _OR,
+    ast.Eq: _propagating(np.equal),
+    ast.NotEq: _propagating(np.not_equal),
+    ast.Lt: _propagating(np.less),
+    ast.LtE: _propagating(np.less_equal),
+    ast.Gt: _propagating(np.greater),
+    ast.GtE: _propagating(np.greater_equal),
+}
+_FUNCTIONS: dict[str, tuple[int, Callable[..., Array]]] = {
+    "abs": (1, _arithmetic(np.absolute)),
+    "sqrt": (1, _arithmetic(np.sqrt)),
+    "exp": (1, _arithmetic(np.exp, can_diverge=True)),
+    "log": (1, _arithmetic(np.log, can_diverge=True)),
+    "log10": (1, _arithmetic(np.log10, can_diverge=True)),
+    "min": (2, _arithmetic(np.minimum)),
+    "max": (2, _arithmetic(np.maximum)),
+    "where": (3, lambda test, a, b: np.where(np.isnan(test), np.nan, np.where(test, a, b))),
+}
+_HINTS: dict[type[ast.AST], str] = {
+    ast.BitXor: "write ** for a power",
+    ast.Invert: "write `not`",
+}
+
+
+def _band(node: ast.expr) -> Band | None:
+    match node:
+        case ast.Name(id=name):
+            plain = _BAND.fullmatch(name)
+            return Band("", int(plain[1])) if plain else Band(name, 1)
+        case ast.Attribute(value=ast.Name(id=asset) | ast.Constant(value=str(asset)), attr=name):
+            numbered = _BAND.fullmatch(name)
+            return Band(asset, int(numbered[1])) if numbered else None
+    return None
+
+
+def _compile(node: ast.expr, bands: list[Band], depth: int) -> Step:
+    """Return the function that `node` stands for, and add the bands it uses to `bands`."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if band := _band(node):
+        bands.append(band)
+        return lambda values: values[band]
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+        constant = np.asarray(float(node.value))
+        return lambda values: constant
+    operation, operands = _operation(node)
+    steps = [_compile(operand, bands, depth + 1) for operand in operands]
+    return lambda values: np.asarray(operation(*(step(values) for step in steps)))
+
+
+def _operation(node: ast.expr) -> tuple[Callable[..., Array], list[ast.expr]]:
+    match node:
+        case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+            return _OPERATORS[type(operator)], [left, right]
+        case ast.UnaryOp(unary, operand) if type(unary) in _OPERATORS:
+            return _OPERATORS[type(unary)], [operand]
+        case ast.BoolOp(connective, operands):
+            return _OPERATORS[type(connective)], operands
+        case ast.Compare():
+            return _comparison(node)
+        case ast.Call(ast.Name(id=name), arguments, []) if name in _FUNCTIONS:
+            count, function = _FUNCTIONS[name]
+            if len(arguments) != count:
+                raise ValueError(f"{name}() takes {count} argument(s)")
+            return function, arguments
+    allowed = f"use bands, numbers, arithmetic, comparisons and {', '.join(_FUNCTIONS)}"
+    hint = _HINTS.get(type(getattr(node, "op", node)), allowed)
+    raise ValueError(f"`{ast.unparse(node)}` is not allowed; {hint}")
+
+
+def _comparison(node: ast.Compare) -> tuple[Callable[..., Array], list[ast.expr]]:
+    terms = [node.left, *node.comparators]
+    if len(node.ops) > 1:
+        if any(
+            isinstance(getattr(term, "op", None), ast.BitAnd | ast.BitOr) for term in terms[1:-1]
+        ):
+            raise ValueError("& and | bind tighter than comparisons; write `and` or `or`")
+        pairs = zip(terms, node.ops, terms[1:], strict=False)
+        return _AND, [ast.Compare(left, [test], [right]) for left, test, right in pairs]
+    match node.ops[0], terms[1]:
+        case ast.In() | ast.NotIn() as test, ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            member = _propagating(lambda value, *classes: np.isin(value, classes))
+            if isinstance(test, ast.NotIn):
+                return _NOT, [ast.Compare(node.left, [ast.In()], node.comparators)]
+            if any(isinstance(part, ast.Name | ast.Attribute) for part in ast.walk(terms[1])):
+                raise ValueError("the list after `in` may hold only numbers")
+            return member, [node.left, *items]
+        case test, _ if type(test) in _OPERATORS:
+            return _OPERATORS[type(test)], terms
+    raise ValueError(f"`{ast.unparse(node)}` is not allowed; write a test like `scl in (4, 5)`")

@@ -1,0 +1,1 @@
+"""Opening rasters and reading rectangles of them."""

@@ -1,0 +1,101 @@
+"""A local cache of decoded pixels, keyed by each object's version."""
+
+import functools
+import io
+import json
+from collections.abc import Callable, Iterator, Sequence
+
+import diskcache
+import numpy as np
+
+from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.geometry.patches import cell_shape
+from rasterbatch_workers.readers.layout import FORMAT_VERSION, info_from_json
+from rasterbatch_workers.readers.mosaic import Cell, Mosaic
+from rasterbatch_workers.readers.raster import Info, Pixels, Raster, Rect, Version
+from rasterbatch_workers.storage.uris import redact
+
+_CELL_PIXELS = 2**20
+
+
+def open_cache(folder: str, size_bytes: int) -> diskcache.Cache:
+    """Return the cache in `folder`, which several processes may share."""
+    try:
+        return diskcache.Cache(folder, size_limit=size_bytes, eviction_policy="least-recently-used")
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as a cache: {error}") from error
+
+
+class CachedRaster:
+    """A Raster that opens the real one only for what the cache lacks.
+
+    `version` must be the object's current one, fresh from the store. Caching decoded cells, not
+    bytes, serves every format and both readers alike.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        version: Version,
+        cache: diskcache.Cache,
+        opener: Callable[[], Raster],
+        notes: list[tuple[str, str]],
+    ) -> None:
+        self._uri, self.version, self._cache = uri, version, cache
+        self._opener, self._notes = opener, notes
+        self._key = json.dumps([FORMAT_VERSION, redact(uri), version])
+        if stored := cache.get(self._key):
+            self.info: Info = info_from_json(json.loads(stored))
+        else:
+            self.info = self._source.info
+            cache.set(self._key, json.dumps(self.info))
+
+    @functools.cached_property
+    def _source(self) -> Raster:
+        source = self._opener()
+        if source.version.etag != self.version.etag:
+            raise ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
+        return source
+
+    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+        shape = cell_shape(self.info.block_shape, _CELL_PIXELS)
+        mosaic = Mosaic(rects, shape)
+
+        def extent(cell: Cell) -> Rect:
+            whole = Rect(cell[1] * shape[1], cell[0] * shape[0], shape[1], shape[0])
+            return whole.meet(self.info.grid.rect)
+
+        def cells() -> Iterator[Pixels]:
+            keys = {cell: f"{self._key}{list(bands)}{shape}{cell}" for cell in mosaic.rows}
+            lacking = dict.fromkeys(cell for cell, key in keys.items() if key not in self._cache)
+            if lacking:
+                fresh = self._source.read([extent(cell) for cell in lacking], bands)
+            else:
+                self._notes.append(("read", "cache"))
+            for cell, rows in mosaic.rows.items():
+                if cell in lacking:
+                    pixels = next(fresh)
+                    self._cache.set(keys[cell], _to_bytes(pixels))
+                elif stored := self._cache.get(keys[cell]):
+                    pixels = _from_bytes(stored)
+                else:  # Evicted a moment ago.
+                    pixels = next(self._source.read([extent(cell)], bands))
+                wanted = slice(rows.start, rows.stop)
+                hidden = None if pixels.hidden is None else pixels.hidden[:, wanted]
+                yield Pixels(pixels.values[:, wanted], hidden)
+
+        return mosaic.assemble(cells())
+
+
+def _to_bytes(pixels: Pixels) -> bytes:
+    buffer = io.BytesIO()
+    for array in pixels:
+        if array is not None:
+            np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def _from_bytes(data: bytes) -> Pixels:
+    buffer = io.BytesIO(data)
+    values = np.load(buffer)
+    return Pixels(values, np.load(buffer) if buffer.tell() < len(data) else None)

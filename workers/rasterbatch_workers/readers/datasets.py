@@ -1,0 +1,227 @@
+"""An object opened by GDAL: pinned to one version, traced, and reopened after a failure."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+from xml.sax.saxutils import escape
+
+import numpy as np
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import CRSError, RasterioError
+from rasterio.io import DatasetReader
+from rasterio.windows import Window
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import BatchError, ObjectError, Reason
+from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.gdal.trace import Trace
+from rasterbatch_workers.messages import Asset
+from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.local import read_file, stat_file
+from rasterbatch_workers.storage.uris import redact, scheme, split_bucket
+
+T = TypeVar("T")
+GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
+_READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
+_folder_numbers = itertools.count()
+
+
+class _WithoutCrs(DatasetReader):  # type: ignore[misc]
+    """Skips building the CRS, which is three quarters of the cost of an open."""
+
+    def read_crs(self) -> None:
+        return None
+
+
+class GdalRaster:
+    """A Raster whose every read is GDAL's.
+
+    `copies` holds the files that were fetched whole; the others are read through GDAL's drivers.
+    """
+
+    def __init__(
+        self, asset: Asset, copies: Mapping[str, Body], bridge: Bridge, *, with_crs: bool
+    ) -> None:
+        self.asset, self._copies, self._bridge = asset, copies, bridge
+        self._reader_class = DatasetReader if with_crs else _WithoutCrs
+        self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
+        self._files = contextlib.ExitStack()
+        self._dataset: Any = None
+        self._access: S3Access | None = None
+        self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
+        self.head = b""
+        """The first bytes of the object, as far as they are at hand."""
+        self.version = Version(0, None)
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._dataset = None
+        self._files.close()
+
+    def call(self, use: Callable[[Any], T]) -> T:
+        """Return `use(dataset)`, repeating it on a fresh dataset as the retry policy allows."""
+        for attempts in itertools.count(1):
+            self._bridge.check()
+            try:
+                return self._attempt(use)
+            except ObjectError as error:
+                self.close()  # GDAL has cached the failure, or the short answer.
+                self._bridge.back_off(error, attempts)
+                if self._access:
+                    s3 = self._bridge.store.connections.s3
+                    s3.learn(error, self._access)
+                    self._bridge.wait(partial(s3.access, self.asset.uri))
+            except BaseException:
+                self.close()
+                raise
+        raise AssertionError("unreachable")
+
+    def _attempt(self, use: Callable[[Any], T]) -> T:
+        # Any file may be a VRT that names remote ones, but a TIFF at hand sends no request.
+        quiet = not self.remote and not self.asset.uri.lower().endswith(".vrt")
+        try:
+            with contextlib.nullcontext() if quiet else self._trace:
+                if self._dataset is None:
+                    self._dataset = self._files.enter_context(contextlib.closing(self._open()))
+                return use(self._dataset)
+        except GDAL_ERRORS as error:
+            self.confirm_version()
+            detail = redact(str(error.__cause__ or error))
+            raise ObjectError(self.asset.uri, Reason.CORRUPT, detail) from error
+
+    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+        self._bridge.notes.append(("read", "gdal"))
+        for rect in rects:
+            yield self.call(partial(self._read, rect, list(bands)))
+
+    def _read(self, rect: Rect, bands: list[int], dataset: Any) -> Pixels:
+        window = None if rect == self.info.grid.rect else Window(*rect)
+        values = dataset.read(bands, window=window)
+        if not self.info.has_mask:
+            return Pixels(values)
+        return Pixels(values, dataset.read_masks(bands, window=window) == 0)
+
+    def confirm_version(self) -> None:
+        """Raise if a local file changed since it was opened; remote reads check as they go."""
+        uri, etag = self.asset.uri, self.version.etag
+        if etag and not scheme(uri) and uri not in self._copies and stat_file(uri).etag != etag:
+            raise ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
+
+    def _open(self) -> Any:
+        uri, names = self.asset.uri, self.asset.sidecars or ()
+        if uri.startswith("s3://") and self.remote:
+            self._access = self._bridge.store.connections.s3.latest_access(uri)
+            library.set_options(settings.endpoint_options(self._access, split_bucket(uri)[0]))
+            library.set_options(settings.key_options(self._access))
+        first = self._first_bytes(uri, settings.header_bytes(self.asset.size))
+        beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
+        used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
+        self.head, self.version = first.data, Version(first.size, first.etag, used)
+        is_tiff = self.head.startswith(_TIFF_SIGNATURES)
+        if not uri.lower().endswith(".vrt") and self.head.lstrip().startswith(b"<"):
+            # An error page, or a VRT in disguise that would pull in other paths.
+            raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
+        options = {}
+        if uri in self._copies or (beside and self.remote):
+            path = self._stage({uri: first, **beside})
+        else:
+            path = settings.vsi_path(uri) or uri
+            if self.remote and is_tiff and first.etag and not first.etag.startswith("W/"):
+                # GDAL strips the quotes unless the value ends in CRLF.
+                options["GDAL_HTTP_HEADERS"] = f'If-Match: "{first.etag}"\r\n'
+        if beside:
+            options[_READDIR] = "TRUE" if scheme(uri) else "FALSE"
+        library.set_options(options)
+        try:
+            dataset = self._reader_class(path, driver="GTiff" if is_tiff else None)
+            if beside:
+                _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
+            return dataset
+        finally:
+            library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
+
+    def _first_bytes(self, uri: str, size_bytes: int) -> Body:
+        """Return the start of a file, and keep it in GDAL's cache for the open that follows."""
+        if uri in self._copies:
+            return self._copies[uri]
+        if not scheme(uri):
+            return read_file(uri, Span(0, 16))
+        path = settings.vsi_path(uri) or uri
+        library.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
+        for _ in range(2):
+            responses = self._trace.responses
+            handle = self._files.enter_context(library.Handle(path))
+            if self._trace.failed:
+                raise ObjectError(uri, Reason.UNAVAILABLE, "the trace has the cause")
+            if handle and self._trace.responses > responses:
+                size, etag = self._trace.size, self._trace.etag
+                return Body(handle.read(min(size, size_bytes)), size, etag)
+            library.forget(path)  # The answer came from what someone else left in the cache.
+        raise BatchError(
+            f"GDAL sent no request for {redact(uri)}; check its credentials and options"
+        )
+
+    def _stage(self, files: Mapping[str, Body]) -> str:
+        """Put a raster and exactly its sidecars in a folder of their own, and return its path.
+
+        GDAL then finds the sidecars without listing or guessing names on the store.
+        """
+        folder = f"/vsimem/rasterbatch-{next(_folder_numbers)}/"
+        raster = (
+            "raster." + self.asset.uri.partition("?")[0].rpartition(".")[2].replace("/", "")[:5]
+        )
+        self._files.callback(library.remove_folder, folder)
+        for uri, body in files.items():
+            name = raster if uri == self.asset.uri else sidecars.renamed(uri, raster)
+            data = _link(uri, body.size) if self.remote else body.data
+            self._files.enter_context(library.MemoryFile(folder + name, data))
+        return ("/vsisparse/" if self.remote else "") + folder + raster
+
+
+def _link(uri: str, size: int) -> bytes:
+    """Return a `/vsisparse/` file that stands for the whole of a remote one."""
+    return (
+        f"<VSISparseFile><Length>{size}</Length><SubfileRegion>"
+        f"<Filename>{escape(settings.vsi_path(uri) or uri)}</Filename>"
+        "<DestinationOffset>0</DestinationOffset><SourceOffset>0</SourceOffset>"
+        f"<RegionLength>{size}</RegionLength></SubfileRegion></VSISparseFile>"
+    ).encode()
+
+
+def _describe(uri: str, dataset: Any) -> Info:
+    dtypes = set(dataset.dtypes)
+    if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
+        found = ", ".join(sorted(dtypes)) or "no bands"
+        raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")
+    dtype = dtypes.pop()
+    transform = tuple(dataset.transform)[:6]
+    crs = dataset.crs.to_wkt() if dataset.crs else None
+    roles = dataset.colorinterp if dataset.count > 1 else ()
+    plain = [[MaskFlags.all_valid], [MaskFlags.per_dataset, MaskFlags.alpha]]
+    # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
+    if not (np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize == 8):
+        plain.append([MaskFlags.nodata])
+    return Info(
+        Grid(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
+        dtype,
+        dataset.block_shapes[0],
+        dataset.nodatavals,
+        dataset.scales,
+        dataset.offsets,
+        roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
+        any(list(flags) not in plain for flags in dataset.mask_flag_enums),
+    )

@@ -1,0 +1,195 @@
+"""Choosing how each object is opened and read."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.gdal import settings
+from rasterbatch_workers.messages import Asset, Reading
+from rasterbatch_workers.readers import layout as layouts
+from rasterbatch_workers.readers.blocks import BlockRaster
+from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.layout import Block, Layout
+from rasterbatch_workers.readers.ranges import RangeReader
+from rasterbatch_workers.readers.raster import Raster, Version
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.store import Store, unless_missing
+from rasterbatch_workers.storage.uris import scheme
+
+_OWN_CLIENT = ("s3", "http", "https")
+
+
+class Fetched(NamedTuple):
+    """An asset after the requests that need no thread."""
+
+    asset: Asset
+    copies: dict[str, Body]
+    current: Version | None = None
+    """Set where the cache is to be used."""
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether reading it will not wait for the network."""
+        return bool(self.copies)
+
+
+class Opener:
+    """Opens the objects of one job: `fetch` on the event loop, then `open` on a GDAL thread."""
+
+    def __init__(self, reading: Reading, *, with_crs: bool, with_overviews: bool) -> None:
+        self._reading = reading
+        self._with_crs, self._with_overviews = with_crs or bool(reading.cache), with_overviews
+        self._small: dict[str, bool] = {}
+        """By asset name, whether the last object seen fitted in one GET."""
+        self._cache: Any = None
+        if reading.cache:
+            from rasterbatch_workers.readers.cache import open_cache
+
+            self._cache = open_cache(reading.cache, reading.cache_bytes)
+
+    def close(self) -> None:
+        if self._cache is not None:
+            self._cache.close()
+
+    async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
+        """Settle an asset's sidecars, and fetch it whole where that beats opening it remotely."""
+        uri, name = asset.uri, scheme(asset.uri)
+        asset = await self._with_sidecars(asset, store)
+        if name == "s3":
+            await store.connections.s3.access(uri)  # For GDAL's thread to pick up.
+        if settings.vsi_path(uri) is None:
+            return Fetched(asset, await self._copy_all(asset, store))
+        if self._cache is not None and name:
+            entries = [await store.stat(file) for file in (uri, *(asset.sidecars or ()))]
+            size, etag = entries[0].size or 0, entries[0].etag
+            if etag:
+                current = Version(size, etag, tuple(entry.etag for entry in entries[1:]))
+                layout = asset.layout if asset.etag == etag else None
+                return Fetched(asset._replace(size=size, layout=layout), {}, current)
+        if asset.size is None:
+            small = self._small.get(asset.name, False)
+        else:
+            small = 0 < asset.size <= settings.COPY_FIRST_BYTES
+        # A VRT must stay beside the files that it names.
+        if small and not by_gdal and name in _OWN_CLIENT and not asset.sidecars and not is_vrt(uri):
+            body = await store.read(uri, Span(0, settings.COPY_FIRST_BYTES))
+            if len(body.data) == body.size:
+                return Fetched(asset, {uri: body})
+            asset = asset._replace(size=body.size)
+        return Fetched(asset, {})
+
+    async def _with_sidecars(self, asset: Asset, store: Store) -> Asset:
+        named = asset.sidecars
+        if self._reading.sidecars != "listed":
+            local = not scheme(asset.uri)
+            if self._reading.sidecars == "probe" or (local and named is None):
+                named = await sidecars.existing(store, sidecars.overriding(asset.uri))
+            elif named:
+                # A manifest may name a sidecar that has since been removed.
+                named = await sidecars.existing(store, named)
+        if named and not self._with_overviews:
+            named = tuple(filter(sidecars.changes_results, named))
+        if not named and not asset.sidecars:
+            return asset
+        return asset._replace(sidecars=named, layout=None)
+
+    async def _copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
+        size = asset.size or (await store.stat(asset.uri)).size or 0
+        if size > self._reading.memory_bytes // 4:
+            detail = f"GDAL has no driver for this store, and {size:,} bytes are too many to copy"
+            raise ObjectError(asset.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
+        bodies = {name: await unless_missing(store.read(name)) for name in asset.sidecars or ()}
+        found = {name: body for name, body in bodies.items() if body}
+        return {asset.uri: await store.read(asset.uri), **found}
+
+    def open(
+        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack, *, by_gdal: bool
+    ) -> Raster:
+        """Return the raster, which stays usable until `files` closes."""
+        opener = partial(self._open, fetched, bridge, files, by_gdal)
+        if fetched.current is None:
+            return opener()
+        from rasterbatch_workers.readers.cache import CachedRaster
+
+        return CachedRaster(fetched.asset.uri, fetched.current, self._cache, opener, bridge.notes)
+
+    def _open(
+        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack, by_gdal: bool
+    ) -> Raster:
+        asset = fetched.asset
+        own_client = not by_gdal and scheme(asset.uri) in ("", *_OWN_CLIENT)
+        blocks = partial(
+            BlockRaster, partial_blocks=self._reading.partial_blocks, notes=bridge.notes
+        )
+        index = asset.layout if own_client and not fetched.copies else None
+        if index and (layout := Layout.from_bytes(index)) and layout.version.etag:
+            bridge.notes.append(("opened", "index"))
+            return blocks(
+                info=layout.info,
+                version=layout.version,
+                encoding=layout.encoding,
+                locate=layout.locate,
+                ranges=RangeReader(asset.uri, layout.version, b"", bridge),
+            )
+        raster = self.open_dataset(fetched, bridge, files)
+        # For a small file GDAL's loop over the strips beats ours.
+        at_hand = not raster.remote or len(raster.head) == raster.version.size
+        if not own_client or (at_hand and raster.version.size <= settings.COPY_FIRST_BYTES):
+            return raster
+        encoding = raster.call(
+            lambda dataset: layouts.encoding_of(dataset, raster.info, raster.head)
+        )
+        if encoding is None:
+            return raster
+
+        def locate(wanted: Sequence[Block]) -> list[tuple[int, int]]:
+            return raster.call(lambda dataset: layouts.locate(dataset, wanted))
+
+        return blocks(
+            info=raster.info,
+            version=raster.version,
+            encoding=encoding,
+            locate=locate,
+            ranges=RangeReader(asset.uri, raster.version, raster.head, bridge),
+        )
+
+    def open_dataset(
+        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack
+    ) -> GdalRaster:
+        """Return the raster as GDAL opens it, with any sidecars that georeference it."""
+        asset, copies = fetched.asset, fetched.copies
+        raster = files.enter_context(GdalRaster(asset, copies, bridge, with_crs=self._with_crs))
+        grid = raster.info.grid
+        unplaced = grid.transform is None or (self._with_crs and grid.crs is None)
+        if unplaced and self._reading.sidecars != "listed":
+            known = asset.sidecars or ()
+            others = _without(
+                filter(sidecars.changes_results, sidecars.candidates(asset.uri)), known
+            )
+            if found := bridge.wait(lambda: sidecars.existing(bridge.store, others)):
+                raster.close()
+                asset = asset._replace(sidecars=(*known, *found))
+                if copies:
+                    copies = bridge.wait(lambda: self._copy_all(asset, bridge.store))
+                raster = GdalRaster(asset, copies, bridge, with_crs=self._with_crs)
+                files.enter_context(raster)
+        self._small[asset.name] = raster.version.size <= settings.COPY_FIRST_BYTES
+        files.push(lambda failed, *_: None if failed else raster.confirm_version())
+        path = settings.vsi_path(asset.uri) if raster.remote else None
+        way = path.split("/")[1] if path else "copy" if copies else "local"
+        bridge.notes.append(("opened", way))
+        if raster.version.sidecar_etags:
+            bridge.notes.append(("sidecars", "used"))
+        return raster
+
+
+def is_vrt(uri: str) -> bool:
+    return uri.lower().endswith(".vrt")
+
+
+def _without(uris: Iterable[str], known: Sequence[str]) -> list[str]:
+    return [uri for uri in uris if uri not in known]

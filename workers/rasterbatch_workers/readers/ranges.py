@@ -1,0 +1,96 @@
+"""Fetching many byte ranges of one object in few requests, ahead of their use."""
+
+import bisect
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.local import read_file
+from rasterbatch_workers.storage.uris import scheme
+
+# Receiving this much costs about the CPU of one more request, and far less than its wait.
+MAX_GAP_BYTES = 2**17
+WAVE_BYTES = 2**23
+
+
+def coalesce(spans: Iterable[Span], *, max_gap_bytes: int) -> list[Span]:
+    """Return sorted, disjoint spans that cover the input, joined across short gaps."""
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1].stop + max_gap_bytes:
+            previous = joined.pop()
+            start, stop = previous.start, max(previous.stop, stop)
+        joined.append(Span(start, stop))
+    return joined
+
+
+def waves(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
+    """Cut `spans`, in order, into the groups that are fetched together."""
+    first = total = 0
+    for number, span in enumerate(spans):
+        total += span.stop - span.start
+        if total >= WAVE_BYTES or number == len(spans) - 1:
+            yield spans[first : number + 1]
+            first, total = number + 1, 0
+
+
+def requests_for(wave: Iterable[Span], head_bytes: int) -> list[Span]:
+    """Return the ranges to ask for, given that the first `head_bytes` are at hand."""
+    lacking = (span for span in wave if span.stop > max(head_bytes, span.start))
+    return coalesce(lacking, max_gap_bytes=MAX_GAP_BYTES)
+
+
+class RangeReader:
+    """Reads one version of one object."""
+
+    def __init__(self, uri: str, version: Version, head: bytes, bridge: Bridge) -> None:
+        self._uri, self._version, self._head, self._bridge = uri, version, head, bridge
+
+    def read(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        """Yield the bytes of each span in turn, with the next wave already on its way."""
+        if not scheme(self._uri):
+            yield from map(self._read_local, spans)
+            return
+        started: deque[Iterator[memoryview]] = deque()
+        for wave in waves(spans):
+            requests = requests_for(wave, len(self._head))
+            started.append(self._slices(wave, requests, [self._start(span) for span in requests]))
+            if len(started) > 1:
+                yield from started.popleft()
+        for slices in started:
+            yield from slices
+
+    def requests(self, spans: Sequence[Span]) -> list[Span]:
+        """Return the ranges that `read` would ask a remote store for."""
+        groups = waves(spans) if scheme(self._uri) else ()
+        return [span for wave in groups for span in requests_for(wave, len(self._head))]
+
+    def _start(self, span: Span) -> Future[Body]:
+        read = partial(self._bridge.store.read, self._uri, span, etag=self._version.etag)
+        return self._bridge.start(read)
+
+    def _slices(
+        self, wave: Sequence[Span], requests: list[Span], bodies: list[Future[Body]]
+    ) -> Iterator[memoryview]:
+        starts = [request.start for request in requests]
+        for start, stop in wave:
+            if stop <= max(len(self._head), start):
+                yield memoryview(self._head)[start:stop]
+            else:
+                number = bisect.bisect_right(starts, start) - 1
+                data = memoryview(bodies[number].result().data)
+                yield data[start - starts[number] : stop - starts[number]]
+
+    def _read_local(self, span: Span) -> memoryview:
+        if span.stop <= len(self._head):
+            return memoryview(self._head)[span.start : span.stop]
+        self._bridge.check()
+        body = read_file(self._uri, span)
+        if body.etag != self._version.etag:
+            raise ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
+        return memoryview(body.data)

@@ -1,0 +1,32 @@
+"""Start-up time, in the processes that are ours alone."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+# pyarrow, pyogrio and rasterio import these if they are installed, at 0.2 to 0.4 s each.
+_UNUSED = ("pandas", "geopandas", "boto3")
+
+
+class _Refusal:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in _UNUSED:
+            raise ModuleNotFoundError(name=name)
+
+
+@contextlib.contextmanager
+def lean_imports() -> Iterator[None]:
+    """Make libraries that are imported within believe that their heavy options are absent."""
+    sys.meta_path.insert(0, refusal := _Refusal())
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(refusal)
+
+
+def import_arrow() -> None:
+    """Import pyarrow without pandas, which it then imports only for a conversion that needs it."""
+    with lean_imports():
+        import pyarrow
+
+        pyarrow.array([])

@@ -1,0 +1,1 @@
+"""What is made of the pixels of a window."""

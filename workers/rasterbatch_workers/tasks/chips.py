@@ -1,0 +1,115 @@
+"""The `chips` task: one georeferenced, masked GeoTIFF per window."""
+
+import hashlib
+import math
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.io import DatasetWriter, MemoryFile
+
+from rasterbatch_workers.gdal import library
+from rasterbatch_workers.pixels.scene import Scene, hide
+from rasterbatch_workers.pixels.values import Calibration, either
+from rasterbatch_workers.readers.raster import Pixels
+from rasterbatch_workers.tasks.window import Frame
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
+_READABLE_CHARACTERS = 48
+
+
+def chip_name(frame: Frame, repeat: int) -> str:
+    """Return a file name that is safe on any store, and differs whenever the window does.
+
+    `repeat` tells apart the frames of one raster that share an id.
+    """
+    digest = hashlib.blake2b(
+        repr((frame.uri, frame.id, repeat)).encode(), digest_size=8
+    ).hexdigest()
+    stem = frame.uri.rpartition("/")[2].rpartition(".")[0]
+    words = (
+        _UNSAFE.sub("-", str(word))[:_READABLE_CHARACTERS].strip("-_")
+        for word in (frame.id, stem)
+        if word is not None
+    )
+    return "_".join([*filter(None, words), digest]) + ".tif"
+
+
+def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int]:
+    """Return a chip and its number of pixels that are valid in every band.
+
+    The bands of one asset keep their type, with scale and offset as tags. Anything else becomes
+    float32 physical values with NaN for nodata.
+    """
+    plain = scene.plain_layer()
+    physical = scene.physical(stored)
+    excluded = either(~frame.inside, scene.excluded(physical))
+    calibration: Calibration | None = None
+    if plain is None:
+        values, hidden = scene.outputs(physical, excluded)
+        values, nodata = values.astype(np.float32), math.nan
+    else:
+        calibration = scene.layers[plain].calibration
+        values, hidden = hide(
+            scene.shown(plain, Pixels(stored[plain].values, physical[plain].hidden)), excluded
+        )
+        nodata = _shared_nodata(calibration, values.dtype)  # type: ignore[assignment]
+    assert hidden is not None
+    if values.dtype.kind == "f":
+        hidden = hidden | np.isnan(values)
+    values = np.where(hidden, values.dtype.type(nodata or 0), values)
+    valid = ~hidden.any(axis=0)
+    return _geotiff(frame, scene.names, values, valid, nodata, calibration), int(valid.sum())
+
+
+def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | None:
+    """Return the one value that can mark every hidden pixel, if there is such a value."""
+    if dtype.kind == "f":
+        return math.nan
+    nodata, limits = calibration.nodata[0], np.iinfo(dtype)
+    usable = (
+        nodata is not None
+        and len(set(calibration.nodata)) == 1
+        and limits.min <= nodata <= limits.max
+    )
+    return nodata if usable else None
+
+
+def _geotiff(
+    frame: Frame,
+    names: tuple[str, ...],
+    values: NDArray[Any],
+    valid: NDArray[np.bool_],
+    nodata: float | None,
+    calibration: Calibration | None,
+) -> bytes:
+    count, height, width = values.shape
+    library.set_options({"GDAL_TIFF_INTERNAL_MASK": "YES"})
+    with MemoryFile() as file:
+        with DatasetWriter(
+            file.name,
+            "w",
+            driver="GTiff",
+            width=width,
+            height=height,
+            count=count,
+            dtype=values.dtype.name,
+            crs=frame.crs,
+            transform=frame.transform,
+            nodata=nodata,
+            compress="deflate",
+            zlevel=1,
+            predictor=3 if values.dtype.kind == "f" else 2,
+            # GDAL would take the last of four byte bands for alpha.
+            photometric="minisblack",
+            tiled=min(width, height) > 512,
+            bigtiff="if_safer",
+        ) as chip:
+            chip.descriptions = names
+            if calibration and calibration.rescales:
+                chip.scales, chip.offsets = calibration.scales[:count], calibration.offsets[:count]
+            chip.write(values)
+            if nodata is None and not valid.all():
+                chip.write_mask(valid)
+        return bytes(file.getbuffer())

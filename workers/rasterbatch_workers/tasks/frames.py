@@ -1,0 +1,112 @@
+"""Windows one at a time, for the tasks that need them as images."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import rasterio.windows
+from affine import Affine
+from rasterio.crs import CRS
+
+from rasterbatch_workers.geometry.placement import Placement
+from rasterbatch_workers.messages import NO_WINDOW
+from rasterbatch_workers.pixels.scene import Scene, hide
+from rasterbatch_workers.pixels.values import either
+from rasterbatch_workers.readers.raster import Grid, Pixels, Rect
+from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.tasks.window import Frame, Window
+
+_FRAME_FIELDS = tuple(field.name for field in fields(Frame))
+
+
+@functools.lru_cache(maxsize=256)
+def parse_crs(wkt: str | None) -> CRS | None:
+    return CRS.from_wkt(wkt) if wkt else None
+
+
+def frames_of(
+    uri: str,
+    grid: Grid,
+    placement: Placement,
+    order: list[int],
+    labels: Any,
+    metadata: Mapping[str, Any],
+) -> Iterator[tuple[int, Frame]]:
+    """Yield the row of each frame's window, and the frame. `labels` is `WindowTable.labels`."""
+    a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
+    uri, owners = redact(uri), placement.frame_owner
+    parts = (np.arange(len(owners)) - np.searchsorted(owners, owners)).tolist()
+    rows = placement.windows.tolist()
+    if labels is None:
+        described = [{"id": None if row == NO_WINDOW else row} for row in rows]
+    elif len(rows) == 1:
+        described = labels.slice(rows[0], 1).to_pylist()
+    else:
+        described = labels.take(placement.windows).to_pylist()
+    for number in order:
+        owner = owners[number]
+        left, top, width, height = placement.frames[number].tolist()
+        inside = placement.inside(number)
+        attributes = dict(described[owner])
+        yield (
+            rows[owner],
+            Frame(
+                uri=uri,
+                id=attributes.pop("id"),
+                part=parts[number],
+                window=rasterio.windows.Window(left, top, width, height),
+                transform=Affine(a, b, c + a * left + b * top, d, e, f + d * left + e * top),
+                crs=parse_crs(grid.crs),
+                inside=np.ones((height, width), bool) if inside is None else inside,
+                geometry=None if placement.geometries is None else placement.geometries[owner],
+                attributes=attributes,
+                metadata=metadata,
+            ),
+        )
+
+
+def read_frames(scene: Scene, placement: Placement, order: list[int]) -> Iterator[list[Pixels]]:
+    """Yield the stored values of each frame, padded with hidden pixels past the raster's edge."""
+    frames, rects = placement.frames[order], placement.rects(order, scene.grid)
+    for frame, rect, layers in zip(frames.tolist(), rects, scene.read(rects), strict=True):
+        yield [_padded(layer, rect, Rect(*frame)) for layer in layers]
+
+
+def _padded(pixels: Pixels, rect: Rect, frame: Rect) -> Pixels:
+    if rect == frame:
+        return pixels
+    shape = (len(pixels.values), frame.height, frame.width)
+    values, hidden = np.zeros(shape, pixels.values.dtype), np.ones(shape, bool)
+    values[rect.within(frame)] = pixels.values
+    hidden[rect.within(frame)] = False if pixels.hidden is None else pixels.hidden
+    return Pixels(values, hidden)
+
+
+def with_pixels(frame: Frame, scene: Scene, stored: list[Pixels]) -> Window:
+    """Return the window that a user's function gets."""
+    physical = scene.physical(stored)
+    excluded = either(~frame.inside, scene.excluded(physical))
+    assets = {
+        layer.asset.name: masked(hide(scene.shown(number, physical[number]), excluded))
+        for number, layer in enumerate(scene.layers)
+    }
+    plain = scene.plain_layer()
+    return Window(
+        **{name: getattr(frame, name) for name in _FRAME_FIELDS},
+        pixels=masked(scene.outputs(physical, excluded))
+        if plain is None
+        else assets[scene.layers[plain].asset.name],
+        bands=scene.names,
+        assets=assets,
+    )
+
+
+def masked(pixels: Pixels) -> np.ma.MaskedArray[Any, Any]:
+    """Return a copy that its receiver may change, with NaN masked too."""
+    values = np.array(pixels.values, order="C")
+    hidden = either(pixels.hidden, np.isnan(values) if values.dtype.kind == "f" else None)
+    return np.ma.MaskedArray(
+        values, np.zeros(values.shape, bool) if hidden is None else np.array(hidden)
+    )

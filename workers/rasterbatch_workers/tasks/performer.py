@@ -1,0 +1,181 @@
+"""Doing a job's task on the open rasters of one unit."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.geometry.patches import Batching
+from rasterbatch_workers.geometry.placement import Placement
+from rasterbatch_workers.geometry.placer import Placer
+from rasterbatch_workers.memory import ByteBudget
+from rasterbatch_workers.messages import NO_WINDOW, Job, Product, Unit
+from rasterbatch_workers.pixels import values
+from rasterbatch_workers.pixels.scene import Scene
+from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.ranges import WAVE_BYTES
+from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
+from rasterbatch_workers.storage.uris import join
+from rasterbatch_workers.tasks import chips, frames, stats
+from rasterbatch_workers.tasks.window import Frame
+
+_PATCH_VALUES = 2**20
+_WORKING_BYTES_PER_VALUE = 40
+_WRITES_IN_FLIGHT = 8
+
+
+class Performer:
+    """One per worker; `perform` is called from many threads at once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        memory_bytes = job.reading.memory_bytes
+        self._placer = Placer(job.windows, memory_bytes // 4)
+        self._budget = ByteBudget(memory_bytes // 2)
+        self._function: Any = job.function
+
+    def perform(self, unit: Unit, rasters: Sequence[Raster], bridge: Bridge) -> Product:
+        task = self._job.task
+        scene = Scene(unit.assets, rasters, self._job.recipe, show_all=task == "function")
+        placement = self._placer.place(scene.uri, scene.grid, unit.windows)
+        if not len(placement.windows):
+            return Product(placement.windows, None, placement.extent, self._describe(scene.grid))
+        if self._job.estimate:
+            from rasterbatch_workers.tasks import survey
+
+            rects = self._rects(scene, placement)
+            return Product(placement.windows, survey.estimate(scene, placement, rects))
+        if task == "dataset":
+            assert isinstance(rasters[0], GdalRaster)
+            rows = self._call_with_dataset(unit, rasters[0], placement)
+            return Product(placement.windows, rows, placement.extent)
+        for layer in scene.layers:
+            bridge.notes.append(("values", values.describe(layer.asset.name, layer.calibration)))
+        make = {"stats": self._summarise, "chips": self._write_chips, "function": self._call}[task]
+        return Product(placement.windows, make(unit, scene, placement, bridge), placement.extent)
+
+    def _rects(self, scene: Scene, placement: Placement) -> list[Rect]:
+        """Return the rectangles that the task reads, in their order."""
+        if self._job.task == "stats":
+            return self._batching(scene, placement).patches
+        return placement.rects(placement.in_block_order(scene.block_shape), scene.grid)
+
+    def _describe(self, grid: Grid) -> str:
+        if self._job.windows.wkb is None:
+            return f"{grid.width} x {grid.height} pixels"
+        from rasterbatch_workers.geometry.fields import describe
+
+        return describe(grid)
+
+    def _batching(self, scene: Scene, placement: Placement) -> Batching:
+        max_pixels = max(2**14, _PATCH_VALUES // scene.depth)
+        return self._placer.batching(placement, scene.grid, scene.block_shape, max_pixels)
+
+    def _reading_bytes(self, scene: Scene, pixels_read: int, pixels_held: int) -> int:
+        """Return an upper estimate of the memory that reading takes."""
+        block = scene.block_shape[0] * scene.block_shape[1]
+        ahead = min(3 * WAVE_BYTES * len(scene.layers), pixels_read * scene.bytes_per_pixel)
+        return ahead + (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
+
+    def _summarise(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+        names, batching = self._job.statistics, self._batching(scene, placement)
+        areas = [patch.area for patch in batching.patches] or [0]
+        block = scene.block_shape[0] * scene.block_shape[1]
+        pixels = batching.pixels or sum(areas)
+        needed = self._reading_bytes(scene, sum(areas) + block * len(areas), max(areas))
+        needed += min(pixels * scene.depth, _PATCH_VALUES) * _WORKING_BYTES_PER_VALUE
+        if stats.needs_distribution(names):
+            needed += pixels * len(scene.names) * stats.MERGE_BYTES_PER_VALUE
+        keep_index = self._placer.keeps_index(batching.pixels)
+        with self._budget.reserve(needed), np.errstate(all="ignore"):
+            summary = stats.Summary(scene, placement, names, self._budget.total_bytes)
+            for batch, output in stats.gathered(scene, batching, keep_index=keep_index):
+                summary.add(batch, output)
+            return summary.result()
+
+    @contextlib.contextmanager
+    def _images(
+        self, unit: Unit, scene: Scene, placement: Placement
+    ) -> Iterator[Iterator[tuple[tuple[int, Frame], list[Pixels]]]]:
+        """Reserve memory for a unit's frames, and yield an iterator over them and their pixels."""
+        areas = placement.frames[:, 2].astype(np.float64) * placement.frames[:, 3]
+        largest = int(areas.max(initial=0))
+        needed = largest * (2 * scene.bytes_per_pixel + 16 * scene.depth)
+        if needed > self._job.reading.memory_bytes:
+            detail = f"a window of {largest:,} pixels is too large; use --grid, or raise --memory"
+            raise ObjectError(scene.uri, Reason.TOO_LARGE, detail)
+        block = scene.block_shape[0] * scene.block_shape[1]
+        touched = min(int(areas.sum()) + 4 * block * len(areas), scene.grid.rect.area)
+        tallest = int(placement.frames[:, 3].max(initial=0))
+        # Blocks are held until the last frame that overlaps them, at most a band of rows later.
+        held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
+        order = placement.in_block_order(scene.block_shape)
+        with self._budget.reserve(needed + self._reading_bytes(scene, touched, held)):
+            described = self._frames(unit, scene.grid, placement, order)
+            yield zip(described, frames.read_frames(scene, placement, order), strict=True)
+
+    def _frames(
+        self, unit: Unit, grid: Grid, placement: Placement, order: list[int]
+    ) -> Iterator[tuple[int, Frame]]:
+        labels, metadata = self._job.windows.labels, unit.metadata or {}
+        return frames.frames_of(unit.assets[0].uri, grid, placement, order, labels, metadata)
+
+    def _call(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+        from rasterbatch_workers.tasks.function import RowCollector
+
+        rows = RowCollector(scene.uri)
+        with self._images(unit, scene, placement) as images:
+            for (row, frame), stored in images:
+                bridge.check()
+                about = "" if frame.id is None else f"window {frame.id!r}: "
+                window = frames.with_pixels(frame, scene, stored)
+                rows.add(row, rows.call(self._function, window, about=about))
+        return rows.batch()
+
+    def _call_with_dataset(self, unit: Unit, raster: GdalRaster, placement: Placement) -> Any:
+        from rasterbatch_workers.tasks.function import RowCollector
+
+        rows = RowCollector(unit.assets[0].uri)
+        order = placement.in_block_order(raster.info.block_shape)
+        described = list(self._frames(unit, raster.info.grid, placement, order))
+        row_of = {frame.id: row for row, frame in described}
+        windows = [frame for _, frame in described]
+        for result in raster.call(lambda dataset: rows.call(self._function, dataset, windows)):
+            if result.get("id") is not None and result["id"] not in row_of:
+                detail = f"a row has the id {result['id']!r}, which none of its windows has"
+                raise ObjectError(unit.assets[0].uri, Reason.TASK_ERROR, detail)
+            rows.add(row_of.get(result.get("id"), NO_WINDOW), [result])
+        return rows.batch()
+
+    def _write_chips(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+        from rasterbatch_workers.tasks.function import RowCollector
+
+        rows, folder = RowCollector(scene.uri), self._job.chips_folder
+        repeats: Counter[Any] = Counter()
+        writes: deque[Future[Any]] = deque()
+        with self._images(unit, scene, placement) as images:
+            for (row, frame), stored in images:
+                data, valid = chips.encode(frame, scene, stored)
+                uri = join(folder or "", chips.chip_name(frame, repeats[frame.id]))
+                repeats[frame.id] += 1
+                if folder:
+                    writes.append(bridge.start(partial(bridge.store.write, uri, data)))
+                while len(writes) > (0 if len(data) > WAVE_BYTES // 8 else _WRITES_IN_FLIGHT):
+                    writes.popleft().result()
+                whole = placement.sizes[np.searchsorted(placement.windows, row)]
+                described = {
+                    "chip": uri,
+                    "size": len(data),
+                    **frame.window.todict(),
+                    "count": valid,
+                }
+                rows.add(row, [{**described, "valid_fraction": min(1.0, valid / max(whole, 1))}])
+        for write in writes:
+            write.result()
+        return rows.batch()

@@ -1,0 +1,37 @@
+"""The statistics that users can ask for."""
+
+import re
+from collections.abc import Iterable
+
+from rasterbatch_workers.errors import InputError
+
+DEFAULT = ("count", "mean", "min", "max", "std")
+MOMENTS = ("count", "mean", "min", "max", "std", "sum", "variance", "range", "nodata", "nan")
+DISTRIBUTION = ("median", "majority", "minority", "variety", "histogram")
+COUNTS = ("count", "nodata", "nan")
+_SYNONYMS = {"stdev": "std", "mode": "majority", "unique": "variety"}
+_PERCENTILE = re.compile(r"(?:p|percentile_)(\d{1,3}(?:\.\d+)?)")
+
+
+def percentile(name: str) -> float | None:
+    """Return the percentile that a statistic stands for, if it is one."""
+    match = _PERCENTILE.fullmatch("p50" if name == "median" else name)
+    return float(match[1]) if match else None
+
+
+def columns(requested: Iterable[str]) -> tuple[str, ...]:
+    """Return the columns for what was asked, in one order whatever the order of asking."""
+    names = {"count"}
+    for typed in requested:
+        name = typed.strip().lower()
+        name, rank = _SYNONYMS.get(name, name), percentile(name)
+        if name in MOMENTS + DISTRIBUTION:
+            names.add(name)
+        elif rank is not None and rank <= 100:
+            names.add(f"p{rank:g}")
+        elif name != "valid_fraction":
+            known = ", ".join(MOMENTS + DISTRIBUTION)
+            raise InputError(f"unknown statistic {typed!r}; choose from {known} and p0 to p100")
+    named = [name for name in MOMENTS + DISTRIBUTION if name in names]
+    ranked = sorted(names - set(named), key=lambda name: percentile(name) or 0)
+    return (*named, *ranked, "valid_fraction")

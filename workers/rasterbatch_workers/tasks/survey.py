@@ -1,0 +1,101 @@
+"""Tasks that read no pixels: describing an object for a manifest, and pricing a unit."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rasterbatch_workers.geometry import projection
+from rasterbatch_workers.geometry.placement import Placement, clip_rects
+from rasterbatch_workers.messages import Description, Estimate
+from rasterbatch_workers.pixels import alignment
+from rasterbatch_workers.pixels.scene import Layer, Scene
+from rasterbatch_workers.readers import layout
+from rasterbatch_workers.readers.blocks import BlockRaster
+from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.layout import Block, Layout, Undecodable
+from rasterbatch_workers.readers.mosaic import Mosaic
+from rasterbatch_workers.readers.raster import Grid, Rect
+
+# Above this, an index would cost more to load than the header requests that it saves.
+_MAX_INDEXED_BLOCKS = 2**16
+
+
+@functools.lru_cache(maxsize=4096)
+def _footprint(grid: Grid) -> bytes | None:
+    shape = projection.footprint(grid)
+    return None if shape is None else bytes(shape.wkb)
+
+
+def describe(raster: GdalRaster, *, index: bool) -> Description:
+    grid, sidecars = raster.info.grid, raster.asset.sidecars
+    stored = _layout(raster) if index and not sidecars else None
+    return Description(
+        _footprint(grid), projection.crs_name(grid.crs), stored, raster.version.etag, sidecars
+    )
+
+
+def _layout(raster: GdalRaster) -> bytes | None:
+    encoding = raster.call(lambda dataset: layout.encoding_of(dataset, raster.info, raster.head))
+    if (
+        encoding is None
+        or np.prod(counts := layout.block_counts(raster.info, encoding)) > _MAX_INDEXED_BLOCKS
+    ):
+        return None
+    blocks = [Block(*place) for place in itertools.product(*map(range, counts))]
+    try:
+        places = raster.call(lambda dataset: layout.locate(dataset, blocks))
+    except Undecodable:
+        return None
+    return Layout(
+        raster.info, raster.version, encoding, np.array(places).reshape(*counts, 2)
+    ).to_bytes()
+
+
+class _Cost(NamedTuple):
+    requests: int
+    size_bytes: int
+
+
+def estimate(scene: Scene, placement: Placement, rects: Sequence[Rect]) -> Estimate:
+    """Return what reading `rects` would cost after the opens, and what a plain script would."""
+    costs = [_reading_cost(layer, scene.grid, rects) for layer in scene.layers]
+    frames = clip_rects(placement.frames, scene.grid)
+    # GDAL fetches a window's tiles row by row, and its strips in one go.
+    height, width = scene.block_shape
+    rows = (frames[:, 1] + frames[:, 3] - 1) // height - frames[:, 1] // height + 1
+    plain_reads = int(rows.sum()) if width < scene.grid.width else len(frames)
+    return Estimate(
+        frames=len(frames),
+        requests=sum(cost.requests for cost in costs),
+        size_bytes=sum(cost.size_bytes for cost in costs),
+        plain_reads=plain_reads * len(scene.layers),
+    )
+
+
+def _reading_cost(layer: Layer, target: Grid, rects: Sequence[Rect]) -> _Cost:
+    raster = layer.raster
+    mosaic = Mosaic(
+        alignment.source_rects(raster.info.grid, target, rects), raster.info.block_shape
+    )
+    if isinstance(raster, BlockRaster):
+        requests = raster.ranges.requests(
+            [span for _, _, span in raster.spans(mosaic, layer.bands)]
+        )
+        return _Cost(len(requests), sum(span.stop - span.start for span in requests))
+    if (
+        not rects
+        or not isinstance(raster, GdalRaster)
+        or not raster.remote
+        or len(raster.head) == raster.version.size
+    ):
+        return _Cost(0, 0)
+    # GDAL asks for each stretch of neighbouring blocks, and again for a mask's.
+    height, width = raster.info.block_shape
+    share = min(1.0, len(mosaic.rows) * height * width / raster.info.grid.rect.area)
+    tiled = width < raster.info.grid.width
+    stretches = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
+    requests_count = min(stretches, len(mosaic.rows)) * (2 if raster.info.has_mask else 1)
+    return _Cost(requests_count, int(raster.version.size * share))

@@ -1,0 +1,171 @@
+"""A worker: takes units, reads them concurrently, and answers each with an outcome."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from rasterbatch_workers.bridge import Abandoned, Bridge
+from rasterbatch_workers.errors import BatchError, InputError, ObjectError, Reason
+from rasterbatch_workers.gdal.threads import GdalThreads
+from rasterbatch_workers.messages import MAX_UNITS, Job, Outcome, Product, Unit
+from rasterbatch_workers.readers.layout import Undecodable
+from rasterbatch_workers.readers.opening import Fetched, Opener
+from rasterbatch_workers.readers.raster import Raster, Version
+from rasterbatch_workers.storage.access import Keys, S3Access
+from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.store import Connections, Store
+from rasterbatch_workers.tasks.performer import Performer
+
+_READS_OF_A_CHANGING_OBJECT = 4
+_THREAD_EXIT_S = 1.0
+_NO_WINDOWS = np.empty(0, np.int64)
+
+
+class Worker:
+    """Runs on one event loop. The scheduler keeps `access` current and bounds the units."""
+
+    def __init__(self, job: Job, on_throttle: Callable[[int], None]) -> None:
+        self.access: S3Access | None = None
+        self._job, self._on_throttle = job, on_throttle
+        self._connections = Connections(self._current_access)
+        self._stopping = threading.Event()
+        self._performer = Performer(job)
+        counts_only = job.task == "stats" and job.windows.wkb is None
+        self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)
+        self._opener = Opener(
+            job.reading, with_crs=self._with_crs, with_overviews=job.task == "dataset"
+        )
+        block_cache_bytes = min(2**27, job.reading.memory_bytes // 8)
+        self._waiting = GdalThreads(MAX_UNITS, block_cache_bytes)
+        # Work that never waits gains nothing from more threads than cores, and loses to switching.
+        self._computing = GdalThreads(job.reading.cores, block_cache_bytes)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await self._connections.__aexit__()
+        for threads in (self._waiting, self._computing):
+            await threads.close(_THREAD_EXIT_S)
+        self._opener.close()
+
+    def stop(self) -> None:
+        """Make every unit give up at its next step, and send no further request."""
+        self._stopping.set()
+
+    async def _current_access(self, expired: Keys | None) -> S3Access:
+        if self.access is None:
+            raise InputError("this job was not set up for S3")
+        return self.access
+
+    async def run(self, unit: Unit) -> Outcome:
+        """Return the unit's outcome, also when cancelled, so that its requests are counted."""
+        started = time.perf_counter()
+        meter = Meter(unit.limit, self._job.prices)
+
+        def on_failure(error: ObjectError) -> None:
+            if error.reason is Reason.THROTTLED:
+                self._on_throttle(unit.number)
+
+        bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping)
+        try:
+            try:
+                product, versions = await self._read(unit, bridge)
+            finally:
+                await bridge.drain()
+        except (Exception, asyncio.CancelledError) as error:
+            return Outcome(
+                unit.number,
+                meter.usage,
+                time.perf_counter() - started,
+                error=_explained(unit, error),
+            )
+        self._connections.reached |= meter.usage.bytes_read > 0
+        for asset, version in zip(unit.assets, versions, strict=True):
+            comparable = asset.etag and not asset.uri.startswith(("gs:", "az:", "abfs"))
+            if asset.size not in (None, version.size) or (
+                comparable and asset.etag != version.etag
+            ):
+                bridge.notes.append(("stale", asset.uri))
+        return Outcome(
+            unit.number,
+            meter.usage,
+            time.perf_counter() - started,
+            product,
+            etags=tuple(etag for v in versions for etag in (v.etag, *v.sidecar_etags)),
+            size=sum(version.size for version in versions),
+            notes=tuple(bridge.notes),
+        )
+
+    async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product, list[Version]]:
+        """Do the unit, from the start again if an object changes or defeats the block reader."""
+        job, assets = self._job, unit.assets
+        by_gdal = job.reading.reader == "gdal" or job.task == "dataset"
+        for reads in itertools.count(1):
+            bridge.notes.clear()
+            try:
+                fetches = [
+                    self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
+                ]
+                fetched = await _all(fetches)
+                at_hand = job.task == "stats" and all(each.at_hand for each in fetched)
+                threads = self._computing if at_hand else self._waiting
+                return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
+            except Undecodable:
+                by_gdal = True
+            except ObjectError as error:
+                if error.reason is not Reason.CHANGED or reads >= _READS_OF_A_CHANGING_OBJECT:
+                    raise
+                bridge.store.meter.note(retries=1)
+                assets = tuple(asset._replace(layout=None) for asset in assets)
+            await bridge.drain()
+        raise AssertionError("unreachable")
+
+    def _perform(
+        self, unit: Unit, fetched: Sequence[Fetched], bridge: Bridge, by_gdal: bool
+    ) -> tuple[Product, list[Version]]:
+        task = self._job.task
+        with contextlib.ExitStack() as files:
+            if task in ("bounds", "index"):
+                from rasterbatch_workers.tasks import survey
+
+                raster = self._opener.open_dataset(fetched[0], bridge, files)
+                return Product(_NO_WINDOWS, survey.describe(raster, index=task == "index")), [
+                    raster.version
+                ]
+            rasters: list[Raster] = [
+                self._opener.open(each, bridge, files, by_gdal=by_gdal) for each in fetched
+            ]
+            product = self._performer.perform(unit, rasters, bridge)
+            return product, [raster.version for raster in rasters]
+
+
+async def _all(calls: Sequence[Awaitable[Fetched]]) -> list[Fetched]:
+    if len(calls) == 1:
+        return [await calls[0]]
+    # Every call runs to its end, so that none is sent and then left uncounted.
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return [result for result in results if isinstance(result, Fetched)]
+
+
+def _explained(unit: Unit, error: BaseException) -> BatchError:
+    uri = unit.assets[0].uri
+    if isinstance(error, BatchError):
+        return error.with_traceback(None)
+    if isinstance(error, asyncio.CancelledError):
+        return Abandoned()
+    if isinstance(error, MemoryError):
+        return ObjectError(uri, Reason.TOO_LARGE, "it needs more memory than there is")
+    return ObjectError(uri, Reason.TASK_ERROR, "".join(traceback.format_exception(error)))
