@@ -36,7 +36,7 @@ async def load_fields(
 ) -> Windows:
     """Return the fields at a full URI, in one GET per file, or those in memory.
 
-    `crs` replaces whatever the fields declare. A bad geometry is a problem, never an error.
+    `crs` replaces whatever the fields declare, and "raster" with none. A bad geometry is a problem, never an error.
     """
     with reading("fields", location):
         if isinstance(location, str):
@@ -80,7 +80,7 @@ def _fields(table: tables.Table, id_column: str | None, stated_crs: str | None) 
     if not table.arrow.num_rows:
         raise InputError("it has no features; add at least one field")
     given, column, declared_crs = _geometries(table.arrow)
-    named_crs = stated_crs or declared_crs
+    named_crs = None if stated_crs == "raster" else stated_crs or declared_crs
     crs = geometry.parse_crs(named_crs, _STATE_CRS) if named_crs else None
     finite = geometry.without_non_finite(given)
     if crs and crs.is_geographic:

@@ -1,0 +1,5 @@
+"""`python -m rasterbatch`."""
+
+from rasterbatch.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""Running a coroutine for a caller that is not async, from any thread or process."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """An event loop on a thread of its own, which works even if the caller's thread has one."""
+
+    def __enter__(self) -> Self:
+        started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
+
+        async def live() -> None:
+            closing = asyncio.Event()
+            started.set_result((asyncio.get_running_loop(), closing))
+            await closing.wait()
+
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(live()), name="rasterbatch", daemon=True
+        )
+        self._thread.start()
+        self._loop, self._closing = started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def wait(self, call: Awaitable[T]) -> T:
+        """Return the result of `call`. If the wait is interrupted, let it wind down first."""
+        ended: Future[asyncio.Future[T]] = Future()
+        tasks: list[asyncio.Future[T]] = []
+
+        def start() -> None:
+            tasks.append(asyncio.ensure_future(call))
+            tasks[0].add_done_callback(ended.set_result)
+
+        self._loop.call_soon_threadsafe(start)
+        try:
+            task = ended.result()
+        except BaseException as interruption:
+            self._loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            try:
+                ended.result().result()
+            except BaseException as end:
+                interruption.record = getattr(end, "record", None)  # type: ignore[attr-defined]
+            raise
+        return task.result()
+
+
+def block_on(call: Awaitable[T]) -> T:
+    with _sigterm_as_exit(), LoopThread() as loop:
+        return loop.wait(call)
+
+
+@contextlib.contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """Turn SIGTERM into SystemExit, unless the application has a handler of its own."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def leave(number: int, _: Any) -> None:
+        # Supervisors often signal both the process and its group; the second must not cut us short.
+        signal.signal(number, lambda *_: None)
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,84 @@
+"""Standard output carries a command's result; logs, progress and errors go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from rasterbatch_workers.errors import BatchError, BudgetSpent, InputError
+
+T = TypeVar("T")
+json_flag = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON document."
+)
+
+
+class Commands(click.Group):
+    """Turns our errors into a message and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BatchError as error:
+            if sys.stderr.isatty():
+                click.echo(f"Error: {error}", err=True)
+            else:
+                configure_logging()
+                from rasterbatch import logs
+
+                logs.event("error", "command_failed", error=str(error))
+            ctx.exit(
+                2 if isinstance(error, InputError) else 3 if isinstance(error, BudgetSpent) else 1
+            )
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+def configure_logging() -> None:
+    """Log JSON lines, or on a terminal only warnings, as text."""
+    import logging
+
+    import structlog
+
+    terminal = sys.stderr.isatty()
+    stamps = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    structlog.configure(
+        processors=[structlog.processors.add_log_level, *([_as_text] if terminal else stamps)],
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.WARNING if terminal else logging.INFO
+        ),
+        # Looked up each time, since a progress bar swaps the stream to keep itself at the bottom.
+        logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
+    )
+
+
+def _as_text(_logger: object, _method: str, event: dict[str, Any]) -> str:
+    level, name = event.pop("level"), event.pop("event")
+    text = ": ".join(map(str, event.values())) if "message" in event else f"{name} {event}"
+    return f"{level.capitalize()}: {printable(text.partition(chr(10))[0])}"
+
+
+def printable(text: str) -> str:
+    """Return text without the control characters with which a key could steer a terminal."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text
+    )
+
+
+def show(result: T, as_json: bool, as_text: Callable[[T], str]) -> None:
+    click.echo(json.dumps(result, indent=2) if as_json else printable(as_text(result)))
+
+
+def report(call: Callable[[], T], as_json: bool, as_text: Callable[[T], str]) -> T:
+    """Show what a call returns, or the record of the error that it raises."""
+    configure_logging()
+    try:
+        result = call()
+    except BaseException as error:
+        if record := getattr(error, "record", None):
+            show(record, as_json, as_text)
+        raise
+    show(result, as_json, as_text)
+    return result

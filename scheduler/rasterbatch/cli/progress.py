@@ -1,0 +1,54 @@
+"""A progress bar on a terminal, and a log line now and then elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rasterbatch import logs
+from rasterbatch.records.record import RunRecord
+
+_LOG_EVERY_S = 10
+
+
+def _counts(record: RunRecord) -> tuple[int, int]:
+    objects = record["objects"]
+    done = objects["ok"] + objects["missing"] + objects["failed"]
+    return done, done + objects["pending"]
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[RunRecord], None]]:
+    """Yield the observer of a run."""
+    if not sys.stderr.isatty():
+        logged_at = time.monotonic()
+
+        def log(record: RunRecord) -> None:
+            nonlocal logged_at
+            if time.monotonic() - logged_at > _LOG_EVERY_S:
+                logged_at = time.monotonic()
+                logs.event("info", "progress", total=_counts(record)[1], **record["timeline"][-1])
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns: tuple[Any, ...] = (
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        "{task.fields[requests]}",
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=5
+    ) as bar:
+        task = bar.add_task("Finding objects", total=None, requests="")
+
+        def draw(record: RunRecord) -> None:
+            done, total = _counts(record)
+            requests = f"{record['timeline'][-1]['requests']:,} requests"
+            bar.update(task, description="Reading", completed=done, total=total, requests=requests)
+
+        yield draw

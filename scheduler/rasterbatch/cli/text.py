@@ -1,0 +1,30 @@
+"""Figures and tables as plain text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+
+def size(size_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size_bytes) < 1000:
+            return f"{size_bytes:.0f} {unit}" if unit == "B" else f"{size_bytes:.1f} {unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:,.1f} TB"
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:,.2f}" if abs(usd) >= 1 or not usd else f"${usd:.6f}"
+
+
+def counts(numbers: Mapping[str, object], *, upper: bool = False) -> str:
+    """Return the counts that are not zero, as in "3 GET, 1 LIST"."""
+    return (
+        ", ".join(f"{n:,} {name.upper() if upper else name}" for name, n in numbers.items() if n)
+        or "none"
+    )
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Return rows with their columns lined up."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""What each public function does, as a coroutine."""

@@ -1,0 +1,117 @@
+"""Windows as a stream, for code that would rather pull pixels than be called with them."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+from rasterbatch import logs
+from rasterbatch.commands import preparation
+from rasterbatch.commands.plan import prepare
+from rasterbatch.job import check
+from rasterbatch.options import Options
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch.records.recorder import failure_of
+from rasterbatch.running.breaker import Breaker
+from rasterbatch.running.dispatcher import Dispatcher
+from rasterbatch_workers.bridge import Abandoned
+from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.tasks.window import Window
+
+_WINDOWS_AHEAD = 32
+
+
+class _Conveyor:
+    """The task of a stream. Readers wait while it holds its limit of windows."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._room = threading.Semaphore(_WINDOWS_AHEAD)
+        self._closed = False
+        self._passed: dict[str, set[tuple[object, ...]]] = {}
+        self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
+
+    def offer(self, window: Window) -> None:
+        # An object that is overwritten mid-read is read again from its first window.
+        passed = self._passed.setdefault(window.uri, set())
+        if (
+            key := (window.id, *window.window.flatten(), hash(window.inside.tobytes()))
+        ) not in passed:
+            passed.add(key)
+            self._room.acquire()
+            if self._closed:
+                self._room.release()
+                raise Abandoned
+            self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
+
+    def forget(self, uri: str) -> None:
+        self._passed.pop(uri, None)
+
+    def taken(self) -> None:
+        self._room.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
+
+
+async def stream(options: Options) -> AsyncGenerator[Window, None]:
+    if options.task != "stats" or options.out or options.dask is not None or options.processes:
+        raise InputError(
+            "a stream reads in this process and writes nothing: give no task, out, dask or processes"
+        )
+    conveyor = _Conveyor()
+    async with preparation.connected(
+        check(replace(options, task=conveyor.offer, processes=0))
+    ) as context:
+        prepared = await prepare(context)
+        work, job = prepared.work, context.job
+        if not len(work):
+            return
+        sink = _Outcomes(conveyor, work, job.max_missing)
+        table = preparation.demand_of(job, prepared.windows).table
+        async with preparation.hire(context, work, prepared.windows) as crew:
+            knowledge = await preparation.check_sidecars(context, prepared.discovery, work)
+            crew.assign(worker_job := preparation.worker_job(context, crew, table, knowledge))
+            terms = preparation.terms_of(
+                context, work, worker_job, Breaker(missing_share=job.max_missing)
+            )
+            reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())
+            reading.add_done_callback(lambda _: conveyor.windows.put_nowait(None))
+            try:
+                while (window := await conveyor.windows.get()) is not None:
+                    conveyor.taken()
+                    yield window
+                await reading
+            finally:
+                conveyor.close()
+                reading.cancel()
+                with contextlib.suppress(asyncio.CancelledError, Exception):
+                    await reading
+        if prepared.windows and sink.some_grid and not sink.touched:
+            raise preparation.nothing_touches(prepared.windows, sink.some_grid)
+
+
+class _Outcomes:
+    """A Sink that ends the stream at a failure, since there is no `failures/` to look in later."""
+
+    full = False
+
+    def __init__(self, conveyor: _Conveyor, work: WorkList, max_missing: float) -> None:
+        self._conveyor, self._work = conveyor, work
+        self._may_miss = max_missing * (len(work) if max_missing <= 1 else 1)
+        self.touched = False
+        self.some_grid: str | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        self._conveyor.forget(self._work.uris(slice(outcome.number, outcome.number + 1))[0].as_py())
+        if outcome.product:
+            self.touched |= len(outcome.product.windows) > 0
+            self.some_grid = self.some_grid or outcome.product.grid
+        elif isinstance(error := outcome.error, ObjectError):
+            self._may_miss -= 1
+            if error.reason is not Reason.MISSING or self._may_miss < 0:
+                raise error
+            logs.event("warning", "object_failed", **failure_of(error))

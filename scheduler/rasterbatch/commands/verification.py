@@ -1,0 +1,38 @@
+"""Asking the store for the current version of objects that a manifest cannot vouch for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rasterbatch.planning.resume import Flags
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.errors import ObjectError
+from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.storage.store import Store
+
+_HEADS_AT_ONCE = 128
+
+
+async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
+    """Return the work list with the ETags of the chosen units fresh from the store, for a HEAD each."""
+    objects, rows = work.catalog.objects, work.members[chosen].ravel()
+
+    async def etag_of(uri: str) -> str | None:
+        try:
+            return (await store.stat(uri)).etag
+        except ObjectError as error:
+            return error.reason.value  # No version matches it, so the unit is tried and reported.
+
+    known = work.catalog.column("etag")
+    etags = np.full(len(objects), None) if known is None else known.to_numpy(zero_copy_only=False)
+    etags[rows] = await concurrently(
+        map(etag_of, objects["uri"].take(rows).to_pylist()), at_once=_HEADS_AT_ONCE
+    )
+    kept = objects.select([name for name in objects.column_names if name != "etag"])
+    return replace(
+        work,
+        catalog=replace(
+            work.catalog, objects=kept.append_column("etag", pa.array(etags, pa.string()))
+        ),
+    )

@@ -1,0 +1,242 @@
+"""A job's options, checked and turned into values before any request is sent."""
+
+import importlib.util
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from rasterbatch import parsing, user_task
+from rasterbatch.discovery.selection import Selection
+from rasterbatch.options import Options
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe, Rule
+from rasterbatch_workers.pixels.formulas import Formula
+from rasterbatch_workers.storage.access import S3Options
+from rasterbatch_workers.storage.meter import Limit, Prices
+from rasterbatch_workers.storage.uris import normalise, scheme
+from rasterbatch_workers.tasks import statistic_names
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """What is computed on each window."""
+
+    kind: Literal["stats", "chips", "function", "dataset"]
+    recipe: Recipe
+    statistics: tuple[str, ...] = ()
+    function: Callable[..., Any] | None = None
+    rule: Rule = "centre"
+
+    @property
+    def formula_assets(self) -> tuple[str, ...]:
+        """The assets that formulas name: those of outputs first, then those of the condition."""
+        where = [self.recipe.where] if self.recipe.where else []
+        groups = (self.recipe.formulas.values(), where)
+        names = (sorted({band.asset for f in group for band in f.bands}) for group in groups)
+        return tuple(name for name in dict.fromkeys(sum(names, [])) if name)  # noqa: RUF017
+
+    @property
+    def reads_scenes(self) -> bool:
+        """Whether the assets of a scene are one unit, rather than a unit each."""
+        if self.recipe.formulas or self.recipe.where:
+            return bool(self.formula_assets)
+        return self.kind in ("chips", "function")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """What the user fixed; None leaves the choice to us."""
+
+    concurrency: int | None
+    processes: int | None
+    memory_bytes: int | None
+    dask: Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckedJob:
+    options: Options
+    """As given, with locations as full URIs."""
+    out: str | None
+    selection: Selection
+    task: Task
+    grid: tuple[int, int] | None
+    inward_buffer_m: float
+    s3: S3Options
+    reading: Reading
+    capacity: Capacity
+    limit: Limit | None
+    prices: Prices
+    seed: int
+    shard: tuple[int, int]
+    max_missing: float
+
+
+def check(options: Options) -> CheckedJob:
+    """Return the job, or raise InputError naming the option at fault."""
+    located = {
+        name: normalise(value)
+        for name in ("source", "out", "manifest", "fields", "windows", "cache")
+        if isinstance(value := getattr(options, name), str) or hasattr(value, "__fspath__")
+    }
+    options = replace(options, **located)  # type: ignore[arg-type]
+    task = _task(options)
+    return CheckedJob(
+        options=options,
+        out=located.get("out"),
+        selection=_selection(options, task, located),
+        task=task,
+        grid=_grid(options),
+        inward_buffer_m=parsing.number("inward-buffer", options.inward_buffer),
+        s3=S3Options(
+            profile=options.profile,
+            endpoint_url=options.endpoint_url,
+            region=options.region,
+            anonymous=options.anonymous,
+            requester_pays=options.requester_pays,
+        ),
+        reading=_reading(options, located.get("cache")),
+        capacity=_capacity(options),
+        limit=_limit(options),
+        prices=parsing.prices(options.prices),
+        seed=parsing.whole_number("seed", options.seed, 0),
+        shard=parsing.shard(options.shard),
+        max_missing=parsing.number("max-missing", options.max_missing),
+    )
+
+
+def _selection(options: Options, task: Task, located: dict[str, str]) -> Selection:
+    start = parsing.moment("start", options.start)
+    stop = parsing.moment("end", options.end, inclusive_end=True)
+    if start and stop and stop <= start:
+        raise InputError("--end lies before --start")
+    recipe = task.recipe
+    # A condition alone does not say which assets are to be output.
+    assets = (*recipe.assets, *task.formula_assets) if recipe.assets or recipe.formulas else ()
+    return Selection(
+        source=located.get("source"),
+        manifest=options.manifest,
+        require_manifest=options.require_manifest,
+        glob=options.glob,
+        template=options.template,
+        start=start,
+        stop=stop,
+        assets=tuple(dict.fromkeys(assets)),
+        exclude=located.get("out"),
+    )
+
+
+def _task(options: Options) -> Task:
+    rule = parsing.choice("rule", options.rule, "centre", "all-touched", "coverage")
+    if rule == "coverage" and options.task != "stats":
+        raise InputError("--rule coverage weights pixels, which only --task stats can use")
+    if rule == "coverage" and not importlib.util.find_spec("exactextract"):
+        raise InputError("--rule coverage needs exactextract; install rasterbatch[coverage]")
+    recipe = _recipe(options)
+    if options.task == "stats":
+        names = statistic_names.columns(parsing.items(options.stats) or statistic_names.DEFAULT)
+        return Task(kind="stats", recipe=recipe, statistics=names, rule=rule)
+    if options.stats:
+        raise InputError("--stats goes with --task stats")
+    if options.task == "chips":
+        return Task(kind="chips", recipe=recipe, rule=rule)
+    function = user_task.resolve(options.task)
+    if not user_task.takes_dataset(function):
+        return Task(kind="function", recipe=recipe, function=function, rule=rule)
+    if replace(recipe, assets=()) != Recipe():
+        raise InputError(
+            "a function of (dataset, windows) reads for itself, so it cannot be combined with "
+            "--bands, --expr, --where, --nodata, --scale, --offset or --raw"
+        )
+    return Task(kind="dataset", recipe=recipe, function=function, rule=rule)
+
+
+def _recipe(options: Options) -> Recipe:
+    formulas: dict[str, Formula] = {}
+    for name, text in parsing.pairs(options.expr):
+        if not name or name in formulas:
+            raise InputError(f"give each --expr a name of its own, as in 'ndvi={text}'")
+        formulas[name] = Formula.parse(text)
+    where = Formula.parse(options.where) if options.where is not None else None
+    used = {band.asset for f in [*formulas.values(), where] if f for band in f.bands}
+    if "" in used and len(used) > 1:
+        raise InputError(
+            f"the formulas mix plain bands with the names {', '.join(sorted(used - {''}))}; write "
+            "b4 for a band of a single object, and asset.b4 throughout for scenes"
+        )
+
+    def by_asset(flag: str) -> dict[str, float]:
+        return {
+            name or ALL_ASSETS: parsing.number(flag, value, signed=True, finite=flag != "nodata")
+            for name, value in parsing.pairs(getattr(options, flag))
+        }
+
+    bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
+    return Recipe(
+        bands=tuple(dict.fromkeys(parsing.whole_number("bands", band, 1) for band in bands)),
+        formulas=formulas,
+        where=where,
+        assets=parsing.items(options.assets),
+        raw=options.raw,
+        scale=by_asset("scale"),
+        offset=by_asset("offset"),
+        nodata=by_asset("nodata"),
+    )
+
+
+def _grid(options: Options) -> tuple[int, int] | None:
+    given = [name for name in ("fields", "windows", "grid") if getattr(options, name) is not None]
+    if len(given) > 1:
+        raise InputError(f"--{given[0]} and --{given[1]} exclude each other")
+    needs = {
+        "fields_crs": ("fields",),
+        "inward_buffer": ("fields",),
+        "id_column": ("fields", "windows"),
+        "overlap": ("grid",),
+    }
+    for name, needed in needs.items():
+        if getattr(options, name) and not set(needed) & set(given):
+            raise InputError(f"--{name.replace('_', '-')} goes with --{needed[0]}")
+    if options.grid is None:
+        return None
+    size = parsing.whole_number("grid", options.grid, 1)
+    overlap = parsing.whole_number("overlap", options.overlap, 0)
+    if overlap >= size:
+        raise InputError("--overlap must be smaller than --grid")
+    return size, overlap
+
+
+def _reading(options: Options, cache: str | None) -> Reading:
+    if cache and scheme(cache):
+        raise InputError("--cache must be a local folder")
+    return Reading(
+        reader=parsing.choice("reader", options.reader, "auto", "gdal"),
+        partial_blocks=options.partial_blocks,
+        cache=cache,
+        cache_bytes=parsing.size_bytes("cache-size", options.cache_size),
+    )
+
+
+def _capacity(options: Options) -> Capacity:
+    concurrency, processes, memory = options.concurrency, options.processes, options.memory
+    if options.dask is not None and not importlib.util.find_spec("distributed"):
+        raise InputError("--dask needs distributed; install rasterbatch[dask]")
+    return Capacity(
+        concurrency=None
+        if concurrency == "auto"
+        else parsing.whole_number("concurrency", concurrency, 1),
+        processes=None if processes is None else parsing.whole_number("processes", processes, 0),
+        memory_bytes=None if memory is None else parsing.size_bytes("memory", memory),
+        dask=options.dask,
+    )
+
+
+def _limit(options: Options) -> Limit | None:
+    requests, usd = options.max_requests, options.max_cost
+    if requests is None and usd is None:
+        return None
+    return Limit(
+        math.inf if requests is None else parsing.whole_number("max-requests", requests, 0),
+        math.inf if usd is None else parsing.number("max-cost", usd),
+    )

@@ -1,0 +1,112 @@
+"""Which job an output folder belongs to."""
+
+import json
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from rasterbatch import user_task
+from rasterbatch.inputs.windows import Windows
+from rasterbatch.job import CheckedJob
+from rasterbatch.output import folder as names
+from rasterbatch.output.folder import Folder, check_version
+from rasterbatch.planning.versions import keyed_by_uri
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.local import TEMPORARY_SUFFIX
+
+Identity = dict[str, Any]
+_CHIP = re.compile(r"([\w-]+_)?[0-9a-f]{16}\.tif")
+_WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")
+
+
+def identity_of(job: CheckedJob, windows: Windows | None) -> Identity:
+    """Return what a job computes, leaving out which inputs it selects and whatever is unset."""
+    task, recipe = job.task, job.task.recipe
+    identity = {
+        "task": user_task.name_of(task.function) if task.function else task.kind,
+        "windows": _kind_of_windows(job, windows),
+        "id type": windows and _kind_of_ids(windows.ids.type),
+        "stats": list(task.statistics),
+        "bands": sorted(recipe.bands) if task.kind == "stats" else list(recipe.bands),
+        "assets": list(recipe.assets) if task.reads_scenes else None,
+        "expr": {name: formula.text for name, formula in recipe.formulas.items()},
+        "where": recipe.where and recipe.where.text,
+        "rule": task.rule,
+        "inward buffer": job.inward_buffer_m,
+        "raw": recipe.raw,
+        **{
+            name: {asset: repr(value) for asset, value in getattr(recipe, name).items()}
+            for name in ("nodata", "scale", "offset")
+        },
+    }
+    return {name: value for name, value in identity.items() if value}
+
+
+def _kind_of_windows(job: CheckedJob, windows: Windows | None) -> str:
+    if windows is None:
+        return "grid of {} with overlap {}".format(*job.grid) if job.grid else "whole rasters"
+    kind = (
+        "fields"
+        if windows.rects is None
+        else "rectangles by uri"
+        if keyed_by_uri(windows)
+        else "rectangles"
+    )
+    return kind + (" paired by {id}" if "{id}" in (job.selection.template or "") else "")
+
+
+def _kind_of_ids(kind: pa.DataType) -> str:
+    if pa.types.is_integer(kind):
+        return "integer"
+    return "text" if kind in (pa.string(), pa.large_string()) else str(kind)
+
+
+async def stored_identity(folder: Folder) -> Identity | None:
+    if (data := await folder.read(names.JOB)) is None:
+        return None
+    try:
+        stored = json.loads(data)
+        check_version(folder.uri(names.JOB), stored)
+        return dict(stored["job"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder.uri(names.JOB)} is damaged; use --overwrite") from error
+
+
+async def store_identity(folder: Folder, identity: Identity) -> None:
+    document = {"format_version": names.FORMAT_VERSION, "job": identity}
+    await folder.write(names.JOB, json.dumps(document, indent=1).encode())
+
+
+def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputError:
+    stored = stored or {}
+    differences = "; ".join(
+        f"{name} was {stored.get(name, 'unset')} and is now {wanted.get(name, 'unset')}"
+        for name in stored | wanted
+        if stored.get(name) != wanted.get(name)
+    )
+    return InputError(
+        f"{folder.root} holds the results of a different job ({differences}); "
+        "choose another --out, or remove them with --overwrite"
+    )
+
+
+async def remove_results(folder: Folder) -> None:
+    """Delete what earlier runs computed. Their records, and everybody else's files, stay."""
+    await folder.delete([names.OUTPUTS, names.FAILURES, names.UNTOUCHED])
+    # Results before their ledgers, so that a kill in between leaves no row that nothing accounts for.
+    await folder.delete(part.results for part in await folder.parts(names.RESULTS))
+    await folder.delete(part.ledger for part in await folder.parts(names.LEDGERS))
+    for name, ours in ((names.CHIPS, _CHIP), (names.WINDOW_SETS, _WINDOW_SET)):
+        files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
+        await folder.delete(f"{name}/{file}" for file in files if ours.fullmatch(file))
+
+
+async def remove_drafts(folder: Folder) -> None:
+    """Delete the hidden files that a killed run was writing to a local disk."""
+    if not folder.remote:
+        for name in (names.RESULTS, names.LEDGERS, names.CHIPS, names.RUNS, "failures"):
+            files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
+            await folder.delete(
+                f"{name}/{file}" for file in files if file.endswith(TEMPORARY_SUFFIX)
+            )

@@ -1,0 +1,117 @@
+"""Ledgers: which units each results file completes, in which version and for which windows.
+
+A ledger is written before its results file, whose header says how many entries it covers. So the
+one atomic write of the results file commits both, and a kill can leave at most some entries too many.
+"""
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rasterbatch.output.folder import LEDGERS, RESULTS, WINDOW_SETS, Folder, Part
+from rasterbatch.planning.resume import EXTENT, History
+from rasterbatch.planning.versions import EVERY_WINDOW, WindowSet
+from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.storage.uris import join
+
+SCHEMA = pa.schema(
+    {
+        "key": pa.uint64(),
+        "windows": pa.uint64(),
+        # Computed from scratch, so that earlier entries for the unit no longer count.
+        "fresh": pa.bool_(),
+        # Rows of earlier parts may be outdated by it.
+        "replaces": pa.bool_(),
+        "code": pa.uint64(),
+        "etag_listed": pa.uint64(),
+        "etag_read": pa.uint64(),
+        "size_listed": pa.uint64(),
+        "size_read": pa.uint64(),
+        "time_listed": pa.uint64(),
+        **dict.fromkeys(EXTENT, pa.float64()),
+        # The fingerprints of the windows that no earlier entry had found on a raster.
+        "first_touched": pa.list_(pa.uint64()),
+    }
+)
+
+
+@dataclass(slots=True)
+class Ledger:
+    part: Part
+    entries: pa.Table
+    schema: pa.Schema
+    """Of the results file."""
+    rows: int
+    settled: bool = False
+    """Whether it matches its results file, and the rows that it outdates are gone."""
+
+    async def save(self, folder: Folder) -> None:
+        schema = base64.b64encode(self.schema.serialize()).decode()
+        await folder.write_table(
+            self.part.ledger, self.entries, schema=schema, rows=self.rows, settled=self.settled
+        )
+
+
+async def load_ledgers(
+    folder: Folder, known: list[Ledger] | None = None
+) -> tuple[list[Ledger], list[Part]]:
+    """Return the ledgers of all results files, oldest first, and the ledgers that have no such file.
+
+    Those in `known` are not read again.
+    """
+    present = set(await folder.parts(RESULTS))
+    recorded = await folder.parts(LEDGERS)
+    held: dict[Part, Ledger | None] = {ledger.part: ledger for ledger in known or ()}
+    unread = [part for part in recorded if part in present and part not in held]
+    held |= zip(unread, await concurrently(_load(folder, part) for part in unread), strict=True)
+    ledgers = [held.get(part) for part in recorded if part in present]
+    return list(filter(None, ledgers)), [part for part in recorded if part not in present]
+
+
+async def _load(folder: Folder, part: Part) -> Ledger | None:
+    if (found := await folder.read_table(part.ledger)) is None:
+        return None
+    entries, header = found
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(header["schema"])))
+    ledger = Ledger(part, entries, schema, header["rows"], header["settled"])
+    if not ledger.settled and (results := await folder.read_table(part.results)):
+        ledger.entries = entries.slice(0, results[1]["entries"])
+        ledger.schema, ledger.rows = results[0].schema, results[0].num_rows
+    return ledger
+
+
+def all_entries(ledgers: list[Ledger]) -> pa.Table:
+    return pa.concat_tables(
+        [SCHEMA.empty_table(), *(ledger.entries.cast(SCHEMA) for ledger in ledgers)]
+    )
+
+
+def touched(ledgers: list[Ledger]) -> np.ndarray:
+    """Return the fingerprints of every window that has been found on some raster."""
+    return all_entries(ledgers)["first_touched"].combine_chunks().flatten().to_numpy()  # type: ignore[no-any-return]
+
+
+async def load_history(folder: Folder, ledgers: list[Ledger]) -> History:
+    entries = all_entries(ledgers)
+    return History(entries, await load_window_sets(folder, entries["windows"].unique().to_pylist()))
+
+
+async def load_window_sets(folder: Folder, names: list[int]) -> dict[int, WindowSet]:
+    names = [name for name in names if name != EVERY_WINDOW]
+    found: list[Any] = await concurrently(folder.read_table(_set_file(name)) for name in names)
+    return {
+        name: WindowSet(*(column.to_numpy() for column in stored[0].columns))
+        for name, stored in zip(names, found, strict=True)
+        if stored
+    }
+
+
+async def save_window_set(folder: Folder, windows: WindowSet) -> None:
+    await folder.write_table(_set_file(windows.name), pa.table(windows._asdict()))
+
+
+def _set_file(name: int) -> str:
+    return join(WINDOW_SETS, f"{name:016x}.parquet")

@@ -1,0 +1,120 @@
+"""One run's use of an output folder, from taking it over to leaving it at rest."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from rasterbatch.inputs.windows import Windows
+from rasterbatch.job import CheckedJob
+from rasterbatch.output import folder as names
+from rasterbatch.output import identity, ledger, locks, reports, settling
+from rasterbatch.output.folder import Folder, Part
+from rasterbatch.output.ledger import Ledger
+from rasterbatch.output.rows import RowBuilder
+from rasterbatch.output.writer import PartWriter
+from rasterbatch.planning import versions
+from rasterbatch.planning.resume import Demand, Flags, History, Remaining
+from rasterbatch.records.record import Failure
+from rasterbatch_workers.errors import InputError
+
+
+class Output:
+    """The caller holds the lock on its shard throughout."""
+
+    def __init__(self, folder: Folder, job: CheckedJob, windows: Windows | None) -> None:
+        self._folder, self._job, self._windows = folder, job, windows
+        self._identity = identity.identity_of(job, windows)
+        self._ledgers: list[Ledger] = []
+        self._stored: identity.Identity | None = None
+
+    @property
+    def parts(self) -> int:
+        return len(self._ledgers)
+
+    async def inspect(self) -> None:
+        """Raise InputError if the folder holds another job's results. This changes nothing."""
+        if self._job.options.overwrite:
+            if self._job.shard[1] > 1:
+                raise InputError(
+                    "with --overwrite, shards would remove each other's results; use a new --out"
+                )
+            return
+        self._stored = await identity.stored_identity(self._folder)
+        self._ledgers, _ = await ledger.load_ledgers(self._folder)
+        if self._stored != self._identity and any(each.rows for each in self._ledgers):
+            raise identity.refusal(self._folder, self._stored, self._identity)
+
+    async def history(self) -> History:
+        usable = self._ledgers if self._stored == self._identity else []
+        return await ledger.load_history(
+            self._folder, [e for e in usable if not e.part.belongs_to_peer_of(self._job.shard)]
+        )
+
+    async def take_over(self) -> None:
+        """Make the folder this job's, and complete what a killed run left half done."""
+        folder, shard = self._folder, self._job.shard
+        async with locks.turn(folder, shard):
+            if shard[1] > 1:
+                await self.inspect()  # Another shard may have been here since.
+            else:
+                await identity.remove_drafts(folder)
+            if self._stored != self._identity:
+                if self._stored or self._ledgers or self._job.options.overwrite:
+                    await identity.remove_results(folder)
+                await identity.store_identity(folder, self._identity)
+                self._stored, self._ledgers = self._identity, []
+            await folder.delete([names.OUTPUTS])
+            await self._settle()
+
+    def writer(self, remaining: Remaining, demand: Demand) -> PartWriter:
+        generation = max((each.part.generation for each in self._ledgers), default=0) + 1
+        first = Part(generation, self._job.shard, secrets.token_hex(4), 0)
+        ids = self._windows.ids if self._windows else None
+        builder = RowBuilder(
+            remaining.work, self._job.task, ids, [each.schema for each in self._ledgers]
+        )
+        return PartWriter(
+            self._folder, first, remaining, demand, builder, ledger.touched(self._ledgers)
+        )
+
+    async def finish(
+        self, writer: PartWriter, failures: Sequence[Failure], superseded: pa.ChunkedArray
+    ) -> None:
+        """Commit what is left, settle the folder and bring `failures/` up to date."""
+        folder, shard = self._folder, self._job.shard
+        # Even a job without rows leaves a file, so that readers find its columns.
+        await writer.commit(even_if_empty=not self._ledgers and not writer.committed)
+        async with locks.turn(folder, shard):
+            known = writer.committed + (self._ledgers if shard[1] == 1 else [])
+            self._ledgers, orphans = await ledger.load_ledgers(folder, known)
+            await reports.update_failures(folder, failures, superseded)
+            await self._settle()
+            await folder.delete(
+                part.ledger for part in orphans if not part.belongs_to_peer_of(shard)
+            )
+
+    def untouched(self, demand: Demand) -> Flags | None:
+        """Return which windows no run has found on any raster."""
+        if demand.windows is None:
+            return None
+        return ~np.isin(demand.windows.fingerprints, ledger.touched(self._ledgers))
+
+    async def forget(self, writer: PartWriter) -> None:
+        """Remove this run's parts if they hold no rows, so that the next run looks again."""
+        empty = [each.part for each in writer.committed if not each.rows]
+        await self._folder.delete(part.results for part in empty)
+        await self._folder.delete(part.ledger for part in empty)
+
+    async def publish(self) -> None:
+        """Write the manifest of the outputs, which says that a run has completed."""
+        async with locks.turn(self._folder, self._job.shard):
+            await reports.write_outputs_manifest(self._folder, chips=self._job.task.kind == "chips")
+
+    async def _settle(self) -> None:
+        by_uri = self._windows is not None and versions.keyed_by_uri(self._windows)
+        chips = self._job.task.kind == "chips"
+        await settling.settle(
+            self._folder, self._ledgers, self._job.shard, by_uri=by_uri, chips=chips
+        )

@@ -1,0 +1,166 @@
+"""Committing finished units every few seconds, without making many files.
+
+Each commit rewrites the current part with all its rows so far. So no file is ever deleted from
+under a reader, no row is ever in two files, and a part is closed only when it is large.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rasterbatch.output import ledger as ledgers
+from rasterbatch.output import rows as row_tables
+from rasterbatch.output.folder import Folder, Part
+from rasterbatch.output.ledger import Ledger
+from rasterbatch.output.rows import RowBuilder
+from rasterbatch.planning import versions
+from rasterbatch.planning.resume import EXTENT, Demand, Remaining
+from rasterbatch.planning.worklist import ALL_WINDOWS, WorkList
+from rasterbatch_workers.messages import Outcome
+
+_PART_BYTES = 8 * 2**20
+_PART_ENTRIES = 50_000
+_HELD_BYTES = 32 * 2**20
+_WAITING_BYTES = 16 * 2**20
+_OUTCOME_BYTES = 1000
+_NO_EXTENT = (np.nan,) * 4
+
+
+class _Finished(NamedTuple):
+    outcome: Outcome
+    first_touched: np.ndarray | None
+
+
+class PartWriter:
+    """Takes the outcomes of one work list. Only one `commit` may run at a time."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        first: Part,
+        remaining: Remaining,
+        demand: Demand,
+        builder: RowBuilder,
+        touched: np.ndarray,
+    ) -> None:
+        self._folder, self._part, self._builder = folder, first, builder
+        self._remaining, self._demand = remaining, demand
+        self._listed = versions.listed(remaining.work)
+        every = demand.windows
+        # The last one is what ALL_WINDOWS indexes.
+        self._sets = (
+            [every.take(rows) for rows in remaining.work.subsets] + [every] if every else []
+        )
+        self._set_names = np.array(
+            [each.name for each in self._sets] or [versions.EVERY_WINDOW], np.uint64
+        )
+        self._touched = np.isin(every.fingerprints, touched) if every else None
+        self._waiting: list[_Finished] = []
+        self._waiting_bytes = 0
+        self._rows = builder.schema.empty_table()
+        self._entries = self._entries_of(remaining.vacated, np.arange(len(remaining.vacated)))
+        self._dirty = len(self._entries) > 0
+        self._ledgers: dict[Part, Ledger] = {}
+        self.rows = 0
+
+    @property
+    def committed(self) -> list[Ledger]:
+        return list(self._ledgers.values())
+
+    @property
+    def due(self) -> bool:
+        """Whether enough is waiting to commit early."""
+        return self._waiting_bytes > _WAITING_BYTES // 2
+
+    @property
+    def full(self) -> bool:
+        return self._waiting_bytes > _WAITING_BYTES
+
+    async def begin(self) -> None:
+        """Store the sets of windows that this run's entries will name."""
+        used = np.concatenate([self._remaining.work.subset, self._remaining.vacated.subset])
+        for index in set(used.tolist()) if self._sets else ():
+            await ledgers.save_window_set(self._folder, self._sets[index])
+
+    def add(self, outcome: Outcome) -> None:
+        """Keep a product for the next commit; raise TypeError if its rows fit no table."""
+        assert outcome.product is not None
+        self._builder.admit(outcome.product.rows)
+        first_touched = None
+        if (
+            self._touched is not None
+            and self._demand.windows
+            and not self._touched[outcome.product.windows].all()
+        ):
+            new = outcome.product.windows[~self._touched[outcome.product.windows]]
+            self._touched[new], first_touched = True, self._demand.windows.fingerprints[new]
+        self._waiting.append(_Finished(outcome, first_touched))
+        self._waiting_bytes += _OUTCOME_BYTES + row_tables.size_bytes(outcome.product.rows)
+
+    async def commit(self, *, even_if_empty: bool = False) -> None:
+        """Write what is waiting. After a failure, calling it again loses nothing."""
+        finished, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        if finished:
+            await asyncio.to_thread(self._append, finished)
+        if not (self._dirty or even_if_empty):
+            return
+        ledger = Ledger(self._part, self._entries, self._rows.schema, len(self._rows))
+        await ledger.save(self._folder)
+        size_bytes = await self._folder.write_table(
+            self._part.results, self._rows, entries=len(self._entries)
+        )
+        self._ledgers[self._part], self._dirty = ledger, False
+        self.rows = sum(each.rows for each in self._ledgers.values())
+        if (
+            size_bytes > _PART_BYTES
+            or len(self._entries) >= _PART_ENTRIES
+            or self._rows.nbytes > _HELD_BYTES
+        ):
+            self._part = self._part._replace(number=self._part.number + 1)
+            self._rows, self._entries = (
+                self._rows.schema.empty_table(),
+                ledgers.SCHEMA.empty_table(),
+            )
+
+    def _append(self, finished: Sequence[_Finished]) -> None:
+        numbers = [each.outcome.number for each in finished]
+        products = [each.outcome.product for each in finished if each.outcome.product]
+        rows = self._builder.table(numbers, products)
+        extents = np.array([product.extent or _NO_EXTENT for product in products], np.float64)
+        read = {
+            **{
+                name: column[numbers]
+                for name, column in zip(
+                    ("etag_listed", "size_listed", "time_listed"), self._listed, strict=True
+                )
+            },
+            "etag_read": [versions.digest_of_etags(each.outcome.etags) for each in finished],
+            "size_read": [each.outcome.size for each in finished],
+            **dict(zip(EXTENT, extents.T, strict=True)),
+            "first_touched": [each.first_touched for each in finished],
+        }
+        entries = self._entries_of(self._remaining.work, np.array(numbers), read)
+        self._rows = pa.concat_tables([row_tables.conform(self._rows, rows.schema), rows])
+        self._entries, self._dirty = pa.concat_tables([self._entries, entries]), True
+
+    def _entries_of(
+        self, work: WorkList, numbers: np.ndarray, read: dict[str, object] | None = None
+    ) -> pa.Table:
+        subset = work.subset[numbers]
+        columns = {
+            "key": work.keys[numbers],
+            "windows": self._set_names[subset],
+            "fresh": subset == ALL_WINDOWS,
+            "replaces": np.array([*self._remaining.redrawn, True])[subset],
+            "code": np.full(len(numbers), self._demand.code, np.uint64),
+            "first_touched": [None] * len(numbers),
+            **(read or {}),
+        }
+        zeros = np.zeros(len(numbers), np.uint64)
+        return pa.table(
+            [pa.array(columns.get(f.name, zeros), f.type) for f in ledgers.SCHEMA],
+            schema=ledgers.SCHEMA,
+        )

@@ -1,0 +1,105 @@
+"""Turning the text of options into values, with errors that name the flag."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
+
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.meter import Prices
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_LARGEST = 2**63
+
+
+def whole_number(flag: str, value: Any, least: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value))
+        or not least <= int(value) < _LARGEST
+    ):
+        raise InputError(f"--{flag} must be a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) -> float:
+    try:
+        parsed = float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"--{flag} must be a number, not {value!r}") from None
+    if (finite and not math.isfinite(parsed)) or (parsed < 0 and not signed):
+        raise InputError(
+            f"--{flag} must be a {'finite' if signed else 'positive'} number, not {value!r}"
+        )
+    return parsed
+
+
+def choice(flag: str, value: Any, *allowed: str) -> Any:
+    spelled = str(value).lower().replace("_", "-").replace("center", "centre")
+    if spelled not in allowed:
+        raise InputError(f"--{flag} must be one of {', '.join(allowed)}, not {value!r}")
+    return spelled
+
+
+def size_bytes(flag: str, value: int | str) -> int:
+    """Return the bytes in text such as 512MB (decimal) or 4Gi (binary)."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if not match:
+        raise InputError(f"--{flag} must be a size such as 512MB or 4GiB, not {value!r}")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def items(value: Any) -> tuple[str, ...]:
+    """Return the distinct items of a list, or of text with commas."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    parts = value if several else [] if value is None else str(value).split(",")
+    return tuple(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
+
+
+def pairs(value: Any) -> list[tuple[str, Any]]:
+    """Return the pairs of a mapping or of `name=value` texts; the name is "" where there is none."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    texts = map(str, value if several else [] if value is None else [value])
+    matches = (
+        (re.fullmatch(r"\s*([\w.*-]+)\s*=(?!=)(.*)", text, re.DOTALL), text) for text in texts
+    )
+    return [(match[1], match[2]) if match else ("", text) for match, text in matches]
+
+
+def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) -> datetime | None:
+    """Return a time in UTC; for an inclusive end, the first one after it."""
+    if value is None:
+        return None
+    text = value.isoformat() if isinstance(value, date) else str(value).strip()
+    try:
+        parsed = datetime.fromisoformat(text)
+    except ValueError:
+        raise InputError(f"--{flag} must be a date such as 2024-06-01, not {value!r}") from None
+    if inclusive_end:
+        whole_day = len(text) <= len("2024-06-01") and parsed.time() == time()
+        parsed += timedelta(days=1) if whole_day else timedelta(milliseconds=1)
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def shard(value: str | tuple[int, int] | None) -> tuple[int, int]:
+    """Return the index and the count; (0, 1) is the whole job."""
+    text = value if isinstance(value, str) else "/".join(map(str, value or (0, 1)))
+    match = re.fullmatch(r"\s*(\d{1,6})/(\d{1,6})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard must be I/N with I from 0 to N-1, not {value!r}")
+    return int(match[1]), int(match[2])
+
+
+def prices(value: str | Mapping[str, float] | None) -> Prices:
+    stated = dict(pairs(items(value) if isinstance(value, str) else value))
+    known = [field.name for field in fields(Prices)]
+    if not stated.keys() <= set(known):
+        raise InputError(
+            f"--prices takes KIND=USD with the kinds {', '.join(known)}, not {value!r}"
+        )
+    return Prices(**{kind: number("prices", usd) for kind, usd in stated.items()})

@@ -1,0 +1,1 @@
+"""What to read and in what order. Everything here takes values and returns values."""

@@ -1,0 +1,55 @@
+"""64-bit hashes that are the same in every process, Python version and release.
+
+Output folders store them, so they must never change.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from rasterbatch_workers.storage.uris import SIGNED_QUERY
+
+Hashes = NDArray[np.uint64]
+UNKNOWN = np.uint64(0)
+_CHUNK = 2**17
+
+
+def of_text(text: str | None) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode()) if text else 0
+
+
+def of_column(column: pa.Array | pa.ChunkedArray) -> Hashes:
+    """Return the hash of each value's text or bytes; UNKNOWN for null."""
+    if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
+        column = column.cast(pa.string()).cast(pa.binary())
+    hashes = np.empty(len(column), np.uint64)
+    for start in range(0, len(column), _CHUNK):
+        values = column.slice(start, _CHUNK).fill_null(b"").to_numpy(zero_copy_only=False)
+        hashes[start : start + _CHUNK] = np.fromiter(
+            map(xxhash.xxh3_64_intdigest, values), np.uint64
+        )
+    if column.null_count:
+        hashes[column.is_null().to_numpy(zero_copy_only=False)] = UNKNOWN
+    return hashes
+
+
+def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
+    """Return the SplitMix64 scramble of integers."""
+    mixed: Hashes = values.astype(np.uint64) + (np.uint64(salt) if isinstance(salt, int) else salt)
+    mixed += np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def public_uris(uris: pa.Array | pa.ChunkedArray) -> Any:
+    """Return URIs without signatures, which are secrets and differ from day to day."""
+    if not pc.any(pc.starts_with(uris, "http")).as_py():
+        return uris
+    unsigned = pc.replace_substring_regex(uris, SIGNED_QUERY, r"\1")
+    return pc.replace_substring_regex(unsigned, r"://[^/\s:@]+:[^/\s@]+@", "://")

@@ -1,0 +1,59 @@
+"""Windows that belong to one object only: by a `uri` column, or by a template's `{id}`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.inputs.windows import Windows
+from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.messages import Rows
+
+
+@dataclass(frozen=True, slots=True)
+class Pairing:
+    """Windows in groups. The last group is empty and stands for objects that no window names."""
+
+    of_object: Ints
+    """The group of each catalog row."""
+    rows: Rows
+    """The windows, group by group."""
+    edges: Ints
+    common: Rows
+    """The windows that apply to every object."""
+
+    @classmethod
+    def of(cls, catalog: Catalog, windows: Windows | None) -> "Pairing | None":
+        if windows is None:
+            return None
+        if windows.uris is not None and windows.uris.null_count < len(windows):
+            theirs, ours = windows.uris, catalog.objects["uri"]
+        elif (paired_ids := catalog.column("field")) is not None:
+            theirs, ours = windows.ids.cast(pa.string()), paired_ids
+        else:
+            return None
+        encoded = pc.dictionary_encode(theirs)
+        group, groups = encoded.indices.fill_null(-1).to_numpy(), len(encoded.dictionary)
+        rows = np.argsort(group, kind="stable")
+        edges = np.searchsorted(group[rows], np.arange(groups + 2))
+        of_object = pc.index_in(ours, encoded.dictionary).fill_null(groups).to_numpy()
+        return cls(of_object, rows, edges, rows[: edges[0]])
+
+    def windows(self, members: Ints) -> Rows:
+        """Return the sorted windows of a unit, which may be named through any of its objects."""
+        groups = dict.fromkeys(self.of_object[members].tolist())
+        parts = [self.rows[self.edges[group] : self.edges[group + 1]] for group in groups]
+        if len(parts) == 1 and not len(self.common):
+            return parts[0]
+        return np.sort(np.concatenate([self.common, *parts]))
+
+    def counts(self, members: Ints, chosen: NDArray[np.bool_] | None = None) -> Ints:
+        """Return how many windows, of the `chosen` ones, each of units x assets has."""
+        counted = np.ones(len(self.rows), bool) if chosen is None else chosen[self.rows]
+        before = np.append(0, np.cumsum(counted))[self.edges]
+        groups = np.sort(self.of_object[members], axis=1)
+        distinct = np.diff(groups, axis=1, prepend=-1) > 0
+        return (np.diff(before)[groups] * distinct).sum(axis=1) + before[0]  # type: ignore[no-any-return]

@@ -1,0 +1,183 @@
+"""What is left to do, given what an output folder already holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rasterbatch.planning import hashing
+from rasterbatch.planning.hashing import UNKNOWN, Hashes
+from rasterbatch.planning.versions import Listed, WindowSet, listed
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.geometry.runs import Ints, group_starts
+from rasterbatch_workers.messages import Rows, WindowTable
+
+Flags = NDArray[np.bool_]
+EXTENT = ("west", "south", "east", "north")
+_DATUM_MARGIN_DEGREES = 0.001
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """What earlier runs finished."""
+
+    entries: pa.Table
+    """The ledgers' entries, oldest first."""
+    window_sets: Mapping[int, WindowSet]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Demand:
+    """What this run wants of each unit."""
+
+    table: WindowTable
+    windows: WindowSet | None
+    code: int
+    """The revision of the user's function."""
+    divisible: bool
+    """Whether some of a unit's windows can be computed without the others."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Remaining:
+    work: WorkList
+    vacated: WorkList
+    """Units that redrawn fields have moved away from: rows to drop, but nothing to read."""
+    redrawn: tuple[bool, ...] = ()
+    """For each subset, whether it outdates rows."""
+    skipped: int = 0
+    unchecked: int = 0
+
+
+def finished_before(work: WorkList, history: History) -> Flags:
+    return np.isin(work.keys, history.entries["key"].to_numpy())
+
+
+def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
+    """Return the units that are new or changed, and of the others the windows that are."""
+    pasts = _Pasts(history.entries)
+    if not len(pasts.keys) or not len(work):
+        return Remaining(work=work, vacated=work.take(slice(0)))
+    past = np.searchsorted(pasts.keys, work.keys) % len(pasts.keys)
+    now = listed(work)
+    current = (pasts.keys[past] == work.keys) & pasts.unchanged(past, now, demand.code)
+    pending, vacated = ~current, np.zeros(len(work), bool)
+    subset, counts = work.subset.copy(), work.window_counts.copy()
+    subsets: list[Rows] = []
+    redrawn: list[bool] = []
+    for units in _groups(np.flatnonzero(current), pasts.signatures[past]):
+        if demand.windows is None:
+            break
+        sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
+        lacking, outdates = _lacking(demand.windows, [each for each in sets if each])
+        if not lacking.any():
+            continue
+        own = (
+            work.pairing.counts(work.members[units], lacking)
+            if work.pairing
+            else np.full(len(units), lacking.sum())
+        )
+        near = (own > 0) & _may_touch(pasts.extents(past[units]), demand.table, lacking)
+        if demand.divisible:
+            subset[units], counts[units] = len(subsets), np.minimum(counts[units], own)
+            subsets.append(np.flatnonzero(lacking))
+            redrawn.append(outdates)
+        pending[units] = near if demand.divisible or not outdates else own > 0
+        vacated[units] = (own > 0) & ~pending[units] & outdates
+    work = replace(work, subset=subset, window_counts=counts, subsets=tuple(subsets))
+    blind = ~pending & (now.etag == UNKNOWN) & (now.time == UNKNOWN)
+    return Remaining(
+        work=work.take(pending),
+        vacated=work.take(vacated),
+        redrawn=tuple(redrawn),
+        skipped=int(work.members[~pending].size),
+        unchecked=int(work.members[blind].size),
+    )
+
+
+class _Pasts:
+    """For each unit, the entries since it was last computed from scratch."""
+
+    def __init__(self, entries: pa.Table) -> None:
+        self._order = np.argsort(entries["key"].to_numpy(), kind="stable")
+        self._entries = entries
+        keys, position = self._column("key"), np.arange(len(self._order))
+        firsts = group_starts(keys)
+        stops = np.append(firsts[1:], len(keys))[: len(firsts)]
+        last_fresh = np.maximum.accumulate(np.where(self._column("fresh"), position, -1))
+        usable = last_fresh[stops - 1] >= firsts
+        self._starts, self._stops = last_fresh[stops - 1][usable], stops[usable]
+        self.keys: Hashes = keys[self._starts]
+        self._sets = self._column("windows")
+        self.signatures = self._summed(hashing.mix(position - last_fresh, self._sets))
+        # An object that changed unnoticed between two runs has rows of both versions.
+        read = self._column("etag_read")
+        self._mixed = self._summed((read != UNKNOWN) & (read != read[last_fresh])) > 0
+
+    def _column(self, name: str) -> np.ndarray:
+        return self._entries[name].to_numpy()[self._order]  # type: ignore[no-any-return]
+
+    def _summed(self, values: np.ndarray) -> Hashes:
+        before = np.append(UNKNOWN, np.cumsum(values, dtype=np.uint64))
+        return before[self._stops] - before[self._starts]  # type: ignore[no-any-return]
+
+    def window_sets(self, past: int) -> list[int]:
+        return list(self._sets[self._starts[past] : self._stops[past]].tolist())
+
+    def extents(self, pasts: Ints) -> NDArray[np.float64]:
+        rows = self._entries.select(EXTENT).take(self._order[self._starts[pasts]])
+        return np.column_stack([column.to_numpy() for column in rows.columns])
+
+    def unchanged(self, pasts: Ints, now: Listed, code: int) -> Flags:
+        """Return which units are as they were, as far as discovery can tell."""
+
+        def then(name: str) -> Hashes:
+            return self._column(name)[self._starts[pasts]]
+
+        # A stale manifest goes on naming the version that it named last time.
+        same_etag = (now.etag == then("etag_listed")) | (now.etag == then("etag_read"))
+        same_size = (
+            (now.size == UNKNOWN)
+            | (now.size == then("size_listed"))
+            | (now.size == then("size_read"))
+        )
+        same_time = (
+            (now.time == UNKNOWN)
+            | (then("time_listed") == UNKNOWN)
+            | (now.time == then("time_listed"))
+        )
+        same = np.where(now.etag != UNKNOWN, same_etag, same_size & same_time)
+        return same & (then("code") == np.uint64(code)) & ~self._mixed[pasts]
+
+
+def _groups(units: Ints, signatures: Hashes) -> list[Ints]:
+    units = units[np.argsort(signatures[units])]
+    return np.split(units, group_starts(signatures[units])[1:]) if len(units) else []
+
+
+def _lacking(wanted: WindowSet, computed: list[WindowSet]) -> tuple[Flags, bool]:
+    """Return which windows the sets, oldest first, do not cover, and whether any is redrawn."""
+    keys = np.concatenate([wanted.keys[:0], *(each.keys for each in reversed(computed))])
+    prints = np.concatenate([wanted.keys[:0], *(each.fingerprints for each in reversed(computed))])
+    keys, newest = np.unique(keys, return_index=True)
+    lacking = ~np.isin(wanted.fingerprints, prints[newest])
+    return lacking, bool(np.isin(wanted.keys[lacking], keys).any())
+
+
+def _may_touch(extents: NDArray[np.float64], table: WindowTable, chosen: Flags) -> Flags:
+    """Return which extents, in degrees or NaN, one of the chosen windows comes near."""
+    near = np.ones(len(extents), bool)
+    if table.bounds is None or table.crs is None:
+        return near
+    from rasterbatch_workers.geometry import projection
+
+    if (bounds := projection.lonlat_bounds(table.bounds[chosen], table.crs)) is not None:
+        index = projection.BoxIndex(
+            bounds + np.array([-1, -1, 1, 1]) * _DATUM_MARGIN_DEGREES, degrees=True
+        )
+        known = np.isfinite(extents).all(axis=1)
+        distinct, which = np.unique(extents[known], axis=0, return_inverse=True)
+        near[known] = np.array([len(index.query(tuple(box))) > 0 for box in distinct], bool)[which]
+    return near

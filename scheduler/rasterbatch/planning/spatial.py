@@ -1,0 +1,72 @@
+"""Joining fields to footprints, so that an object that no field touches is never opened."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import shapely
+from numpy.typing import NDArray
+
+from rasterbatch.planning.pairing import Pairing
+from rasterbatch_workers.geometry import projection
+from rasterbatch_workers.geometry.projection import Geometries
+from rasterbatch_workers.geometry.runs import Ints, ragged_range
+
+# Past this many pairs of footprint and field, windows are counted on a sample of the fields.
+MAX_EXACT_PAIRS = 5_000_000
+_PROBES = 100
+
+
+def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
+    """Return fields in the coordinates of footprints, or None where they have no place on Earth."""
+    if crs is None or projection.transformer(crs, projection.LONLAT) is None:
+        return None
+    return projection.cut_at_antimeridian(projection.reproject(geometries, crs, projection.LONLAT))
+
+
+def count_touching(footprints: pa.ChunkedArray, fields: Geometries) -> Ints:
+    """Return how many fields touch each footprint; all of them, where it is unknown.
+
+    Zero is always exact. Dates share footprints, so each distinct one is looked at once.
+    """
+    shapes, shape_of = _distinct(footprints)
+    tree = shapely.STRtree(fields)
+    probes = shapes[:: max(1, len(shapes) // _PROBES)]
+    pairs = sum(len(tree.query(probe)) for probe in probes) * len(shapes) / len(probes)
+    stride = int(pairs // MAX_EXACT_PAIRS) + 1
+    # Shuffled, since files often list fields in a spatial order that a stride would beat against.
+    sample = (
+        tree
+        if stride == 1
+        else shapely.STRtree(np.random.default_rng(0).permutation(fields)[::stride])
+    )
+    counts = np.bincount(sample.query(shapes, "intersects")[0], minlength=len(shapes)) * stride
+    if stride > 1:
+        unsure = np.flatnonzero(counts == 0)
+        counts[unsure[tree.query_nearest(shapes[unsure], 1e-12, all_matches=False)[0]]] = 1
+    counts[shapely.is_missing(shapes)] = len(fields)
+    return counts[shape_of]
+
+
+def count_paired(
+    footprints: pa.ChunkedArray, fields: Geometries, pairing: Pairing, rows: Ints
+) -> Ints:
+    """Return how many of its own fields touch each footprint; `rows` are the objects' own."""
+    shapes, shape_of = _distinct(footprints)
+    starts, sizes = (
+        pairing.edges[pairing.of_object[rows]],
+        np.diff(pairing.edges)[pairing.of_object[rows]],
+    )
+    unit = np.repeat(np.arange(len(rows)), sizes)
+    shape = shapes[shape_of[unit]]
+    touch = shapely.intersects(shape, fields[pairing.rows[ragged_range(starts, sizes)]])
+    return np.bincount(unit[touch | shapely.is_missing(shape)], minlength=len(rows))
+
+
+def extent_of(footprints: pa.ChunkedArray) -> NDArray[np.float64]:
+    return shapely.total_bounds(_distinct(footprints)[0])  # type: ignore[no-any-return]
+
+
+def _distinct(footprints: pa.ChunkedArray) -> tuple[Geometries, Ints]:
+    encoded = pc.dictionary_encode(footprints, null_encoding="encode").combine_chunks()
+    shapes = shapely.from_wkb(encoded.dictionary.to_numpy(zero_copy_only=False))
+    return shapes, encoded.indices.to_numpy()

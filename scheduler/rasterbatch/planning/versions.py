@@ -1,0 +1,107 @@
+"""Digests that show whether a unit's objects, or a window, are still what they were."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from rasterbatch.inputs.windows import Windows
+from rasterbatch.planning import hashing
+from rasterbatch.planning.hashing import UNKNOWN, Hashes
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.messages import WindowTable
+
+EVERY_WINDOW = 0
+"""The name of the set of windows of a job that has no table of them."""
+
+
+class Listed(NamedTuple):
+    """What discovery says of each unit, summed over its files; UNKNOWN if any is not said."""
+
+    etag: Hashes
+    size: Hashes
+    time: Hashes
+
+
+def listed(work: WorkList) -> Listed:
+    catalog = work.catalog
+    etags, sizes, times = (np.zeros(len(catalog), np.uint64) for _ in range(3))
+    if (column := catalog.column("etag")) is not None:
+        etags = hashing.of_column(column)
+        if (sidecars := catalog.column("sidecars")) is not None:
+            files, owner = pc.list_flatten(sidecars), pc.list_parent_indices(sidecars).to_numpy()
+            overviews = pc.ends_with(pc.struct_field(files, "uri"), ".ovr", ignore_case=True)
+            counted = ~overviews.to_numpy(zero_copy_only=False) & (etags[owner] != UNKNOWN)
+            np.add.at(
+                etags, owner[counted], hashing.of_column(pc.struct_field(files, "etag"))[counted]
+            )
+    if (column := catalog.column("size")) is not None:
+        sizes = column.fill_null(0).to_numpy().astype(np.uint64)
+    if (column := catalog.column("modified")) is not None:
+        # Listings and inventories disagree on fractions of a second.
+        times = (column.cast(pa.int64()).fill_null(0).to_numpy() // 1000).astype(np.uint64)
+    by_asset = (values[work.members] for values in (etags, sizes, times))
+    return Listed(
+        *(np.where(values.all(axis=1), values.sum(axis=1), UNKNOWN) for values in by_asset)
+    )
+
+
+def digest_of_etags(etags: Iterable[str | None]) -> int:
+    """Return what `listed` would give for a unit whose files have these ETags."""
+    return sum(map(hashing.of_text, etags)) % 2**64
+
+
+class WindowSet(NamedTuple):
+    """Windows that share a key are replaced together, so they share a fingerprint too."""
+
+    keys: Hashes
+    """Of the id, and of the URI where every window has one."""
+    fingerprints: Hashes
+    """Of the key and of all that the results depend on."""
+
+    @property
+    def name(self) -> int:
+        return xxhash.xxh3_64_intdigest(np.sort(self.fingerprints).tobytes()) or 1
+
+    def take(self, rows: np.ndarray) -> "WindowSet":
+        return WindowSet(self.keys[rows], self.fingerprints[rows])
+
+
+def keyed_by_uri(windows: Windows) -> bool:
+    return windows.uris is not None and not windows.uris.null_count
+
+
+def window_keys(ids: pa.Array | pa.ChunkedArray, uris: pa.Array | pa.ChunkedArray | None) -> Hashes:
+    salt = 0 if uris is None else hashing.mix(hashing.of_column(hashing.public_uris(uris)))
+    return hashing.mix(hashing.of_column(ids), salt)
+
+
+def window_set(windows: Windows, table: WindowTable, *, with_attributes: bool) -> WindowSet:
+    keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
+    if table.rects is not None:
+        content = window_keys(windows.ids, windows.uris)
+        for column in table.rects.T:
+            content = hashing.mix(column, content)
+    else:
+        content = hashing.mix(
+            hashing.of_column(pa.array(table.wkb, pa.binary())), _crs_digest(table.crs)
+        )
+    if with_attributes and windows.attributes:
+        rows = pa.table(dict(sorted(windows.attributes.items()))).to_pylist()
+        content = hashing.mix(hashing.of_column(pa.array(map(repr, rows), pa.string())), content)
+    distinct, group = np.unique(keys, return_inverse=True)
+    summed = np.zeros(len(distinct), np.uint64)
+    np.add.at(summed, group, content)
+    return WindowSet(keys, hashing.mix(keys, summed[group]))
+
+
+def _crs_digest(crs: str | None) -> int:
+    from rasterbatch_workers.geometry import projection
+
+    # The WKT of one CRS differs between file formats and between releases of PROJ.
+    return hashing.of_text(
+        "lonlat" if projection.same(crs, projection.LONLAT) else projection.crs_name(crs)
+    )

@@ -1,0 +1,77 @@
+"""Running totals of a work list's outcomes, in memory that does not grow with it."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch.records.record import Prefix, Slow
+from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.storage.uris import redact
+
+SAMPLES = 20
+_STEPS_PER_DOUBLING = 16
+_MOST_KINDS = 50
+
+
+class Tally:
+    def __init__(self, work: WorkList) -> None:
+        self._work = work
+        self.units = self.ok_units = self.stale = 0
+        self.stale_uris: list[str] = []
+        self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._by_lane = [[0, 0, 0] for _ in work.lane_names]
+        self._slowest: list[tuple[float, int]] = []
+        self._latencies: Counter[int] = Counter()
+
+    def add(self, outcome: Outcome) -> None:
+        self.units += 1
+        lane = self._by_lane[self._work.lanes[outcome.number]]
+        lane[0] += self._work.assets_per_unit
+        lane[1] += outcome.usage.total_requests
+        lane[2] += outcome.usage.throttles
+        if outcome.error:
+            return
+        self.ok_units += 1
+        self._latencies[math.ceil(math.log2(outcome.seconds) * _STEPS_PER_DOUBLING)] += 1
+        keep = heapq.heappush if len(self._slowest) < SAMPLES else heapq.heappushpop
+        keep(self._slowest, (outcome.seconds, outcome.number))
+        for topic, note in outcome.notes:
+            if topic == "stale":
+                self.stale += 1
+                self.stale_uris += [redact(note)] if self.stale <= SAMPLES else []
+            else:
+                kinds = self.notes[topic]
+                kinds[note if note in kinds or len(kinds) < _MOST_KINDS else "other"] += 1
+
+    def latency_s(self) -> dict[str, float]:
+        """Return percentiles that are within 5% of the true ones."""
+        if not self._latencies:
+            return {}
+        steps, counts = np.array(sorted(self._latencies.items())).T
+        shares = np.cumsum(counts) / counts.sum()
+        return {
+            f"p{rank}": round(
+                2 ** (float(steps[np.searchsorted(shares, rank / 100)]) / _STEPS_PER_DOUBLING), 4
+            )
+            for rank in (50, 90, 99)
+        }
+
+    def prefixes(self) -> list[Prefix]:
+        return [
+            Prefix(prefix=name, objects=objects, requests=requests, throttles=throttles)
+            for name, (objects, requests, throttles) in zip(
+                self._work.lane_names, self._by_lane, strict=True
+            )
+            if objects
+        ]
+
+    def slowest(self) -> list[Slow]:
+        ranked = sorted(self._slowest, reverse=True)
+        uris = self._work.uris(np.array([number for _, number in ranked], np.int64)).to_pylist()
+        return [
+            Slow(uri=uri, seconds=round(seconds, 3))
+            for uri, (seconds, _) in zip(uris, ranked, strict=True)
+        ]

@@ -1,0 +1,51 @@
+"""How many units to keep in flight: more, for as long as that raises throughput."""
+
+_SHORTEST_TRIAL_S = 0.2
+_WORTHWHILE = 1.15
+_TRIALS_BETWEEN_PROBES = 20
+
+
+class Concurrency:
+    """A limit per worker that doubles while doubling pays, then holds and now and then tries again."""
+
+    def __init__(self, start: int, most: int) -> None:
+        self.limit, self._most = min(start, most), most
+        self._least = self.limit
+        self._rate_before: float | None = None
+        """The throughput at half the limit, while a doubling is on trial."""
+        self._trials_to_wait = 0
+        self._trial_start: float | None = None
+        self._trial_units = 0
+        self._settling_units = float(self.limit)
+        self._trial_was_full = False
+
+    def finished(self, now: float, *, was_full: bool, workers: int) -> None:
+        """Take note of a finished unit; `was_full` says that the limit had held others back."""
+        if self._settling_units > 0:
+            # These units were started under the former limit, or by a worker still warming up.
+            self._settling_units -= 1 / workers
+            self._trial_start = now
+            return
+        assert self._trial_start is not None
+        self._trial_units += 1
+        self._trial_was_full |= was_full
+        elapsed_s = now - self._trial_start
+        if self._trial_units >= self.limit * workers and elapsed_s >= _SHORTEST_TRIAL_S:
+            if self._trial_was_full:
+                self._judge(self._trial_units / elapsed_s)
+            self._trial_start, self._trial_units, self._trial_was_full = now, 0, False
+
+    def _judge(self, rate: float) -> None:
+        before, self._rate_before = self._rate_before, None
+        if before is not None and rate < before * _WORTHWHILE:
+            self._trials_to_wait = _TRIALS_BETWEEN_PROBES
+            if rate < before * 1.05:
+                self._move(max(self._least, self.limit // 2))
+        elif self._trials_to_wait:
+            self._trials_to_wait -= 1
+        elif self.limit < self._most:
+            self._rate_before = rate
+            self._move(min(self._most, self.limit * 2))
+
+    def _move(self, limit: int) -> None:
+        self.limit, self._settling_units = limit, self.limit

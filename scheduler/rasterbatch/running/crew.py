@@ -1,0 +1,135 @@
+"""The workers of one command: started early, given the job when it is known, always stopped."""
+
+import asyncio
+import contextlib
+import pickle
+from collections.abc import Callable
+from typing import Any, Self
+
+import cloudpickle
+import psutil
+
+from rasterbatch.running import links
+from rasterbatch.running.links import Died, Link
+from rasterbatch.running.resources import Resources
+from rasterbatch_workers.errors import BatchError, InputError
+from rasterbatch_workers.messages import Job, Ready, Report, Stop
+from rasterbatch_workers.storage.access import S3Access
+
+_STOP_WAIT_S = 2.5
+_FAILED_STARTS = 3
+
+
+def pickled(value: Any) -> bytes:
+    """Return a job or function as other processes can load it, notebook functions included."""
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the task cannot be sent to other processes ({error}); use --processes 0"
+        ) from error
+
+
+class Crew:
+    """A Switchboard. Reports go to `listener`, which is called on the event loop."""
+
+    def __init__(self, resources: Resources, dask: Any = None, *, with_arrow: bool = False) -> None:
+        self.resources, self._dask, self._with_arrow = resources, dask, with_arrow
+        self.links: list[Link] = []
+        self.closing = False
+        self.listener: Callable[[Link, Report | Died], None] = lambda link, report: None
+        self.failure: BaseException | None = None
+        self.peak_memory_bytes = 0
+        self.gdal_version: str | None = None
+        self._job: Job | bytes | None = None
+        self._access: S3Access | None = None
+        self._failed_starts = 0
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def expected(self) -> int:
+        """How many workers to plan for."""
+        return max(1, self.resources.processes if self._dask is None else len(self.links))
+
+    async def __aenter__(self) -> Self:
+        if self._dask is not None:
+            from rasterbatch.running.cluster import on_dask
+
+            ways = [on_dask(self._dask, self)]
+        else:
+            ways = [
+                links.in_a_process(self, with_arrow=self._with_arrow)
+                for _ in range(self.resources.processes)
+            ]
+        self._tasks = [asyncio.create_task(way) for way in ways or [links.in_this_process(self)]]
+        for task in self._tasks:
+            task.add_done_callback(self._ended)
+        await asyncio.sleep(0)  # Processes now import their libraries while the job is planned.
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop the workers, giving them a moment to report what they have spent."""
+        if not self.closing:
+            self.closing = True
+            for link in self.links:
+                link.send(Stop())
+        # A process with nothing to report need not be waited for.
+        idle = not any(link.units or link.pid is None for link in self.links) and self._dask is None
+        await asyncio.wait(self._tasks, timeout=0 if idle and self.links else _STOP_WAIT_S)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    def assign(self, job: Job) -> None:
+        self._job = pickled(job) if self.resources.processes or self._dask is not None else job
+        for link in self.links:
+            link.send(self._job)
+
+    def share(self, access: S3Access) -> None:
+        """Give the workers new credentials, if these are new."""
+        if access != self._access:
+            self._access = access
+            for link in self.links:
+                if link.ready:
+                    link.send(access)
+
+    def measure(self) -> float:
+        """Update the peak memory, and return the CPU seconds that the local workers have used."""
+        memory_bytes, cpu_s = 0, 0.0
+        for pid in {None, *(link.pid for link in self.links)}:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                memory_bytes += process.memory_info().rss
+                cpu_s += sum(process.cpu_times()[:2])
+        self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
+        return cpu_s
+
+    def joined(self, link: Link) -> None:
+        self.links.append(link)
+        if self.closing:
+            link.send(Stop())
+        elif self._job is not None:
+            link.send(self._job)
+
+    def heard(self, link: Link, report: Report | Died) -> None:
+        if isinstance(report, Ready):
+            link.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
+            if self._access:
+                link.send(self._access)
+        elif isinstance(report, BatchError):
+            self.failure = report
+        elif isinstance(report, Died):
+            self.links.remove(link)
+            self._failed_starts += not link.ready
+            if self._failed_starts >= _FAILED_STARTS and not self.closing:
+                self.failure = self.failure or BatchError(
+                    f"workers die as they start: {report.cause}"
+                )
+        self.listener(link, report)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self.failure = self.failure or task.exception()
