@@ -32,7 +32,7 @@ class LocalBackend:
         _translated(uri, Path(uri).unlink)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
-        return await asyncio.to_thread(_translated, folder, lambda: _children(folder))
+        return await asyncio.to_thread(list_folder, folder)
 
     async def close(self) -> None:
         """Nothing stays open between calls."""
@@ -40,6 +40,16 @@ class LocalBackend:
 
 def read_file(path: str, span: Span | None) -> Body:
     return _translated(path, lambda: _read(path, span))
+
+
+def list_folder(folder: str) -> Page:
+    """Return all that lies directly in a local folder; a missing folder is empty."""
+    try:
+        return _translated(folder, lambda: _children(folder))
+    except ObjectError as error:
+        if error.reason is Reason.MISSING:
+            return Page([], [], None)
+        raise
 
 
 def stat_file(path: str) -> Entry:

@@ -3,10 +3,8 @@
 The generated client is left out because it costs about four times the CPU per request.
 """
 
-import io
 from collections.abc import Mapping
-from urllib.parse import quote, unquote_plus, urlencode
-from xml.etree import ElementTree
+from urllib.parse import quote, urlencode
 
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -14,11 +12,13 @@ from botocore.credentials import ReadOnlyCredentials
 from yarl import URL
 
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage import minio
 from rasterbatch_workers.storage.access import AccessSource, Keys, S3Access
-from rasterbatch_workers.storage.backend import Entry, Page
-from rasterbatch_workers.storage.http import HttpBackend, Request, plain_etag
+from rasterbatch_workers.storage.backend import Page
+from rasterbatch_workers.storage.http import HttpBackend, Request
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.retry import WrongRegion
+from rasterbatch_workers.storage.s3_pages import parse_page
 from rasterbatch_workers.storage.uris import split_bucket
 
 
@@ -33,6 +33,7 @@ class S3Backend(HttpBackend):
         self._source = source
         self._regions: dict[str, str] = {}
         self._expired: Keys | None = None
+        self._is_minio = False
 
     async def access(self, uri: str) -> S3Access:
         """Return the access to the bucket of `uri`, with what earlier failures taught."""
@@ -101,36 +102,14 @@ class S3Backend(HttpBackend):
         if delimited:
             query["delimiter"] = "/"
         request = Request("list", prefix, {}, urlencode(query, quote_via=quote))
-        xml, _ = await self.send(request, meter)
+        xml, headers = await self.send(request, meter)
         try:
-            return _parse_page(xml, f"s3://{bucket}/")
-        except (ElementTree.ParseError, ValueError) as error:
+            page = parse_page(xml.decode(), f"s3://{bucket}/")
+        except ValueError as error:
             # S3 can send status 200 and then fail part of the way through the page.
             raise ObjectError(prefix, Reason.UNAVAILABLE, f"broken listing: {error}") from error
-
-
-def _parse_page(xml: bytes, root_uri: str) -> Page:
-    root = ElementTree.parse(io.BytesIO(xml)).getroot()
-    namespace, brace, name = root.tag.rpartition("}")
-    if name not in ("ListBucketResult", "ListObjectsV2Response"):
-        raise ValueError(f"the answer is a {name}, not a list of keys")
-    key, size, etag, time, prefix, contents, common = (
-        namespace + brace + tag
-        for tag in ("Key", "Size", "ETag", "LastModified", "Prefix", "Contents", "CommonPrefixes")
-    )
-    decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
-    entries = [
-        Entry(
-            root_uri + decode(item.findtext(key, "")),
-            int(item.findtext(size, "")),
-            plain_etag(item.findtext(etag)),
-            item.findtext(time),
-        )
-        for item in root.iter(contents)
-    ]
-    folders = [root_uri + decode(item.findtext(prefix, "")) for item in root.iter(common)]
-    token = root.findtext("{*}NextContinuationToken")
-    truncated = root.findtext("{*}IsTruncated") == "true"
-    if truncated and not token:
-        raise ValueError("the page is cut short and has no continuation token")
-    return Page(entries, folders, token if truncated else None)
+        self._is_minio = self._is_minio or minio.is_minio(headers, page.token)
+        if self._is_minio and "start-after" in query and not page.token:
+            resume = minio.token_after(query["start-after"])
+            return await self.list_page(prefix, meter, token=resume, delimited=delimited)
+        return page
