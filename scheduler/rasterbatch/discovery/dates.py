@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-_SEPARATORS = ("-", ".", "", "_")  # In the order in which keys that use them sort.
-_DAY = "(?:19|20)[0-9]{2}(?:" + "|".join(f"{re.escape(s)}[0-9]{{2}}" * 2 for s in _SEPARATORS) + ")"
+_YEARS = range(1900, 2100)
+_YEAR = "(?:19|20)[0-9]{2}"
+_SEPARATORS = ("-", ".", "_", "")
+_DAY = _YEAR + "(?:" + "|".join(f"{re.escape(s)}[0-9]{{2}}" * 2 for s in _SEPARATORS) + ")"
 # Without a T, six digits that are no time of day are taken for the next part of the name.
 _TIME = "(?:T[0-9]{2}(?:[-:_]?[0-9]{2}){2}Z?|[-_]?(?:[01][0-9]|2[0-3])(?:[0-5][0-9]){2})"
 SPELLINGS = {
     "date": f"{_DAY}{_TIME}?",
-    "year": "(?:19|20)[0-9]{2}",
+    "year": _YEAR,
     "month": "[0-9]{1,2}",
     "day": "[0-9]{1,2}",
 }
@@ -61,15 +63,16 @@ class TimeRange:
 
     def unwanted(self, capture: str) -> list[tuple[str, str]]:
         """Return sorted half-open ranges of text in which no wanted `date` or `year` starts."""
-        last = self.stop and self.stop - _TICK
+        start = self.start if self.start and self.start.year in _YEARS else None
+        last = self.stop - _TICK if self.stop and self.stop.year in _YEARS else None
         ranges = []
-        if self.start:
-            ranges.append(("1900", f"{self.start.year:04}"))
+        if start:
+            ranges.append((str(_YEARS.start), str(start.year)))
         if last:
-            ranges.append((f"{last.year + 1:04}", "2100"))
+            ranges.append((str(last.year + 1), str(_YEARS.stop)))
         for s in _SEPARATORS if capture == "date" else ():
-            if self.start:
-                ranges.append((f"{self.start:%Y}{s}0", f"{self.start:%Y{s}%m{s}%d}"))
+            if start:
+                ranges.append((f"{start:%Y}{s}0", f"{start:%Y{s}%m{s}%d}"))
             if last:
                 ranges.append((f"{last:%Y{s}%m{s}}{last.day + 1:02}", f"{last:%Y}{s}13"))
         return sorted((low, high) for low, high in ranges if low < high)

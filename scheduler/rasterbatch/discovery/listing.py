@@ -1,29 +1,103 @@
 """Finding a pattern's objects by listing its source."""
 
+import re
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
-from rasterbatch.discovery.patterns import Pattern
+from rasterbatch.discovery.patterns import Pattern, has_raster_extension
+from rasterbatch.discovery.scans import scan
+from rasterbatch.discovery.scope import Scope
 from rasterbatch.discovery.sidecars import are_sidecars, attach_sidecars
+from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage.backend import Entry
+from rasterbatch_workers.storage.sidecars import candidates, existing
 from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.uris import scheme, split_bucket
+
+_BATCH_ENTRIES = 20_000
+_EXTENSION = re.compile(r"[^/]\.\w+$")
 
 
 async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
-    """Return the selected rasters with their size, version, time and sidecars."""
-    entries: list[Entry] = []
-    folders = [pattern.root]
-    while folders:
-        page = await store.children(folders.pop())
-        entries += [entry for entry in page.entries if not entry.uri.endswith("/")]
-        folders += page.folders
-    files = pa.table(
-        {
-            name: pa.array([entry[index] for entry in entries]).cast(COLUMNS[name])
-            for index, name in enumerate(Entry._fields)
-        }
-    )
-    rasters = files.filter(pc.invert(are_sidecars(files["uri"])))
-    found = pattern.select(Catalog(rasters, {}), rasters_only=True)
-    return Catalog(attach_sidecars(found.objects, files), found.carried)
+    """Return the selected rasters with their size, version, time and sidecars; maybe none.
+
+    The source is a folder or a single object. Its name tells which to try first.
+    """
+    source = pattern.selection.source
+    assert source, "only a selection with a source can be listed"
+    if scheme(source) in ("http", "https") and has_raster_extension(source.partition("?")[0]):
+        return await _probe_object(store, pattern, source)
+    key = split_bucket(source)[1] if scheme(source) else source
+    if has_raster_extension(key) and len(found := await _list_object(store, pattern, source)):
+        return found
+    found = await _list(store, pattern, Scope.of(pattern))
+    if len(found) or has_raster_extension(key) or not _EXTENSION.search(key):
+        return found
+    return await _list_object(store, pattern, source)
+
+
+async def _list(store: Store, pattern: Pattern, scope: Scope) -> Catalog:
+    sieve = _Sieve(pattern)
+    await scan(store, scope, sieve.add)
+    return sieve.catalog()
+
+
+async def _list_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
+    try:
+        return await _list(store, pattern, Scope.of_object(uri))
+    except ObjectError as error:
+        if error.reason is not Reason.DENIED:
+            raise
+    # One who may read an object need not be allowed to list its folder.
+    return await _probe_object(store, pattern, uri)
+
+
+async def _probe_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
+    sieve = _Sieve(pattern)
+    uris = [uri, *await existing(store, candidates(uri))]
+    sieve.add([Entry(found, None, None, None) for found in uris])
+    return sieve.catalog()
+
+
+class _Sieve:
+    """Keeps the matches and the sidecars among entries, so that memory follows the result."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        self._waiting: list[Entry] = []
+        self._rasters: list[pa.Table] = []
+        self._sidecars: list[pa.Table] = []
+
+    def add(self, entries: list[Entry]) -> None:
+        self._waiting += entries
+        if len(self._waiting) >= _BATCH_ENTRIES:
+            # Captures are read again at the end, because their types depend on all the rows.
+            matches = self._select(self._take_waiting()).objects
+            self._rasters.append(matches.select(Entry._fields))
+
+    def catalog(self) -> Catalog:
+        rasters = pa.concat_tables([*self._rasters, self._take_waiting()])
+        found = self._select(rasters)
+        objects = attach_sidecars(found.objects, pa.concat_tables(self._sidecars))
+        return Catalog(objects, found.carried)
+
+    def _take_waiting(self) -> pa.Table:
+        """Set the waiting sidecars aside, and return the other files."""
+        files, self._waiting = _table(self._waiting), []
+        is_sidecar, is_marker = are_sidecars(files["uri"]), pc.ends_with(files["uri"], "/")
+        self._sidecars.append(files.filter(is_sidecar))
+        return files.filter(pc.invert(pc.or_(is_sidecar, is_marker)))
+
+    def _select(self, files: pa.Table) -> Catalog:
+        return self._pattern.select(Catalog(files, {}), rasters_only=True)
+
+
+def _table(entries: list[Entry]) -> pa.Table:
+    uris, sizes, etags, times = zip(*entries, strict=True) if entries else [()] * 4
+    # A local name that is not UTF-8 must not stop the listing; if selected, it fails as missing.
+    encoded = [uri.encode(errors="replace") for uri in uris]
+    exact_times = pa.array(times, pa.string()).cast(pa.timestamp("ns", "UTC"))
+    columns = (encoded, sizes, etags, exact_times.cast(COLUMNS["modified"], safe=False))
+    return pa.table(list(columns), pa.schema((name, COLUMNS[name]) for name in Entry._fields))

@@ -30,7 +30,7 @@ Shape = tuple[Part, ...]
 SLASH = Part("/", "/")
 ANY_TEXT = "[^/]+"
 ANY_FOLDERS = Part("(?:.*/)?")
-ANY_PATH = Part(".*")
+_ANY_PATH = Part(".*")
 _WILDCARDS = {"*": Part("[^/]*"), "?": Part("[^/]")}
 
 
@@ -50,8 +50,13 @@ def literal(text: str) -> Part:
     return Part(re.escape(text), text)
 
 
+def is_deep(shape: Shape) -> bool:
+    """Return whether a part of `shape` can span folders."""
+    return any(part.regex in (ANY_FOLDERS.regex, _ANY_PATH.regex) for part in shape)
+
+
 def regex(shapes: list[Shape], *, groups: bool = False) -> str:
-    """Return the RE2 expression for whole names; with `groups`, part 3 is the group `p3`."""
+    """Return the RE2 expression for whole names; with `groups`, one per part not literal."""
 
     def of_part(index: int, part: Part) -> str:
         inner = f"(?U:{part.regex})" if part.lazy else part.regex
@@ -92,7 +97,7 @@ def _part(token: str) -> Part:
     if len(token) == 1:
         return _WILDCARDS.get(token) or literal(token)
     if token.startswith("*"):
-        return ANY_FOLDERS if token.endswith("/") else ANY_PATH
+        return ANY_FOLDERS if token.endswith("/") else _ANY_PATH
     if token.startswith("{"):
         return Part(ANY_TEXT, name=token[1:-1])
     return _character_set(token[1:-1])
@@ -119,7 +124,7 @@ def _joined(shape: Shape) -> Shape:
     for part in shape:
         before = parts[-1] if parts else SLASH
         if part == ANY_FOLDERS and before not in (SLASH, ANY_FOLDERS):
-            parts += [ANY_PATH, SLASH]  # Only a whole level may match no folder at all.
+            parts += [_ANY_PATH, SLASH]  # Only a whole level may match no folder at all.
         elif before.text and part.text and SLASH not in (before, part):
             parts[-1] = literal(before.text + part.text)
         else:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.dates import SPELLINGS, Period, TimeRange, is_date_with_more
-from rasterbatch.discovery.shapes import ANY_TEXT, Part, Shape, regex
+from rasterbatch.discovery.shapes import ANY_TEXT, SLASH, Part, Shape, is_deep, regex
 from rasterbatch.discovery.splits import splits
 from rasterbatch_workers.errors import InputError
 
@@ -61,12 +61,7 @@ class Template:
             assets=assets if "asset" in names else (),
         )
 
-    @property
-    def undated(self) -> list[Shape]:
-        """The shapes with any text in place of a date."""
-        return self._with(dict.fromkeys(self.clock, ANY_TEXT))
-
-    def read(self, names: pa.Array) -> pa.Table:
+    def read(self, names: pa.ChunkedArray) -> pa.Table:
         """Return ROW and the captures of the wanted names, in order, and `scene` with `{asset}`.
 
         Raises InputError for a name that fits but for its date.
@@ -80,6 +75,24 @@ class Template:
             self._check_spelling(_without(rows, found))
             found = self._in_time_range(found, names)
         return found.sort_by(ROW)
+
+    def admits(self, shape: Shape, folder: str) -> bool:
+        """Return whether `read` may want or refuse a name in `folder`, which `shape` is to match.
+
+        `shape` is the start of one of the template's shapes.
+        """
+        names = [part.name for part in shape]
+        clock = [names.index(name) for name in itertools.takewhile(names.__contains__, self.clock)]
+        periods = [
+            Period.of([pieces[index] for index in clock]) if clock else None
+            for pieces in splits(shape, folder, self.ids)
+        ]
+        if periods:
+            return any(period is None or self.times.overlaps(period) for period in periods)
+        return any(splits(self._undated(shape), folder, self.ids))
+
+    def _undated(self, shape: Shape) -> Shape:
+        return _respelled(shape, dict.fromkeys(self.clock, ANY_TEXT))
 
     def _with(self, spellings: dict[str, str]) -> list[Shape]:
         return [_respelled(shape, spellings) for shape in self.shapes]
@@ -99,6 +112,8 @@ class Template:
         pieces = _extract(shape, rows)
         if (allowed := self._allowed(shape, pieces)) is None:
             return pieces
+        if not _has_choices(shape):
+            return pieces.filter(allowed)
         rows, refused = rows.filter(pc.invert(allowed)), pieces.filter(pc.invert(allowed))
         # A name has another split only if the opposite preference finds one.
         opposite = _extract(tuple(replace(part, lazy=not part.lazy) for part in shape), rows)
@@ -145,13 +160,13 @@ class Template:
 
     def _check_spelling(self, rest: pa.Table) -> None:
         rest = rest.filter(pc.invert(pc.match_substring_regex(rest["name"], regex(self.shapes))))
-        undated = self._captures(self.undated, rest)
+        undated = self._captures([self._undated(shape) for shape in self.shapes], rest)
         for text in pc.unique(undated[self.clock[0]]).to_pylist():
             if not is_date_with_more(text):
                 row = undated[ROW][pc.index(undated[self.clock[0]], text).as_py()]
                 _refuse_date(rest["name"][pc.index(rest[ROW], row).as_py()].as_py())
 
-    def _in_time_range(self, found: pa.Table, names: pa.Array) -> pa.Table:
+    def _in_time_range(self, found: pa.Table, names: pa.ChunkedArray) -> pa.Table:
         """Drop the rows outside the time range, and give `date` its type."""
         texts = pc.binary_join_element_wise(*(found[name] for name in self.clock), "/")
         distinct = pc.unique(texts)
@@ -187,7 +202,7 @@ def _capture_names(shapes: list[Shape]) -> set[str]:
 def _first_date(shape: Shape, ids: tuple[str, ...] | None) -> Shape:
     """Make `{date}` the first date in a name, since later ones are those of processing."""
     at = next((index for index, part in enumerate(shape) if part.name == "date"), 0)
-    start = max((index + 1 for index in range(at) if "/" in (shape[index].text or "")), default=0)
+    start = max((index for index in range(at) if shape[index] == SLASH), default=0)
     return tuple(
         replace(part, lazy=True)
         if start <= index < at and _is_open(part) and not (ids and part.name == "id")
@@ -200,6 +215,15 @@ def _is_open(part: Part) -> bool:
     return part.regex.endswith(("*", "+"))
 
 
+def _has_choices(shape: Shape) -> bool:
+    """Return whether `{id}` or a repeated capture could take different parts of one name."""
+    names = [part.name for part in shape if part.name]
+    checked = {name for name in names if name == "id" or names.count(name) > 1}
+    levels = (list(parts) for _, parts in itertools.groupby(shape, lambda part: part == SLASH))
+    variable = ([part.name for part in level if part.text is None] for level in levels)
+    return is_deep(shape) or any(len(level) > 1 and checked & set(level) for level in variable)
+
+
 def _respelled(shape: Shape, spellings: dict[str, str]) -> Shape:
     return tuple(replace(part, regex=spellings.get(part.name or "", part.regex)) for part in shape)
 
@@ -209,11 +233,26 @@ def _one_of(texts: tuple[str, ...]) -> str:
 
 
 def _extract(shape: Shape, rows: pa.Table) -> pa.Table:
+    texts = _texts(shape, rows["name"])
+    names = [f"p{index}" for index, part in enumerate(shape) if part.text is None]
+    return pa.table([rows[ROW], *texts], [ROW, *names])
+
+
+def _texts(shape: Shape, names: pa.ChunkedArray) -> list[pa.ChunkedArray]:
+    """Return what each part that is not literal takes from `names`, which all fit."""
     if all(part.text is not None for part in shape):
-        return rows.select([ROW])
-    groups = pc.extract_regex(rows["name"], regex([shape], groups=True))
-    names = [field.name for field in groups.type]
-    return pa.table([rows[ROW], *groups.flatten()], [ROW, *names])
+        return []
+    cut = max((index for index, part in enumerate(shape) if part == SLASH), default=None)
+    if cut is None or is_deep(shape[cut:]):
+        return list(pc.extract_regex(names, regex([shape], groups=True)).flatten())
+    # Extraction is slow, and an archive repeats its folder names and its file names.
+    halves = pc.split_pattern(names, "/", max_splits=1, reverse=True)
+    texts = []
+    for side, parts in enumerate((shape[:cut], shape[cut + 1 :])):
+        coded = pc.dictionary_encode(pc.list_element(halves, side)).combine_chunks()
+        distinct = pa.chunked_array([coded.dictionary])
+        texts += [text.take(coded.indices) for text in _texts(parts, distinct)]
+    return texts
 
 
 def _columns(shape: Shape, pieces: pa.Table) -> pa.Table:

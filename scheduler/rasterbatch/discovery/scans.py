@@ -1,0 +1,104 @@
+"""The requests that bring in every object of a scope, for each way that stores can list."""
+
+import asyncio
+from collections.abc import Callable
+
+from rasterbatch.discovery.ranges import KeyRange, RangePlan
+from rasterbatch.discovery.scope import Scope
+from rasterbatch_workers.groups import task_group
+from rasterbatch_workers.storage.backend import Entry, Page
+from rasterbatch_workers.storage.local import list_folder
+from rasterbatch_workers.storage.store import Store, lists_flat, lists_in_order
+from rasterbatch_workers.storage.uris import scheme
+
+Sink = Callable[[list[Entry]], None]
+
+_MAX_FOLDERS_AT_ONCE = 32
+_DISK_FOLDERS_PER_CALL = 100  # Handing one folder to a thread costs more than reading it.
+
+
+async def scan(store: Store, scope: Scope, sink: Sink) -> None:
+    """Give `sink` every object in `scope` once, in any order, and perhaps some others."""
+    if lists_in_order(scope.root):
+        await _scan_ranges(store, scope, sink)
+    elif not scope.enters(scope.folder):
+        return
+    elif lists_flat(scope.root):
+        await _scan_flat(store, scope, sink)
+    elif scheme(scope.root):
+        await _walk(store, scope, sink)
+    else:
+        await _walk_disk(scope, sink)
+
+
+async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
+    plan = RangePlan(scope.prefix, scope.skip)
+
+    async def fetch(after: str, token: str | None) -> Page:
+        return await store.list_page(
+            scope.prefix, start_after=after, token=token, delimited=scope.is_shallow
+        )
+
+    async def follow(span: KeyRange, page: Page | None = None) -> None:
+        page = page or await fetch(span.after, span.token)
+        entries = [entry for entry in page.entries if span.holds(entry.uri)]
+        keys = sorted([entry.uri for entry in page.entries] + page.folders)
+        for wanted in plan.record(span, keys, page.token):
+            group.create_task(follow(wanted))
+        sink(entries)
+
+    if not plan.open:
+        return
+    page = await fetch(plan.open[0].after, None)
+    if page.entries == sorted(page.entries):
+        async with task_group() as group:
+            await follow(plan.open[0], page)
+        return
+    # Some stores speak S3 but keep no order, and can only be read from end to end.
+    sink(page.entries)
+    while page.token:
+        page = await fetch("", page.token)
+        sink(page.entries)
+
+
+async def _scan_flat(store: Store, scope: Scope, sink: Sink) -> None:
+    """List the few wanted subfolders where others can be left out, or else all in one go."""
+    page = await store.children(scope.folder)
+    folders = [folder for folder in page.folders if scope.enters(folder)]
+    if folders and (folders == page.folders or len(folders) > _MAX_FOLDERS_AT_ONCE):
+        folders = [scope.folder]
+    else:
+        sink(page.entries)
+
+    async def descend(folder: str) -> None:
+        sink(await store.descendants(folder))
+
+    async with task_group() as group:
+        for folder in folders:
+            group.create_task(descend(folder))
+
+
+async def _walk(store: Store, scope: Scope, sink: Sink) -> None:
+    slots = asyncio.Semaphore(_MAX_FOLDERS_AT_ONCE)
+
+    async def visit(folder: str) -> None:
+        async with slots:
+            page = await store.children(folder)
+        sink(page.entries)
+        for child in filter(scope.enters, page.folders):
+            group.create_task(visit(child))
+
+    async with task_group() as group:
+        await visit(scope.folder)
+
+
+async def _walk_disk(scope: Scope, sink: Sink) -> None:
+    def read(folders: list[str]) -> list[Page]:
+        return [list_folder(folder) for folder in folders]
+
+    waiting = [scope.folder]
+    while waiting:
+        batch = [waiting.pop() for _ in range(min(len(waiting), _DISK_FOLDERS_PER_CALL))]
+        for page in await asyncio.to_thread(read, batch):
+            sink(page.entries)
+            waiting += filter(scope.enters, page.folders)
