@@ -2,13 +2,14 @@
 
 import importlib.util
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from rasterbatch import parsing, user_task
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.options import Options
+from rasterbatch.options import LOCATIONS, Options, flag_of
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe, Rule
 from rasterbatch_workers.pixels.formulas import Formula
@@ -16,6 +17,17 @@ from rasterbatch_workers.storage.access import S3Options
 from rasterbatch_workers.storage.meter import Limit, Prices
 from rasterbatch_workers.storage.uris import normalise, scheme
 from rasterbatch_workers.tasks import statistic_names
+
+_TEXT_OPTIONS = (
+    *("source", "out", "cache", "glob", "template", "id_column", "where"),
+    *("profile", "endpoint_url", "region"),
+)
+_GOES_WITH = {
+    "fields_crs": ("fields",),
+    "inward_buffer": ("fields",),
+    "id_column": ("fields", "windows"),
+    "overlap": ("grid",),
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,10 +43,9 @@ class Task:
     @property
     def formula_assets(self) -> tuple[str, ...]:
         """The assets that formulas name: those of outputs first, then those of the condition."""
-        where = [self.recipe.where] if self.recipe.where else []
-        groups = (self.recipe.formulas.values(), where)
-        names = (sorted({band.asset for f in group for band in f.bands}) for group in groups)
-        return tuple(name for name in dict.fromkeys(sum(names, [])) if name)  # noqa: RUF017
+        outputs = _assets_of(*self.recipe.formulas.values())
+        names = [*sorted(outputs), *sorted(_assets_of(self.recipe.where) - outputs)]
+        return tuple(filter(None, names))
 
     @property
     def reads_scenes(self) -> bool:
@@ -75,12 +86,14 @@ class CheckedJob:
 
 def check(options: Options) -> CheckedJob:
     """Return the job, or raise InputError naming the option at fault."""
-    located = {
+    _check_types(options)
+    _check_window_options(options)
+    located: dict[str, Any] = {
         name: normalise(value)
-        for name in ("source", "out", "manifest", "fields", "windows", "cache")
-        if isinstance(value := getattr(options, name), str) or hasattr(value, "__fspath__")
+        for name in LOCATIONS
+        if isinstance(value := getattr(options, name), str | os.PathLike)
     }
-    options = replace(options, **located)  # type: ignore[arg-type]
+    options = replace(options, **located)
     task = _task(options)
     return CheckedJob(
         options=options,
@@ -89,14 +102,8 @@ def check(options: Options) -> CheckedJob:
         task=task,
         grid=_grid(options),
         inward_buffer_m=parsing.number("inward-buffer", options.inward_buffer),
-        s3=S3Options(
-            profile=options.profile,
-            endpoint_url=options.endpoint_url,
-            region=options.region,
-            anonymous=options.anonymous,
-            requester_pays=options.requester_pays,
-        ),
-        reading=_reading(options, located.get("cache")),
+        s3=s3_options(options),
+        reading=_reading(options, None if task.kind == "dataset" else located.get("cache")),
         capacity=_capacity(options),
         limit=_limit(options),
         prices=parsing.prices(options.prices),
@@ -104,6 +111,57 @@ def check(options: Options) -> CheckedJob:
         shard=parsing.shard(options.shard),
         max_missing=parsing.number("max-missing", options.max_missing),
     )
+
+
+def s3_options(options: Options) -> S3Options:
+    return S3Options(
+        profile=options.profile,
+        endpoint_url=options.endpoint_url,
+        region=options.region,
+        anonymous=options.anonymous,
+        requester_pays=options.requester_pays,
+    )
+
+
+def _check_types(options: Options) -> None:
+    """Refuse what a job file can get wrong unnoticed: `overwrite = "no"` would count as true."""
+    for field in fields(options):
+        flag, value = flag_of(field.name), getattr(options, field.name)
+        if field.default is False and value not in (True, False, None):
+            raise InputError(f"{flag} must be true or false, not {value!r}")
+        is_path = field.name in LOCATIONS and isinstance(value, os.PathLike)
+        if field.name in _TEXT_OPTIONS and not (isinstance(value, str | None) or is_path):
+            raise InputError(f"{flag} must be text, not {value!r}")
+        if field.name in LOCATIONS and isinstance(value, str) and not value.strip():
+            raise InputError(f"{flag} is empty; give a path or a URL")
+
+
+def _check_window_options(options: Options) -> None:
+    given = [name for name in ("fields", "windows", "grid") if getattr(options, name) is not None]
+    if len(given) > 1:
+        raise InputError(f"--{given[0]} and --{given[1]} exclude each other")
+    for name, needed in _GOES_WITH.items():
+        if getattr(options, name) and not set(needed) & set(given):
+            raise InputError(f"{flag_of(name)} goes with {' or '.join(map(flag_of, needed))}")
+
+
+def _assets_of(*formulas: Formula | None) -> set[str]:
+    """Return the assets that formulas name; "" stands for a plain band."""
+    return {band.asset for formula in formulas if formula for band in formula.bands}
+
+
+def _formula(flag: str, text: object) -> Formula:
+    try:
+        return Formula.parse(str(text))
+    except InputError as error:
+        raise InputError(f"--{flag}: {error}") from error
+
+
+def _statistics(options: Options) -> tuple[str, ...]:
+    try:
+        return statistic_names.columns(parsing.items(options.stats) or statistic_names.DEFAULT)
+    except InputError as error:
+        raise InputError(f"--stats: {error}") from error
 
 
 def _selection(options: Options, task: Task, located: dict[str, str]) -> Selection:
@@ -135,8 +193,7 @@ def _task(options: Options) -> Task:
         raise InputError("--rule coverage needs exactextract; install rasterbatch[coverage]")
     recipe = _recipe(options)
     if options.task == "stats":
-        names = statistic_names.columns(parsing.items(options.stats) or statistic_names.DEFAULT)
-        return Task(kind="stats", recipe=recipe, statistics=names, rule=rule)
+        return Task(kind="stats", recipe=recipe, statistics=_statistics(options), rule=rule)
     if options.stats:
         raise InputError("--stats goes with --task stats")
     if options.task == "chips":
@@ -157,9 +214,9 @@ def _recipe(options: Options) -> Recipe:
     for name, text in parsing.pairs(options.expr):
         if not name or name in formulas:
             raise InputError(f"give each --expr a name of its own, as in 'ndvi={text}'")
-        formulas[name] = Formula.parse(text)
-    where = Formula.parse(options.where) if options.where is not None else None
-    used = {band.asset for f in [*formulas.values(), where] if f for band in f.bands}
+        formulas[name] = _formula("expr", text)
+    where = _formula("where", options.where) if options.where is not None else None
+    used = _assets_of(*formulas.values(), where)
     if "" in used and len(used) > 1:
         raise InputError(
             f"the formulas mix plain bands with the names {', '.join(sorted(used - {''}))}; write "
@@ -186,18 +243,6 @@ def _recipe(options: Options) -> Recipe:
 
 
 def _grid(options: Options) -> tuple[int, int] | None:
-    given = [name for name in ("fields", "windows", "grid") if getattr(options, name) is not None]
-    if len(given) > 1:
-        raise InputError(f"--{given[0]} and --{given[1]} exclude each other")
-    needs = {
-        "fields_crs": ("fields",),
-        "inward_buffer": ("fields",),
-        "id_column": ("fields", "windows"),
-        "overlap": ("grid",),
-    }
-    for name, needed in needs.items():
-        if getattr(options, name) and not set(needed) & set(given):
-            raise InputError(f"--{name.replace('_', '-')} goes with --{needed[0]}")
     if options.grid is None:
         return None
     size = parsing.whole_number("grid", options.grid, 1)
@@ -219,13 +264,14 @@ def _reading(options: Options, cache: str | None) -> Reading:
 
 
 def _capacity(options: Options) -> Capacity:
+    if options.memory is not None and not parsing.size_bytes("memory", options.memory):
+        raise InputError("--memory must be more than 0")
     concurrency, processes, memory = options.concurrency, options.processes, options.memory
     if options.dask is not None and not importlib.util.find_spec("distributed"):
         raise InputError("--dask needs distributed; install rasterbatch[dask]")
+    automatic = concurrency in ("auto", None)
     return Capacity(
-        concurrency=None
-        if concurrency == "auto"
-        else parsing.whole_number("concurrency", concurrency, 1),
+        concurrency=None if automatic else parsing.whole_number("concurrency", concurrency, 1),
         processes=None if processes is None else parsing.whole_number("processes", processes, 0),
         memory_bytes=None if memory is None else parsing.size_bytes("memory", memory),
         dask=options.dask,

@@ -9,56 +9,63 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rasterbatch.options import Location, Options
-from rasterbatch_workers.errors import InputError, OutputError
+from rasterbatch.options import LOCATIONS, Location, Options
+from rasterbatch_workers.errors import InputError, ObjectError, OutputError
 from rasterbatch_workers.storage.uris import join, normalise, redact, scheme
 
-_LOCATIONS = ("source", "out", "manifest", "fields", "windows", "cache")
 
-
-def load_job(location: Location) -> dict[str, Any]:
+def load_job(location: Location, *, access: Options | None = None) -> dict[str, Any]:
     """Return the keywords in a TOML job file or a run record.
 
-    Relative paths are taken from the file's own folder.
+    Relative paths are taken from the file's own folder. A file on S3 is read with the S3 options
+    of `access`.
     """
     uri = normalise(location)
     try:
-        text = _read(uri).decode("utf-8-sig")
-        stated = (
-            _of_record(json.loads(text)) if text.lstrip().startswith("{") else tomllib.loads(text)
-        )
-    except (ValueError, KeyError, RecursionError) as error:
+        text = _read(uri, access or Options()).decode("utf-8-sig")
+        is_json = text.lstrip().startswith("{")
+        stated = _of_record(json.loads(text)) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read the job file {redact(uri)}: {error}") from error
-    known = [field.name for field in fields(Options)]
-    options = {name.lower().replace("-", "_"): value for name, value in stated.items()}
-    for name in options.keys() - set(known):
-        hint = "".join(
-            f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1)
-        )
-        raise InputError(f"{redact(uri)} has the unknown option {name!r}{hint}")
-    for name in _LOCATIONS:
+    options = {_option_name(key, uri): value for key, value in stated.items()}
+    for name in LOCATIONS:
         value = options.get(name)
-        if isinstance(value, str) and not scheme(value) and not value.startswith(("/", "~")):
+        if value and isinstance(value, str) and not scheme(value) and value[0] not in "/~":
             options[name] = normalise(join(uri.rpartition("/")[0], value))
     return options
 
 
+def _option_name(key: str, uri: str) -> str:
+    name, known = _plain(key), [field.name for field in fields(Options)]
+    if name in known:
+        return name
+    near = difflib.get_close_matches(name, known, 1)
+    hint = f"; did you mean {near[0]}?" if near else ""
+    raise InputError(f"{redact(uri)} has the unknown option {key!r}{hint}")
+
+
+def _plain(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
 def _of_record(record: dict[str, Any]) -> dict[str, Any]:
-    if record["in_memory"]:
+    if not isinstance(record.get("job"), dict):
+        raise ValueError("it is JSON but no run record; write options as TOML")
+    if record.get("in_memory"):
         raise ValueError(f"its run was given {', '.join(record['in_memory'])} as Python objects")
     # Doing a job again must not throw away what it did the first time.
     return {name: value for name, value in record["job"].items() if name != "overwrite"}
 
 
-def _read(uri: str) -> bytes:
+def _read(uri: str, access: Options) -> bytes:
     from rasterbatch.blocking import block_on
-    from rasterbatch_workers.errors import ObjectError
-    from rasterbatch_workers.storage.access import AccessResolver, S3Options
+    from rasterbatch.job import s3_options
+    from rasterbatch_workers.storage.access import AccessResolver
     from rasterbatch_workers.storage.meter import Meter
     from rasterbatch_workers.storage.store import Connections, Store
 
     async def read() -> bytes:
-        async with Connections(AccessResolver(S3Options())) as connections:
+        async with Connections(AccessResolver(s3_options(access))) as connections:
             return (await Store(connections, Meter()).read(uri)).data
 
     try:
@@ -74,7 +81,8 @@ def update_job(path: Location, settings: Mapping[str, Any]) -> None:
     file = Path(path)
     try:
         document = tomlkit.parse(file.read_text("utf-8-sig") if file.exists() else "")
-        document.update(settings)
+        spelled = {_plain(key): key for key in document}
+        document.update({spelled.get(name, name): value for name, value in settings.items()})
         draft = file.with_name(f".{file.name}.{os.getpid()}")
         draft.write_text(tomlkit.dumps(document), "utf-8")
         draft.replace(file)

@@ -1,4 +1,4 @@
-"""Every option, once: the Python keywords, command-line flags and job-file keys are made from here.
+"""Every option, once: Python keywords, command-line flags and job-file keys are made from here.
 
 This module imports nothing heavy, so that `--help` answers at once.
 """
@@ -13,11 +13,17 @@ T = TypeVar("T")
 Location = str | os.PathLike[str]
 PerAsset = float | str | Mapping[str, float] | Sequence[str] | None
 Group = Literal["inputs", "windows", "task", "store", "reading", "limits", "run", "command"]
+LOCATIONS = ("source", "out", "manifest", "fields", "windows", "cache")
+"""The options that may name a path or a URL."""
 
 
-def _option(default: T, group: Group, metavar: str, help: str, *, repeats: bool = False) -> T:  # noqa: A002
-    about = {"group": group, "metavar": metavar, "help": help, "repeats": repeats}
+def _option(default: T, group: Group, metavar: str, text: str, *, repeats: bool = False) -> T:
+    about = {"group": group, "metavar": metavar, "help": text, "repeats": repeats}
     return field(default=default, metadata=about)
+
+
+def flag_of(name: str) -> str:
+    return "SOURCE" if name == "source" else f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +40,8 @@ class Options:
         None,
         "inputs",
         "URI",
-        "Take the objects from this list, table, S3 Inventory or STAC file instead of listing SOURCE.",
+        "Take the objects from this list, table, S3 Inventory or STAC file instead of listing "
+        "SOURCE.",
     )
     require_manifest: bool = _option(
         False, "inputs", "", "Fail if the manifest does not exist, rather than list."
@@ -113,7 +120,8 @@ class Options:
         "task",
         "A,B",
         "Any of mean, min, max, std (the default four), sum, variance, range, median, p0 to p100, "
-        "majority, minority, variety, histogram, nodata, nan. count and valid_fraction are always there.",
+        "majority, minority, variety, histogram, nodata, nan. count and valid_fraction are "
+        "always there.",
     )
     expr: str | Sequence[str] | Mapping[str, str] | None = _option(
         None,
@@ -226,7 +234,8 @@ class Options:
         "stat",
         "command",
         "LEVEL",
-        "keys; stat adds size, ETag and time; bounds adds footprint and CRS; index adds block offsets.",
+        "keys; stat adds size, ETag and time; bounds adds footprint and CRS; index adds block "
+        "offsets.",
     )
     sample: int | None = _option(
         None, "command", "N", "How many units may be opened. Default: 64 to plan, 5,000 to tune."

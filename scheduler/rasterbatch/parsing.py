@@ -11,15 +11,12 @@ from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.meter import Prices
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_PAIR = re.compile(r"\s*([\w.*-]+)\s*=(?!=)(.*)", re.DOTALL)
 _LARGEST = 2**63
 
 
 def whole_number(flag: str, value: Any, least: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value))
-        or not least <= int(value) < _LARGEST
-    ):
+    if not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value)) or not least <= int(value) < _LARGEST:
         raise InputError(f"--{flag} must be a whole number from {least}, not {value!r}")
     return int(value)
 
@@ -27,12 +24,12 @@ def whole_number(flag: str, value: Any, least: int) -> int:
 def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) -> float:
     try:
         parsed = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"--{flag} must be a number, not {value!r}") from None
-    if (finite and not math.isfinite(parsed)) or (parsed < 0 and not signed):
-        raise InputError(
-            f"--{flag} must be a {'finite' if signed else 'positive'} number, not {value!r}"
-        )
+    if finite and not math.isfinite(parsed):
+        raise InputError(f"--{flag} must be a finite number, not {value!r}")
+    if parsed < 0 and not signed:
+        raise InputError(f"--{flag} must be a number from 0, not {value!r}")
     return parsed
 
 
@@ -54,21 +51,22 @@ def size_bytes(flag: str, value: int | str) -> int:
 
 def items(value: Any) -> tuple[str, ...]:
     """Return the distinct items of a list, or of text with commas."""
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    parts = value if several else [] if value is None else str(value).split(",")
-    return tuple(dict.fromkeys(filter(None, (str(part).strip() for part in parts))))
+    texts = value.split(",") if isinstance(value, str) else _texts(value)
+    return tuple(dict.fromkeys(text.strip() for text in texts if text.strip()))
 
 
 def pairs(value: Any) -> list[tuple[str, Any]]:
-    """Return the pairs of a mapping or of `name=value` texts; the name is "" where there is none."""
+    """Return the pairs of a mapping or of `name=value` texts; a name left out is ""."""
     if isinstance(value, Mapping):
         return list(value.items())
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    texts = map(str, value if several else [] if value is None else [value])
-    matches = (
-        (re.fullmatch(r"\s*([\w.*-]+)\s*=(?!=)(.*)", text, re.DOTALL), text) for text in texts
-    )
+    matches = [(_PAIR.fullmatch(text), text) for text in _texts(value)]
     return [(match[1], match[2]) if match else ("", text) for match, text in matches]
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(each) for each in value]
+    return [] if value is None else [str(value)]
 
 
 def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) -> datetime | None:
@@ -78,17 +76,19 @@ def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) 
     text = value.isoformat() if isinstance(value, date) else str(value).strip()
     try:
         parsed = datetime.fromisoformat(text)
-    except ValueError:
+        if inclusive_end:
+            whole_day = len(text) <= len("2024-06-01") and parsed.time() == time()
+            parsed += timedelta(days=1) if whole_day else timedelta(milliseconds=1)
+        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
         raise InputError(f"--{flag} must be a date such as 2024-06-01, not {value!r}") from None
-    if inclusive_end:
-        whole_day = len(text) <= len("2024-06-01") and parsed.time() == time()
-        parsed += timedelta(days=1) if whole_day else timedelta(milliseconds=1)
-    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 def shard(value: str | tuple[int, int] | None) -> tuple[int, int]:
     """Return the index and the count; (0, 1) is the whole job."""
-    text = value if isinstance(value, str) else "/".join(map(str, value or (0, 1)))
+    if value is None:
+        return 0, 1
+    text = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     match = re.fullmatch(r"\s*(\d{1,6})/(\d{1,6})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"--shard must be I/N with I from 0 to N-1, not {value!r}")

@@ -9,6 +9,8 @@ from rasterbatch_workers.messages import Order, Outcome, Report, Stop, Unit
 from rasterbatch_workers.service import Mailbox, serve
 
 _LONGEST_WAIT_S = 0.25
+_STOP_WAIT_S = 1.5
+# An idle scheduler sends heartbeats, so a silence this long means that it is gone.
 _ORPHANED_S = 60
 
 
@@ -61,7 +63,7 @@ class _Guest:
         with self._changed:
             self._running += sum(isinstance(order, Unit) for order in orders)
             self._loop.call_soon_threadsafe(self._mailbox.put, *orders)
-            self._changed.wait_for(worth_a_trip, 1.5 if stopping else _LONGEST_WAIT_S)
+            self._changed.wait_for(worth_a_trip, _STOP_WAIT_S if stopping else _LONGEST_WAIT_S)
             reports, self._reports = self._reports, []
         return reports
 

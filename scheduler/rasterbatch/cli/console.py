@@ -1,12 +1,14 @@
 """Standard output carries a command's result; logs, progress and errors go to standard error."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from rasterbatch import logs
 from rasterbatch_workers.errors import BatchError, BudgetSpent, InputError
 
 T = TypeVar("T")
@@ -22,24 +24,28 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BatchError as error:
-            if sys.stderr.isatty():
-                click.echo(f"Error: {error}", err=True)
-            else:
-                configure_logging()
-                from rasterbatch import logs
-
-                logs.event("error", "command_failed", error=str(error))
-            ctx.exit(
-                2 if isinstance(error, InputError) else 3 if isinstance(error, BudgetSpent) else 1
-            )
+            _complain(error)
+            ctx.exit(_exit_code(error))
         except KeyboardInterrupt:
             ctx.exit(130)
 
 
+def _exit_code(error: BatchError) -> int:
+    if isinstance(error, InputError):
+        return 2
+    return 3 if isinstance(error, BudgetSpent) else 1
+
+
+def _complain(error: BatchError) -> None:
+    if sys.stderr.isatty():
+        click.echo(f"Error: {printable(str(error))}", err=True)
+    else:
+        configure_logging()
+        logs.event("error", "command_failed", error=str(error))
+
+
 def configure_logging() -> None:
     """Log JSON lines, or on a terminal only warnings, as text."""
-    import logging
-
     import structlog
 
     terminal = sys.stderr.isatty()
@@ -57,7 +63,8 @@ def configure_logging() -> None:
 def _as_text(_logger: object, _method: str, event: dict[str, Any]) -> str:
     level, name = event.pop("level"), event.pop("event")
     text = ": ".join(map(str, event.values())) if "message" in event else f"{name} {event}"
-    return f"{level.capitalize()}: {printable(text.partition(chr(10))[0])}"
+    first_line = text.partition("\n")[0]
+    return f"{level.capitalize()}: {printable(first_line)}"
 
 
 def printable(text: str) -> str:

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from typing import Any
 
 import click
 
 from rasterbatch.jobfiles import load_job
-from rasterbatch.options import Options
+from rasterbatch.options import Options, flag_of
 from rasterbatch_workers.startup import import_arrow, lean_imports
 
 _TITLES = {
@@ -23,7 +23,8 @@ _TITLES = {
 }
 _FIELDS = {field.name: field for field in fields(Options)}
 _EPILOG = (
-    "Each option can also be set as RASTERBATCH_<NAME> or in a --job file; flags win over both."
+    "Each option can also be set in a --job file or as RASTERBATCH_<NAME>. A variable wins over "
+    "the file, and a flag over both; --no-<name> turns a switch off."
 )
 
 
@@ -31,37 +32,19 @@ class JobCommand(click.Command):
     """Lists its options under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Options": []} | {
-            title: [] for title in _TITLES.values()
+        sections: dict[str, list[tuple[str, str]]] = {
+            title: [] for title in ("Options", *_TITLES.values())
         }
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
                 field = _FIELDS.get(parameter.name or "")
-                sections[
-                    _TITLES.get(field.metadata["group"], "Options") if field else "Options"
-                ].append(row)
+                group = field.metadata["group"] if field else ""
+                flag = row[0].partition(" / --no-")[0]
+                sections[_TITLES.get(group, "Options")].append((flag, row[1]))
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows)
-
-
-def _flag(field: "Field[Any]", help_text: str | None) -> click.Parameter:
-    about, variable = field.metadata, f"RASTERBATCH_{field.name.upper()}"
-    if field.name == "source":
-        return click.Argument(["source"], required=False, envvar=variable)
-    name, text = f"--{field.name.replace('_', '-')}", help_text or about["help"]
-    if field.default is False:
-        return click.Option([name], is_flag=True, default=None, envvar=variable, help=text)
-    shown = f" Default: {field.default}." if field.default and "Default" not in text else ""
-    return click.Option(
-        [name],
-        type=_Text(),
-        metavar=about["metavar"],
-        multiple=about["repeats"],
-        envvar=variable,
-        help=text + shown,
-    )
 
 
 class _Text(click.types.StringParamType):
@@ -69,38 +52,65 @@ class _Text(click.types.StringParamType):
     envvar_list_splitter = ";"
 
 
-def job_command(*wanted: str, **help_texts: str) -> Callable[[Callable[..., None]], click.Command]:
+def _flag(field: "Field[Any]", text: str, *, from_environment: bool) -> click.Parameter:
+    variable = f"RASTERBATCH_{field.name.upper()}" if from_environment else None
+    if field.name == "source":
+        return click.Argument(["source"], required=False, envvar=variable)
+    flag = flag_of(field.name)
+    if field.default is False:
+        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, envvar=variable, help=text)
+    if field.default and "Default" not in text:
+        text += f" Default: {field.default}."
+    return click.Option(
+        [flag],
+        type=_Text(),
+        metavar=field.metadata["metavar"],
+        multiple=field.metadata["repeats"],
+        envvar=variable,
+        help=text,
+    )
+
+
+def _merged(stated: dict[str, Any], job_file: str | None, own: Collection[str]) -> dict[str, Any]:
+    """Return the options of flags and variables, over those of the job file."""
+    given = {name: value for name, value in stated.items() if value not in (None, ())}
+    stored = load_job(job_file, access=Options(**given)) if job_file else {}
+    usable = stated.keys() - set(own)
+    return {name: value for name, value in stored.items() if name in usable} | given
+
+
+def job_command(*wanted: str, **own: str) -> Callable[[Callable[..., None]], click.Command]:
     """Make a command that gets the keywords of these groups and options as `options`.
 
-    `help_texts` adds options, in words that suit the command.
+    `own` adds options, with their help, that mean something else here than to `run`, and that are
+    therefore taken from flags alone.
     """
     chosen = [
-        f
-        for f in _FIELDS.values()
-        if f.name in (*wanted, *help_texts) or f.metadata["group"] in wanted
+        field
+        for name, field in _FIELDS.items()
+        if name in wanted or name in own or field.metadata["group"] in wanted
     ]
+    flags = [
+        _flag(f, own.get(f.name, f.metadata["help"]), from_environment=f.name not in own)
+        for f in chosen
+    ]
+    job_flag = click.Option(
+        ["--job", "job_file"],
+        metavar="FILE",
+        envvar="RASTERBATCH_JOB",
+        help="Take options from a TOML file, or from a run's record.",
+    )
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @functools.wraps(function)
         def call(job_file: str | None, **given: Any) -> None:
-            stated = {field.name: given.pop(field.name) for field in chosen}
-            stored = load_job(job_file) if job_file else {}
-            if "out" in help_texts:
-                stored.pop("out", None)  # In a job file it names the folder of results.
-            options = {name: value for name, value in stored.items() if name in stated}
-            options |= {name: value for name, value in stated.items() if value not in (None, ())}
             import_arrow()
+            options = _merged({f.name: given.pop(f.name) for f in chosen}, job_file, own)
             # A user's own function may well use what we do without.
-            with contextlib.nullcontext() if ":" in options.get("task", "") else lean_imports():
+            has_function = ":" in str(options.get("task"))
+            with contextlib.nullcontext() if has_function else lean_imports():
                 function(options, **given)
 
-        job_file = click.Option(
-            ["--job", "job_file"],
-            metavar="FILE",
-            envvar="RASTERBATCH_JOB",
-            help="Take options from a TOML file, or from a run's record.",
-        )
-        parameters = [*(_flag(field, help_texts.get(field.name)) for field in chosen), job_file]
-        return click.command(cls=JobCommand, params=parameters, epilog=_EPILOG)(call)
+        return click.command(cls=JobCommand, params=[*flags, job_flag], epilog=_EPILOG)(call)
 
     return decorate

@@ -65,7 +65,9 @@ def plan(options: dict[str, Any], as_list: bool, as_json: bool) -> None:
 
 @job_command(*_JOB, "shard", "sample", "out")
 @click.option(
-    "--save", metavar="FILE", help="Write the recommended settings into this TOML job file."
+    "--save",
+    type=click.Path(dir_okay=False, writable=True),
+    help="Write the recommended settings into this local TOML job file.",
 )
 @json_flag
 def tune(options: dict[str, Any], save: str | None, as_json: bool) -> None:

@@ -4,11 +4,11 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from rasterbatch import logs
 from rasterbatch.records.record import RunRecord
 
+Observer = Callable[[RunRecord], None]
 _LOG_EVERY_S = 10
 
 
@@ -18,32 +18,31 @@ def _counts(record: RunRecord) -> tuple[int, int]:
     return done, done + objects["pending"]
 
 
+def progress() -> contextlib.AbstractContextManager[Observer]:
+    """Return a context that yields the observer of a run."""
+    return _bar() if sys.stderr.isatty() else contextlib.nullcontext(_log_lines())
+
+
+def _log_lines() -> Observer:
+    logged_at = time.monotonic()
+
+    def log(record: RunRecord) -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at > _LOG_EVERY_S:
+            logged_at = time.monotonic()
+            logs.event("info", "progress", total=_counts(record)[1], **record["timeline"][-1])
+
+    return log
+
+
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[RunRecord], None]]:
-    """Yield the observer of a run."""
-    if not sys.stderr.isatty():
-        logged_at = time.monotonic()
-
-        def log(record: RunRecord) -> None:
-            nonlocal logged_at
-            if time.monotonic() - logged_at > _LOG_EVERY_S:
-                logged_at = time.monotonic()
-                logs.event("info", "progress", total=_counts(record)[1], **record["timeline"][-1])
-
-        yield log
-        return
-
+def _bar() -> Iterator[Observer]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    columns: tuple[Any, ...] = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        "{task.fields[requests]}",
-    )
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=5
-    ) as bar:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[requests]}")
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=5) as bar:
         task = bar.add_task("Finding objects", total=None, requests="")
 
         def draw(record: RunRecord) -> None:

@@ -3,52 +3,47 @@
 from typing import TYPE_CHECKING
 
 from rasterbatch.cli.text import counts, dollars, size, table
-from rasterbatch.records.record import Reconciliation, RunRecord
+from rasterbatch.records.record import Reconciliation, Requests, RunRecord
 
 if TYPE_CHECKING:
     from rasterbatch.commands.build import BuiltManifest
-    from rasterbatch.commands.plan import Plan
+    from rasterbatch.commands.plan import Cost, Plan
     from rasterbatch.commands.tune import Tuning
 
 _BASES = {
     "index": "the manifest's index (expect it within 5%)",
     "sample": "a sample of {sampled_units} units (expect it within 25%)",
-    "none": "no sample, so this is the least that it can cost",
+    "none": "too small a sample, so this is the least that it can cost",
 }
 _ADVICE = {
     "cpu": "CPU: more cores or shards will help, more concurrency will not",
-    "latency": "latency: throughput still rose with concurrency; try a larger --sample or more --memory",
+    "latency": "latency: throughput still rose with concurrency; try a larger --sample",
     "bandwidth": "bandwidth: the cores were idle, yet more requests brought no more bytes",
     "throttling": "throttling: the store sent SlowDown; spread keys over more prefixes",
 }
+_TRIAL_HEADER = (
+    *("processes", "concurrency", "units/s", "read/s"),
+    *("p50 ms", "p90 ms", "p99 ms", "throttles", "CPU", "memory"),
+)
 
 
 def of_run(record: RunRecord) -> str:
-    discovery, bound = (
-        record["discovery"],
-        "at least " if record["requests_are_lower_bound"] else "",
-    )
-    path = (
-        f"{discovery['path']} ({counts(discovery['requests'], upper=True)})"
-        if discovery["path"]
-        else "not done"
-    )
-    saved = discovery["saved_listing"]
+    discovery, saved = record["discovery"], record["discovery"]["saved_listing"]
+    bound = "at least " if record["requests_are_lower_bound"] else ""
+    path = discovery["path"] and f"{discovery['path']} ({_requests(discovery['requests'])})"
+    retries = f"{record['retries']:,} ({record['throttles']:,} throttled)"
     rows = [
         ("run", record["run_id"]),
         ("status", record["status"]),
         ("error", record["error"]),
-        ("discovery", path),
+        ("discovery", path or "not done"),
         ("fell back", discovery["fallback_reason"]),
         ("objects", counts(record["objects"])),
         ("opened by", record["opened"] and counts(record["opened"])),
         ("read by", record["read"] and counts(record["read"])),
         ("rows", f"{record['rows']:,}"),
-        ("requests", bound + counts(record["requests"], upper=True)),
-        (
-            "retries",
-            record["retries"] and f"{record['retries']:,} ({record['throttles']:,} throttled)",
-        ),
+        ("requests", bound + _requests(record["requests"])),
+        ("retries", record["retries"] and retries),
         ("bytes read", size(record["bytes_read"])),
         ("cost", bound + dollars(record["cost_usd"])),
         ("time", f"{record['timings']['wall_s']:.1f} s"),
@@ -60,54 +55,27 @@ def of_run(record: RunRecord) -> str:
 
 
 def of_plan(plan: "Plan") -> str:
-    loads, plain = plan["prefixes"].values(), plan["default_gdal"]
-    left_out = {
-        "already done": plan["skipped"],
-        "untouched": plan["unneeded"],
-        "missing": plan["missing"],
-    }
-    return table(
-        [
-            ("discovery", plan["discovery"]["path"]),
-            (
-                "work",
-                f"{plan['units']:,} units, {plan['objects']:,} objects, {plan['windows']:,} windows",
-            ),
-            ("left out", counts(left_out)),
-            (
-                "prefixes",
-                f"{len(loads)}, with {min(loads, default=0):,} to {max(loads, default=0):,} units each",
-            ),
-            ("requests", counts(plan["requests"], upper=True)),
-            ("bytes read", size(plan["bytes_read"])),
-            ("cost", dollars(plan["cost_usd"])),
-            ("based on", _BASES[plan["basis"]].format_map(plan)),
-            (
-                "default GDAL",
-                f"{dollars(plain['cost_usd'])} ({counts(plain['requests'], upper=True)}) for one open per window",
-            ),
-            (
-                "this plan",
-                f"{dollars(plan['spent']['cost_usd'])} ({counts(plan['spent']['requests'], upper=True)})",
-            ),
-        ]
-    )
+    loads = plan["prefixes"].values()
+    spread = f"{min(loads, default=0):,} to {max(loads, default=0):,} units each"
+    left_out = {"done": plan["skipped"], "untouched": plan["unneeded"], "missing": plan["missing"]}
+    rows = [
+        ("discovery", plan["discovery"]["path"]),
+        ("fell back", plan["discovery"]["fallback_reason"]),
+        ("work", "{units:,} units, {objects:,} objects, {windows:,} windows".format_map(plan)),
+        ("left out", any(left_out.values()) and counts(left_out)),
+        ("prefixes", f"{len(loads)}, with {spread}"),
+        ("requests", _requests(plan["requests"])),
+        ("bytes read", size(plan["bytes_read"])),
+        ("cost", dollars(plan["cost_usd"])),
+        ("based on", _BASES[plan["basis"]].format_map(plan)),
+        ("default GDAL", f"{_spending(plan['default_gdal'])} for one open per window"),
+        ("this plan", _spending(plan["spent"])),
+    ]
+    return table(row for row in rows if row[1])
 
 
 def of_tuning(tuning: "Tuning") -> str:
-    header = (
-        "processes",
-        "concurrency",
-        "units/s",
-        "read/s",
-        "p50 ms",
-        "p90 ms",
-        "p99 ms",
-        "throttles",
-        "CPU",
-        "memory",
-    )
-    rows = [
+    trials = [
         (
             trial["processes"],
             trial["concurrency"],
@@ -120,25 +88,22 @@ def of_tuning(tuning: "Tuning") -> str:
         )
         for trial in tuning["trials"]
     ]
-    summary = [
+    flags = (f"--{name} {value}" for name, value in tuning["recommended"].items())
+    verdict = [
         ("bottleneck", _ADVICE[tuning["bottleneck"]]),
-        (
-            "recommended",
-            " ".join(f"--{name} {value}" for name, value in tuning["recommended"].items()),
-        ),
-        ("this tuning", f"{tuning['sampled_units']:,} units, {dollars(tuning['cost_usd'])}"),
+        ("recommended", " ".join(flags)),
+        ("this tuning", f"{tuning['sampled_units']:,} units, {_spending(tuning)}"),
     ]
-    return f"{table([header, *rows])}\n\n{table(summary)}"
+    return f"{table([_TRIAL_HEADER, *trials])}\n\n{table(verdict)}"
 
 
 def of_manifest(built: "BuiltManifest") -> str:
-    return table(
-        [
-            ("manifest", f"{built['uri']} (level {built['level']})"),
-            ("objects", f"{built['objects']:,} ({built['opened']:,} opened)"),
-            ("requests", f"{counts(built['requests'], upper=True)} ({dollars(built['cost_usd'])})"),
-        ]
-    )
+    rows = [
+        ("manifest", f"{built['uri']} (level {built['level']})"),
+        ("objects", f"{built['objects']:,} ({built['opened']:,} opened)"),
+        ("cost", _spending(built)),
+    ]
+    return table(rows)
 
 
 def of_differences(found: Reconciliation) -> str:
@@ -150,3 +115,11 @@ def of_differences(found: Reconciliation) -> str:
     rows = [(kind, uri) for kind, uris in kinds.items() for uri in uris]
     totals = counts({kind: len(uris) for kind, uris in kinds.items()})
     return f"{table(rows)}\n\n{totals}" if rows else "The manifest matches the listing."
+
+
+def _requests(requests: Requests) -> str:
+    return counts(requests, upper=True)
+
+
+def _spending(result: "Cost | Tuning | BuiltManifest") -> str:
+    return f"{dollars(result['cost_usd'])} ({_requests(result['requests'])})"

@@ -1,6 +1,5 @@
 """`manifest build`: list once, and open only what has not been opened before."""
 
-import contextlib
 from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
@@ -15,8 +14,8 @@ from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
 from rasterbatch.discovery.catalog import COLUMNS, Catalog, Discovery
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.job import check
-from rasterbatch.manifests.manifest import Manifest
+from rasterbatch.job import CheckedJob, check
+from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch.manifests.native import NAME, check_manifest_name
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch.manifests.reconcile import refresh
@@ -27,13 +26,15 @@ from rasterbatch.records.recorder import failure_of, requests_of
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
 from rasterbatch_workers.messages import Description, Outcome, WindowTable
+from rasterbatch_workers.storage.uris import redact, scheme
 
-_LEVELS = ("keys", "stat", "bounds", "index")
+Level = Literal["keys", "stat", "bounds", "index"]
+_LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")
 
 
 class BuiltManifest(TypedDict):
     uri: str
-    level: str
+    level: Level
     objects: int
     opened: int
     failures: list[Failure]
@@ -43,144 +44,149 @@ class BuiltManifest(TypedDict):
 
 
 async def build(options: Options) -> BuiltManifest:
+    """Write the manifest. If some objects cannot be opened, write it and raise RunFailed."""
     job = check(options)
-    level = parsing.choice("level", options.level, *_LEVELS)
+    level: Level = parsing.choice("level", options.level, *_LEVELS)
     if (out := job.out) is None:
         raise InputError("give --out, the manifest to write")
     check_manifest_name(out)
-    job = replace(job, selection=replace(job.selection, exclude=None))
+    job = replace(job, selection=_to_describe(job.selection, out))
     async with preparation.connected(job) as context:
-        context.budget.reserve = int("://" in out)
+        context.budget.reserve = 1 if scheme(out) else 0
         discovery = await preparation.find_objects(context, None)
-        survey = _Survey(discovery.catalog)
-        opens = level in ("bounds", "index")
-        previous = await _previous(context, out) if opens else None
-        try:
-            if opens:
-                await survey.run(context, discovery, previous, level)
-        finally:
-            if survey.opened or not opens or survey.complete:
-                await write_manifest(context, survey.catalog(), job.selection, level)
-        usage = context.budget.total()
-        result = BuiltManifest(
-            uri=out,
-            level=level,
-            objects=len(discovery.catalog),
-            opened=survey.opened,
-            failures=survey.failures,
-            requests=requests_of(usage),
-            cost_usd=usage.cost_usd(job.prices),
-        )
-    if survey.failures:
-        example = "{uri}: {reason}: {message}".format_map(survey.failures[0])
+        if level in ("bounds", "index"):
+            opened, failures = await _survey(context, discovery, level)
+        else:
+            opened, failures = 0, []
+            await write_manifest(context, discovery.catalog, job.selection, level)
+    usage = context.budget.total()
+    built = BuiltManifest(
+        uri=redact(out),
+        level=level,
+        objects=len(discovery.catalog),
+        opened=opened,
+        failures=failures,
+        requests=requests_of(usage),
+        cost_usd=usage.cost_usd(job.prices),
+    )
+    if failures:
+        example = "{uri}: {reason}: {message}".format_map(failures[0])
         error = RunFailed(
-            f"{len(survey.failures)} object(s) could not be opened, such as {example}; the manifest has no footprints for them"
+            f"{len(failures)} object(s) could not be opened, such as {example}; "
+            "the manifest has no footprints for them"
         )
-        error.record = result
+        error.record = built
         raise error
-    return result
+    return built
 
 
-async def _previous(context: Context, uri: str) -> Manifest | None:
-    with contextlib.suppress(ManifestMissing):
-        manifest = await read_manifest(
-            context.store("discovery"), Selection(source=context.job.selection.source, manifest=uri)
-        )
-        return manifest if manifest.format == NAME else None
-    return None
+def _to_describe(selection: Selection, out: str) -> Selection:
+    # A job file names the manifest that is being rebuilt, which cannot tell what is new.
+    if selection.source and isinstance(selection.manifest, str) and selection.manifest == out:
+        selection = replace(selection, manifest=None, require_manifest=False)
+    return replace(selection, exclude=None)
 
 
-class _Survey:
-    """A Sink that adds what workers find to a catalog."""
+async def _survey(
+    context: Context, discovery: Discovery, level: Level
+) -> tuple[int, list[Failure]]:
+    """Open what the last manifest does not cover, write the new one, and return how that went."""
+    catalog = discovery.catalog
+    work = _each_object(context.job, catalog)
+    if (previous := await _previous(context, level)) is not None:
+        if discovery.path == "manifest" and catalog.column("etag") is None:
+            work = await verified(context.store("checks"), work, np.ones(len(work), bool))
+            catalog = _updated(catalog, {"etag": work.catalog.objects["etag"]})
+        work = work.take(~_opened_before(previous, catalog)[work.members[:, 0]])
+        catalog = refresh(previous, catalog)
+    findings = _Findings(work)
+    try:
+        if len(work):
+            workers = preparation.briefed(context, discovery, work, None, WindowTable(), task=level)
+            async with workers as (crew, terms):
+                await Dispatcher(work, crew, findings, terms).run()
+    except BaseException:
+        if findings.rows:  # The next build goes on from here.
+            await write_manifest(context, findings.added_to(catalog), context.job.selection, level)
+        raise
+    await write_manifest(context, findings.added_to(catalog), context.job.selection, level)
+    return len(findings.rows), findings.failures
+
+
+def _each_object(job: CheckedJob, catalog: Catalog) -> WorkList:
+    """Return a unit for every object, whatever scene it belongs to."""
+    job = replace(job, selection=replace(job.selection, assets=()))
+    work = plan_work(job, _without(catalog, "asset", "offset_doubt"), None).work
+    return work.take(~lacking_rows(catalog)[work.members[:, 0]])
+
+
+async def _previous(context: Context, level: Level) -> Catalog | None:
+    """Return the manifest that is being replaced, if it is ours and of this level or above."""
+    selection = Selection(source=context.job.selection.source, manifest=context.job.out)
+    try:
+        manifest = await read_manifest(context.store("discovery"), selection)
+    except ManifestMissing:
+        return None
+    usable = manifest.format == NAME and manifest.level in _LEVELS[_LEVELS.index(level) :]
+    return manifest.catalog if usable else None
+
+
+def _opened_before(previous: Catalog, current: Catalog) -> np.ndarray:
+    # An object that was opened has a CRS, if only an empty one; a change takes it away.
+    crs = refresh(previous, _without(current, "crs")).column("crs")
+    return np.zeros(len(current), bool) if crs is None else np.asarray(crs.is_valid())
+
+
+class _Findings:
+    """A Sink for the descriptions that workers make."""
 
     full = False
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._found: dict[int, tuple[Description, Outcome]] = {}
-        self.failures: list[Failure] = []
-        self.complete = False
-
-    @property
-    def opened(self) -> int:
-        return len(self._found)
-
-    async def run(
-        self,
-        context: Context,
-        discovery: Discovery,
-        previous: Manifest | None,
-        level: Literal["bounds", "index"],
-    ) -> None:
-        # Each object is a unit here, whatever scene it belongs to.
-        plain = self._catalog.objects.drop_columns(
-            [n for n in ("asset", "offset_doubt") if n in self._catalog.objects.column_names]
-        )
-        work = plan_work(context.job, Catalog(plain, {}), None).work
-        if (sizes := self._catalog.column("size")) is not None:
-            work = work.take(sizes.fill_null(0).to_numpy()[work.members[:, 0]] >= 0)
-        if previous and _LEVELS.index(previous.level or "keys") >= _LEVELS.index(level):
-            work = await self._without_known(context, discovery, previous.catalog, work)
+    def __init__(self, work: WorkList) -> None:
         self._work = work
-        if len(work):
-            async with preparation.hire(context, work, None) as crew:
-                knowledge = await preparation.check_sidecars(context, discovery, work)
-                job = replace(
-                    preparation.worker_job(context, crew, WindowTable(), knowledge), task=level
-                )
-                crew.assign(job)
-                await Dispatcher(work, crew, self, preparation.terms_of(context, work, job)).run()
-        self.complete = True
-
-    async def _without_known(
-        self, context: Context, discovery: Discovery, previous: Catalog, work: WorkList
-    ) -> WorkList:
-        if discovery.path == "manifest" and self._catalog.column("etag") is None:
-            work = await verified(context.store("checks"), work, np.ones(len(work), bool))
-            self._catalog = _with(self._catalog, {"etag": work.catalog.objects["etag"]})
-        self._catalog = refresh(previous, self._catalog)
-        crs = self._catalog.column("crs")
-        # An object that was opened has a CRS, if only an empty one.
-        return work if crs is None else work.take(crs.is_null().to_numpy()[work.members[:, 0]])
+        self.rows: dict[int, dict[str, Any]] = {}
+        """New values, by catalog row."""
+        self.failures: list[Failure] = []
 
     def add(self, outcome: Outcome) -> None:
         if isinstance(outcome.error, ObjectError):
             self.failures.append(failure_of(outcome.error))
             logs.event("error", "object_failed", **self.failures[-1])
         elif outcome.product:
-            self._found[int(self._work.members[outcome.number, 0])] = outcome.product.rows, outcome
-
-    def catalog(self) -> Catalog:
-        rows: list[dict[str, Any]] = [
-            {
+            found: Description = outcome.product.rows
+            sidecars = zip(found.sidecars or (), outcome.etags[1:], strict=False)
+            self.rows[int(self._work.members[outcome.number, 0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,
                 "etag": found.etag,
                 "size": outcome.size,
-                "sidecars": [
-                    {"uri": uri, "etag": etag}
-                    for uri, etag in zip(found.sidecars or (), outcome.etags[1:], strict=False)
-                ],
+                "sidecars": [{"uri": uri, "etag": etag} for uri, etag in sidecars],
             }
-            for found, outcome in self._found.values()
-        ]
-        if not rows:
-            return self._catalog
-        position = np.full(len(self._catalog), -1)
-        position[list(self._found)] = np.arange(len(rows))
+
+    def added_to(self, catalog: Catalog) -> Catalog:
+        if not (rows := list(self.rows.values())):
+            return catalog
+        position = np.full(len(catalog), -1)
+        position[list(self.rows)] = np.arange(len(rows))
         index = pa.array(position, mask=position < 0)
         columns = {
             name: pa.array([row[name] for row in rows], COLUMNS[name]).take(index)
             for name in rows[0]
         }
-        return _with(self._catalog, columns, keep=("sidecars",))
+        if (listed := catalog.column("sidecars")) is not None:
+            # Discovery also knows the sidecars that an open has no use for.
+            columns["sidecars"] = pc.coalesce(listed, columns["sidecars"])
+        return _updated(catalog, columns)
 
 
-def _with(catalog: Catalog, columns: dict[str, Any], keep: tuple[str, ...] = ()) -> Catalog:
-    """Return the catalog with new values where they are not null; for `keep`, old ones win."""
-    merged = {name: catalog.objects[name] for name in catalog.objects.column_names}
-    for name, new in columns.items():
-        old = merged.get(name, new)
-        merged[name] = pc.coalesce(old, new) if name in keep else pc.coalesce(new, old)
+def _updated(catalog: Catalog, columns: dict[str, Any]) -> Catalog:
+    """Return the catalog with these values, where they are not null."""
+    merged = dict(zip(catalog.objects.column_names, catalog.objects.columns, strict=True))
+    merged |= {name: pc.coalesce(new, merged.get(name, new)) for name, new in columns.items()}
     return replace(catalog, objects=pa.table(merged))
+
+
+def _without(catalog: Catalog, *names: str) -> Catalog:
+    kept = [name for name in catalog.objects.column_names if name not in names]
+    return Catalog(catalog.objects.select(kept), {})

@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.commands import preparation
@@ -11,6 +12,7 @@ from rasterbatch.discovery.listing import list_catalog
 from rasterbatch.discovery.patterns import Pattern, has_raster_extension
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.job import check
+from rasterbatch.manifests.manifest import Manifest
 from rasterbatch.manifests.native import check_manifest_name, encode_manifest
 from rasterbatch.manifests.reader import read_manifest
 from rasterbatch.manifests.reconcile import Differences, compare, refresh
@@ -21,6 +23,7 @@ from rasterbatch_workers.errors import InputError, ObjectError, OutputError
 
 
 async def reconcile(options: Options) -> Reconciliation:
+    """Return every difference; with `out`, also write the corrected manifest."""
     job = check(options)
     if options.manifest is None:
         raise InputError("give --manifest, the manifest to check")
@@ -29,15 +32,7 @@ async def reconcile(options: Options) -> Reconciliation:
     async with preparation.connected(job) as context:
         selection = replace(job.selection, exclude=None)
         manifest = await read_manifest(context.store("discovery"), selection)
-        # One of ours knows which part of the store it describes.
-        own_scope = not (selection.glob or selection.template) and selection.source in (
-            None,
-            manifest.source,
-        )
-        if own_scope and manifest.source:
-            selection = replace(
-                selection, source=manifest.source, glob=manifest.glob, template=manifest.template
-            )
+        selection = _scope(selection, manifest)
         claimed = Pattern.of(selection).select(manifest.catalog, rasters_only=manifest.is_listing)
         listing = await _list(context, selection, claimed)
         if job.out:
@@ -47,20 +42,25 @@ async def reconcile(options: Options) -> Reconciliation:
         return _described(compare(claimed, listing), most=None)
 
 
+def _scope(selection: Selection, manifest: Manifest) -> Selection:
+    """Return what to list: unless told otherwise, what one of our manifests was built from."""
+    same_source = manifest.source and selection.source in (None, manifest.source)
+    if not same_source or selection.glob or selection.template:
+        return selection
+    return replace(
+        selection, source=manifest.source, glob=manifest.glob, template=manifest.template
+    )
+
+
 async def reconcile_with_listing(
     context: Context, claimed: Catalog, *, most: int
 ) -> Reconciliation:
     """Return how a run's objects differ from a listing, naming at most `most` of each kind."""
-    selection = context.job.selection
-    if not Pattern.of(selection).has_dates and (selection.start or selection.stop):
-        # A listing knows no dates, so it is held against the whole manifest.
+    # What narrows a run's objects but not a listing must not show as a difference.
+    selection = replace(context.job.selection, assets=())
+    if not Pattern.of(selection).has_dates:
         selection = replace(selection, start=None, stop=None)
-    if (
-        selection.assets
-        or selection != context.job.selection
-        or "{id}" in (selection.template or "")
-    ):
-        selection = replace(selection, assets=())
+    if selection != context.job.selection or "{id}" in (selection.template or ""):
         manifest = await read_manifest(context.store("checks"), selection)
         claimed = Pattern.of(selection).select(manifest.catalog, rasters_only=manifest.rasters_only)
     return _described(compare(claimed, await _list(context, selection, claimed)), most)
@@ -72,25 +72,22 @@ async def _list(context: Context, selection: Selection, claimed: Catalog) -> Cat
         raise InputError("give SOURCE, the folder that the manifest describes")
     pattern = Pattern.of(selection)
     names = claimed.objects["uri"]
-    unusual = pattern.is_default and not all(map(has_raster_extension, _extensions(names)))
+    unusual = pattern.is_default and not all(map(has_raster_extension, _endings(names)))
+    wide = Pattern.of(replace(selection, glob="**")) if unusual else pattern
     try:
-        listing = await list_catalog(
-            context.store("checks"),
-            Pattern.of(replace(selection, glob="**")) if unusual else pattern,
-        )
+        listing = await list_catalog(context.store("checks"), wide)
     except ObjectError as error:
         raise InputError(f"cannot list {error}") from error
-    if unusual:
-        listed = listing.objects["uri"]
-        usual = pattern.select(listing, rasters_only=True).objects["uri"]
-        listing = listing.take(
-            pc.indices_nonzero(pc.or_(pc.is_in(listed, names), pc.is_in(listed, usual)))
-        )
-    return listing
+    if not unusual:
+        return listing
+    listed = listing.objects["uri"]
+    rasters = pattern.select(listing, rasters_only=True).objects["uri"]
+    wanted = pc.or_(pc.is_in(listed, names), pc.is_in(listed, rasters))
+    return listing.take(pc.indices_nonzero(wanted))
 
 
-def _extensions(uris: object) -> list[str]:
-    return list(pc.utf8_slice_codeunits(uris, -5).unique().to_pylist())
+def _endings(uris: pa.ChunkedArray) -> list[str]:
+    return list(pc.utf8_slice_codeunits(uris, -len(".tiff")).unique().to_pylist())
 
 
 def _described(differences: Differences, most: int | None) -> Reconciliation:

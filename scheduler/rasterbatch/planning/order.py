@@ -31,21 +31,26 @@ def deal(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Dealt:
     """
     salt = int(hashing.mix(np.array([seed]))[0])
     order = np.argsort(hashing.mix(keys, salt))
-    folder, folders = _encode(
-        pc.list_element(pc.split_pattern(uris, "/", max_splits=1, reverse=True), 0)
-    )
+    folder_and_name = pc.split_pattern(uris, "/", max_splits=1, reverse=True)
+    folder, folders = _encode(pc.list_element(folder_and_name, 0))
     levels = list(_levels(folders))
+    # From the deepest level up, since each pass keeps the order within its groups.
     for group_of_folder, names in reversed(levels):
         seat = np.argsort(np.argsort(hashing.mix(hashing.of_column(names), salt)))
         group = group_of_folder[folder[order]]
         order = order[np.argsort(_turns(group, len(names)) * len(names) + seat[group])]
-    group_of_folder, names = levels[0] if levels else (np.zeros(len(folders), np.int64), folders)
-    by_name = pc.sort_indices(names).to_numpy()
-    lane_of_group = np.argsort(by_name) * min(MAX_LANES, len(names)) // max(1, len(names))
-    firsts = by_name[group_starts(lane_of_group[by_name])]
-    more = "" if len(names) <= MAX_LANES else " and on"
-    lane_names = [f"{name}/{more}" for name in names.take(firsts).to_pylist()]
-    return Dealt(order, lane_of_group[group_of_folder].astype(np.uint8)[folder], lane_names)
+    top_of_folder, names = levels[0] if levels else (np.zeros(len(folders), np.int32), folders)
+    lane_of_top, lane_names = _lanes(names)
+    return Dealt(order, lane_of_top[top_of_folder][folder], lane_names)
+
+
+def _lanes(prefixes: pa.Array) -> tuple[NDArray[np.uint8], list[str]]:
+    """Return each prefix's lane, and each lane's name. Neighbours share where lanes run short."""
+    by_name = pc.sort_indices(prefixes).to_numpy()
+    lanes = np.argsort(by_name) * min(MAX_LANES, len(prefixes)) // max(1, len(prefixes))
+    firsts = prefixes.take(by_name[group_starts(lanes[by_name])]).to_pylist()
+    more = "" if len(prefixes) <= MAX_LANES else " and on"
+    return lanes.astype(np.uint8), [f"{prefix}/{more}" for prefix in firsts]
 
 
 def _encode(texts: Any) -> tuple[NDArray[np.int32], pa.Array]:

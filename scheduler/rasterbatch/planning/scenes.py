@@ -13,6 +13,7 @@ from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import ALL_ASSETS
+from rasterbatch_workers.storage.uris import redact
 
 
 class Grouping(NamedTuple):
@@ -24,34 +25,36 @@ class Grouping(NamedTuple):
 
 def group(catalog: Catalog, task: Task, wanted: Sequence[str]) -> Grouping:
     """Return the units: whole scenes where the task combines assets, else single objects."""
-    assets, scenes = catalog.column("asset"), catalog.column("scene")
+    assets = catalog.column("asset")
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
     _check_names(task, wanted, available)
-    if assets is None or scenes is None:
-        members = np.arange(len(catalog))[:, None]
-        _check_offsets(catalog, members, task)
-        return Grouping(members, [])
-    names = list(wanted) or sorted(available, key=lambda name: name in task.formula_assets)
-    encoded = pc.dictionary_encode(pc.coalesce(scenes, catalog.objects["uri"])).combine_chunks()
-    scene = encoded.indices.to_numpy()
-    slot = pc.index_in(assets, pa.array(names)).fill_null(-1).to_numpy()
-    rows = np.flatnonzero((slot >= 0) & ~lacking_rows(catalog))
-    members = np.full((len(encoded.dictionary), len(names)), -1)
-    members[scene[rows], slot[rows]] = rows
-    if len(twice := rows[members[scene[rows], slot[rows]] != rows]):
-        one, other = catalog.objects["uri"].take(
-            [twice[0], members[scene[twice[0]], slot[twice[0]]]]
-        )
-        raise InputError(
-            f"{one} and {other} are the same asset of one scene; select only one of them"
-        )
-    gaps = [
-        _gap(encoded.dictionary[int(number)].as_py(), names[position])
-        for number, position in np.argwhere(members < 0)
-    ]
-    whole = members[(members >= 0).all(axis=1)] if task.reads_scenes else rows[:, None]
-    _check_offsets(catalog, whole, task)
-    return Grouping(whole, gaps)
+    if assets is None or catalog.column("scene") is None:
+        members, gaps = np.arange(len(catalog))[:, None], []
+    else:
+        # An asset that only the condition uses comes last, so that it does not name the unit.
+        names = list(wanted) or sorted(available, key=lambda name: name in task.formula_assets)
+        rows, scenes = _rows_by_scene(catalog, names)
+        found = rows >= 0
+        gaps = [_gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)]
+        members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
+    _check_offsets(catalog, members, task)
+    return Grouping(members, gaps)
+
+
+def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
+    """Return catalog rows as scenes x `names`, with -1 for a gap, and the scenes' names."""
+    objects = catalog.objects
+    encoded = pc.dictionary_encode(pc.coalesce(objects["scene"], objects["uri"])).combine_chunks()
+    slots = pc.index_in(objects["asset"], pa.array(names)).fill_null(-1).to_numpy()
+    rows = np.flatnonzero((slots >= 0) & ~lacking_rows(catalog))
+    places = encoded.indices.to_numpy()[rows], slots[rows]
+    table = np.full((len(encoded.dictionary), len(names)), -1)
+    table[places] = rows
+    if len(displaced := np.flatnonzero(table[places] != rows)):
+        one, other = objects["uri"].take([rows[displaced[0]], table[places][displaced[0]]])
+        clash = f"{one} and {other} are the same asset of one scene; select only one of them"
+        raise InputError(redact(clash))
+    return table, encoded.dictionary
 
 
 def _gap(scene: str, asset: str) -> ObjectError:
@@ -82,6 +85,6 @@ def _check_offsets(catalog: Catalog, members: Ints, task: Task) -> None:
         first = doubted.slice(0, 1).to_pylist()[0]
         flags = " ".join(f"--offset {name}=VALUE" for name in doubted["asset"].unique().to_pylist())
         raise InputError(
-            f"the offset of {first['uri']} cannot be told: {first['offset_doubt']}; "
+            f"the offset of {redact(first['uri'])} cannot be told: {first['offset_doubt']}; "
             f"state it with {flags}, or use --raw"
         )

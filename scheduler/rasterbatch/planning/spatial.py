@@ -14,6 +14,7 @@ from rasterbatch_workers.geometry.runs import Ints, ragged_range
 # Past this many pairs of footprint and field, windows are counted on a sample of the fields.
 MAX_EXACT_PAIRS = 5_000_000
 _PROBES = 100
+_TOUCHING_DEGREES = 1e-12
 
 
 def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
@@ -33,16 +34,15 @@ def count_touching(footprints: pa.ChunkedArray, fields: Geometries) -> Ints:
     probes = shapes[:: max(1, len(shapes) // _PROBES)]
     pairs = sum(len(tree.query(probe)) for probe in probes) * len(shapes) / len(probes)
     stride = int(pairs // MAX_EXACT_PAIRS) + 1
-    # Shuffled, since files often list fields in a spatial order that a stride would beat against.
-    sample = (
-        tree
-        if stride == 1
-        else shapely.STRtree(np.random.default_rng(0).permutation(fields)[::stride])
-    )
-    counts = np.bincount(sample.query(shapes, "intersects")[0], minlength=len(shapes)) * stride
-    if stride > 1:
+    if stride == 1:
+        counts = _touching(tree, shapes)
+    else:
+        # Shuffled, since files often list fields in an order that a stride would beat against.
+        sample = np.random.default_rng(0).permutation(fields)[::stride]
+        counts = _touching(shapely.STRtree(sample), shapes) * stride
         unsure = np.flatnonzero(counts == 0)
-        counts[unsure[tree.query_nearest(shapes[unsure], 1e-12, all_matches=False)[0]]] = 1
+        touched, _ = tree.query_nearest(shapes[unsure], _TOUCHING_DEGREES, all_matches=False)
+        counts[unsure[touched]] = 1
     counts[shapely.is_missing(shapes)] = len(fields)
     return counts[shape_of]
 
@@ -52,10 +52,8 @@ def count_paired(
 ) -> Ints:
     """Return how many of its own fields touch each footprint; `rows` are the objects' own."""
     shapes, shape_of = _distinct(footprints)
-    starts, sizes = (
-        pairing.edges[pairing.of_object[rows]],
-        np.diff(pairing.edges)[pairing.of_object[rows]],
-    )
+    group = pairing.of_object[rows]
+    starts, sizes = pairing.edges[group], np.diff(pairing.edges)[group]
     unit = np.repeat(np.arange(len(rows)), sizes)
     shape = shapes[shape_of[unit]]
     touch = shapely.intersects(shape, fields[pairing.rows[ragged_range(starts, sizes)]])
@@ -64,6 +62,10 @@ def count_paired(
 
 def extent_of(footprints: pa.ChunkedArray) -> NDArray[np.float64]:
     return shapely.total_bounds(_distinct(footprints)[0])  # type: ignore[no-any-return]
+
+
+def _touching(tree: shapely.STRtree, shapes: Geometries) -> Ints:
+    return np.bincount(tree.query(shapes, "intersects")[0], minlength=len(shapes))
 
 
 def _distinct(footprints: pa.ChunkedArray) -> tuple[Geometries, Ints]:

@@ -71,12 +71,7 @@ class WorkList:
         rows, width = self.members[numbers].ravel(), self.assets_per_unit
         columns = [self.catalog.column(name) for name in _ASSET_COLUMNS]
         values = [[None] * len(rows) if c is None else c.take(rows).to_pylist() for c in columns]
-        assets = [
-            Asset(
-                uri, name or "", size, etag, beside and tuple(each["uri"] for each in beside), *rest
-            )
-            for uri, name, size, etag, beside, *rest in zip(*values, strict=True)
-        ]
+        assets = [_asset(*row) for row in zip(*values, strict=True)]
         metadata = pa.table(self.metadata(numbers)).to_pylist() if with_metadata else []
         return [
             Unit(
@@ -99,6 +94,13 @@ class WorkList:
         return own[pending[np.searchsorted(pending, own) % len(pending)] == own]
 
 
+def _asset(
+    uri: str, name: str | None, size: int | None, etag: str | None, sidecars: Any, *rest: Any
+) -> Asset:
+    beside = None if sidecars is None else tuple(sidecar["uri"] for sidecar in sidecars)
+    return Asset(uri, name or "", size, etag, beside, *rest)
+
+
 @dataclass(frozen=True, slots=True)
 class Planned:
     work: WorkList
@@ -109,15 +111,7 @@ class Planned:
 
 def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Planned:
     """Return this shard's units in the order of the job's seed."""
-    carried = {
-        "manifest_id" if name == "id" and (windows is not None or job.grid) else name: column
-        for name, column in catalog.carried.items()
-    }
-    # Taking rows from a column in many chunks would join the chunks every time.
-    catalog = Catalog(
-        catalog.objects.combine_chunks(),
-        {n: pa.chunked_array([c.combine_chunks()]) for n, c in carried.items()},
-    )
+    catalog = _for_results(catalog, has_ids=windows is not None or job.grid is not None)
     members, gaps = scenes.group(catalog, job.task, job.selection.assets)
     uris = hashing.public_uris(catalog.objects["uri"])
     keys = hashing.of_column(uris)[members[:, 0]]
@@ -143,6 +137,17 @@ def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Pla
         pairing=pairing,
     )
     return Planned(work.take(order), gaps, unneeded)
+
+
+def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:
+    """Return the catalog ready to take rows from, with its `id` out of the way of the windows'."""
+    renamed = {"id": "manifest_id"} if has_ids else {}
+    # Taking rows from a column in many chunks would join the chunks every time.
+    carried = {
+        renamed.get(name, name): pa.chunked_array([column.combine_chunks()])
+        for name, column in catalog.carried.items()
+    }
+    return Catalog(catalog.objects.combine_chunks(), carried)
 
 
 def _count_windows(

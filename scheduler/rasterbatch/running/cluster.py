@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import pickle
 import uuid
-from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any
 
 import distributed
 
@@ -15,7 +15,6 @@ from rasterbatch_workers.groups import task_group
 from rasterbatch_workers.messages import Order, Stop
 from rasterbatch_workers.storage.uris import redact
 
-T = TypeVar("T")
 _CENSUS_S = 0.5
 _HEARTBEAT_S = 10.0
 _CONNECT_S = 15
@@ -52,7 +51,7 @@ async def _connected(cluster: Any) -> AsyncIterator[Any]:
 async def on_dask(cluster: Any, board: Switchboard) -> None:
     """Link to each worker that the cluster has or gains, until the board closes."""
     links: dict[str, asyncio.Task[None]] = {}
-    clock: Callable[[], float] = asyncio.get_running_loop().time
+    clock = asyncio.get_running_loop().time
     async with _connected(cluster) as client, task_group() as group:
         staffed_at = clock()
         while not board.closing:
@@ -60,10 +59,9 @@ async def on_dask(cluster: Any, board: Switchboard) -> None:
                 present = await client.nthreads()
             except OSError as error:
                 raise BatchError(f"lost the Dask scheduler: {error}") from error
-            for address in [
-                address for address, task in links.items() if task.done() or address not in present
-            ]:
-                links.pop(address).cancel()
+            for address, task in list(links.items()):
+                if task.done() or address not in present:
+                    links.pop(address).cancel()
             for address in present.keys() - links.keys():
                 links[address] = group.create_task(_link(client, address, board))
             if present:
@@ -77,6 +75,7 @@ async def on_dask(cluster: Any, board: Switchboard) -> None:
 
 
 async def _link(client: Any, address: str, board: Switchboard) -> None:
+    """Trade orders for reports with one Dask worker, until it is stopped or gone."""
     token, first, stopped = uuid.uuid4().hex, True, False
     orders: list[Order] = []
     ordered = asyncio.Event()
@@ -89,10 +88,12 @@ async def _link(client: Any, address: str, board: Switchboard) -> None:
     cause = "its Dask worker left"
     try:
         while not stopped:
+            # While it is busy, a batch goes even with no orders, to fetch the reports.
             if first or (link.ready and not link.units):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ordered.wait(), None if first else _HEARTBEAT_S)
-            batch, stopped = pickle.dumps(orders), any(isinstance(order, Stop) for order in orders)
+            stopped = any(isinstance(order, Stop) for order in orders)
+            batch = pickle.dumps(orders)
             orders.clear()
             ordered.clear()
             # Pinned, because Dask would rerun a lost batch elsewhere, unseen by counts and budgets.

@@ -1,0 +1,143 @@
+"""Predicting what a work list costs from a few of its units, each standing for others like it."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
+from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.messages import Estimate, Outcome
+from rasterbatch_workers.storage.meter import Usage
+
+Flags = NDArray[np.bool_]
+# Pricing these costs no request, only time.
+_MOST_INDEXED_UNITS = 2000
+_NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)
+
+
+class Sample(NamedTuple):
+    numbers: Ints
+    weights: NDArray[np.float64]
+    """How many units each stands for."""
+    unrepresented: Flags
+    """The units that none stands for, because too few may be opened."""
+
+
+def has_layouts(work: WorkList) -> Flags:
+    """Return which units have a block index for every object."""
+    if (layouts := work.catalog.column("layout")) is None:
+        return np.zeros(len(work), bool)
+    return np.asarray(layouts.is_valid().to_numpy()[work.members].all(axis=1))
+
+
+def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> Sample:
+    """Return units spread evenly over each kind: indexed, fetched whole, and the rest."""
+    sizes = _sizes(work)
+    indexed = has_layouts(work) & (sizes > COPY_FIRST_BYTES).all(axis=1) & uses_index
+    small = _fetched_whole(sizes)
+    others = ~indexed & ~small
+    small_opens = _share(most_opens, int(small.sum()), int(others.sum()))
+    kinds = [
+        (indexed, _MOST_INDEXED_UNITS),
+        (small, small_opens),
+        (others, most_opens - small_opens),
+    ]
+    # Cost follows the number of windows, and then the size.
+    ranked = np.lexsort((work.keys, sizes.sum(axis=1), work.window_counts))
+    numbers, weights, unrepresented = [], [], np.zeros(len(work), bool)
+    for kind, most in kinds:
+        candidates = ranked[kind[ranked]]
+        count = min(most, len(candidates))
+        step = len(candidates) / max(1, count)
+        numbers.append(candidates[((np.arange(count) + 0.5) * step).astype(int)])
+        weights.append(np.full(count, step))
+        unrepresented |= kind & (count == 0)
+    return Sample(np.concatenate(numbers), np.concatenate(weights), unrepresented)
+
+
+class Forecast:
+    """A Sink that scales the estimates of a sample's units up to the whole work list."""
+
+    full = False
+
+    def __init__(self, work: WorkList, sample: Sample) -> None:
+        self._weights, self._assets = sample.weights, work.assets_per_unit
+        sizes, remote = _sizes(work), _remote(work)
+        whole = _fetched_whole(sizes)
+        self._size_is_known = whole[sample.numbers]
+        # Of units that nothing stands for, all that is certain is one request for each object.
+        windows = np.where(sample.unrepresented, work.window_counts, 0)
+        self._sums = defaultdict[str, float](
+            float,
+            bytes=sizes[whole & remote].sum(),
+            get=(sample.unrepresented & remote).sum() * self._assets,
+            windows=windows.sum(),
+            frames=windows.sum(),
+            plain_opens=windows[remote].sum() * self._assets,
+            plain_reads=windows[remote].sum() * self._assets,
+        )
+
+    def add(self, outcome: Outcome) -> None:
+        opening, product = outcome.usage, outcome.product
+        pixels: Estimate = (product and product.rows) or _NOTHING
+        found = {"windows": len(product.windows) if product else 0, "frames": pixels.frames}
+        if opening.total_requests or pixels.requests:
+            found |= {
+                "get": max(0, opening.requests["get"] - opening.retries) + pixels.requests,
+                "head": opening.requests["head"],
+                "plain_opens": pixels.frames * self._assets,
+                "plain_reads": pixels.plain_reads,
+            }
+            if not self._size_is_known[outcome.number]:
+                found["bytes"] = opening.bytes_read + pixels.size_bytes
+        for name, value in found.items():
+            self._sums[name] += value * self._weights[outcome.number]
+
+    @property
+    def windows(self) -> int:
+        return self._total("windows")
+
+    @property
+    def frames(self) -> int:
+        """Windows, with each far-flung part of a field counted."""
+        return self._total("frames")
+
+    def reading(self) -> Usage:
+        requests = Counter(get=self._total("get"), head=self._total("head"))
+        return Usage(requests, self._total("bytes"))
+
+    def default_gdal(self) -> Usage:
+        """Return the usage of one open per window: a LIST, a header GET, and its ranges."""
+        opens = self._total("plain_opens")
+        requests = Counter(list=opens, get=opens + self._total("plain_reads"))
+        return Usage(requests, self._total("bytes"))
+
+    def _total(self, name: str) -> int:
+        return round(float(self._sums[name]))
+
+
+def _share(total: int, ours: int, theirs: int) -> int:
+    """Return our part of `total`, in proportion, leaving neither side with nothing if possible."""
+    if not ours or not theirs:
+        return total if ours else 0
+    return min(max(1, round(total * ours / (ours + theirs))), max(0, total - 1))
+
+
+def _sizes(work: WorkList) -> Ints:
+    """Return the sizes as units x assets, with 0 where unknown."""
+    if (sizes := work.catalog.column("size")) is None:
+        return np.zeros(work.members.shape, np.int64)
+    return np.asarray(sizes.fill_null(0).to_numpy()[work.members])
+
+
+def _fetched_whole(sizes: Ints) -> Flags:
+    return np.asarray(((sizes > 0) & (sizes <= COPY_FIRST_BYTES)).all(axis=1))
+
+
+def _remote(work: WorkList) -> Flags:
+    has_scheme = pc.match_substring(work.catalog.objects["uri"], "://")
+    return np.asarray(has_scheme.to_numpy()[work.members[:, 0]])

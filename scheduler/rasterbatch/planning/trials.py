@@ -1,0 +1,72 @@
+"""Judging the trials of `tune`: their rates, the best of them, and what limits it."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal, TypedDict
+
+Bottleneck = Literal["cpu", "latency", "bandwidth", "throttling"]
+_WORTHWHILE_GAIN = 1.05
+_CLEAR_GAIN = 1.2
+_NEAR_BEST = 0.92
+_THROTTLED_SHARE = 0.01
+_BUSY_SHARE = 0.8
+
+
+class Trial(TypedDict):
+    processes: int
+    concurrency: int
+    units: int
+    units_per_s: float
+    bytes_per_s: float
+    latency_s: dict[str, float]
+    requests: int
+    throttles: int
+    cpu_share: float
+    """Of the cores that its processes could use."""
+    peak_memory_bytes: int
+
+
+def steady_rate(finished_s: Sequence[float], concurrency: int) -> float:
+    """Return units a second, from the sorted times since the start at which units finished.
+
+    It is the pace from the middle of the first wave to the middle of the last. Dividing by the
+    whole time would charge a high concurrency for its longer ramp-up and drain.
+    """
+    if len(finished_s) >= 2 * concurrency:
+        between_s = fmean(finished_s[-concurrency:]) - fmean(finished_s[:concurrency])
+        if between_s > 0:
+            return (len(finished_s) - concurrency) / between_s
+    return len(finished_s) / finished_s[-1]
+
+
+def worth_doubling(series: Sequence[Trial]) -> bool:
+    """Return whether to go on, after these trials at rising concurrency."""
+    return not _throttled(series[-1]) and _gained(series, _WORTHWHILE_GAIN)
+
+
+def best_of(trials: Sequence[Trial]) -> Trial:
+    """Return the smallest setting that is nearly as fast as any, and if possible unthrottled."""
+    calm = [trial for trial in trials if not _throttled(trial)] or trials
+    fastest = max(trial["units_per_s"] for trial in calm)
+    good = (trial for trial in calm if trial["units_per_s"] >= _NEAR_BEST * fastest)
+    return min(good, key=lambda trial: (trial["processes"], trial["concurrency"]))
+
+
+def bottleneck_of(trials: Sequence[Trial]) -> Bottleneck:
+    """Return what stops the best process count from going faster."""
+    if any(map(_throttled, trials)):
+        return "throttling"
+    best = best_of(trials)
+    series = [trial for trial in trials if trial["processes"] == best["processes"]]
+    if not best["requests"] or any(trial["cpu_share"] >= _BUSY_SHARE for trial in series):
+        return "cpu"
+    # With the cores idle, more requests either overlap their waits or share the same pipe.
+    return "latency" if _gained(series, _CLEAR_GAIN) else "bandwidth"
+
+
+def _throttled(trial: Trial) -> bool:
+    return trial["throttles"] > _THROTTLED_SHARE * trial["requests"]
+
+
+def _gained(series: Sequence[Trial], factor: float) -> bool:
+    return len(series) < 2 or series[-1]["units_per_s"] >= factor * series[-2]["units_per_s"]
