@@ -1,11 +1,13 @@
 """A user's function as a task: finding it, naming it, and noticing when it has been edited."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import pkgutil
 import textwrap
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 from rasterbatch_workers.errors import InputError
@@ -15,7 +17,7 @@ Function = Callable[..., Any]
 
 def resolve(task: str | Function) -> Function:
     """Return the task's function, importing it if it is named as `package.module:function`."""
-    found: Any = task
+    found: object = task
     if isinstance(task, str) and ":" in task:
         try:
             found = pkgutil.resolve_name(task)
@@ -25,7 +27,7 @@ def resolve(task: str | Function) -> Function:
         raise InputError(f"--task must be stats, chips or package.module:function, not {task!r}")
     if inspect.iscoroutinefunction(found):
         raise InputError("a task runs on a thread of its own, so define it without async")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def takes_dataset(function: Function) -> bool:
@@ -53,25 +55,77 @@ def _innermost(function: Function) -> Any:
 
 def name_of(function: Function) -> str:
     inner = _innermost(function)
-    return f"{inner.__module__}:{inner.__qualname__}"
+    return f"{getattr(inner, '__module__', None)}:{inner.__qualname__}"
 
 
 def revision_of(function: Function) -> str:
-    """Return text that changes with the function's own code and the plain values bound to it."""
+    """Return text that changes with a function's code and the plain values bound to it.
+
+    It follows the function into the helpers and upper-case constants of its own module. Other
+    globals, and the lists and dicts of a closure, are taken for state that changes as it runs.
+    """
+    return _revision(function, set())
+
+
+def _revision(function: Function, seen: set[int]) -> str:
     inner = _innermost(function)
-    bound = [*(getattr(inner, "__defaults__", None) or ())]
-    bound += (getattr(inner, "__kwdefaults__", None) or {}).values()
-    if inspect.isfunction(inner):
-        bound += inspect.getclosurevars(inner).nonlocals.values()
+    seen.add(id(inner))
+    settings = [*(getattr(inner, "__defaults__", None) or ())]
+    settings += (getattr(inner, "__kwdefaults__", None) or {}).values()
+    others: list[object] = []
     if isinstance(function, functools.partial):
-        bound += [*function.args, *function.keywords.values()]
-    elif inner is type(function):
-        bound += getattr(function, "__dict__", {}).values()
-    plain = [value for value in bound if isinstance(value, int | float | str)]
-    try:
-        code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(inner))))
-    except (OSError, TypeError, SyntaxError):
-        compiled = getattr(inner, "__code__", None)
-        constants = compiled and [c for c in compiled.co_consts if not inspect.iscode(c)]
-        code = repr(compiled and (compiled.co_code, compiled.co_names, constants))
-    return f"{code}{plain}"
+        settings += [*function.args, *sorted(function.keywords.items())]
+    elif inspect.ismethod(function) or inner is type(function):
+        others += getattr(getattr(function, "__self__", function), "__dict__", {}).values()
+    if inspect.isfunction(inner):
+        named = {name: inner.__globals__.get(name) for name in _names(inner.__code__)}
+        settings += [value for name, value in named.items() if name.isupper()]
+        others += _enclosed(inner)
+        others += [value for value in named.values() if inspect.isfunction(value)]
+    plain = [_spelled(value) for value in settings]
+    plain += [_spelled(value) for value in others if isinstance(value, int | float | str | tuple)]
+    helpers = [
+        _revision(value, seen)
+        for value in others
+        if inspect.isfunction(value)
+        and value.__module__ == inner.__module__
+        and id(_innermost(value)) not in seen
+    ]
+    return f"{_code_of(inner)}{plain}{helpers}"
+
+
+def _names(code: CodeType) -> list[str]:
+    nested = (name for part in code.co_consts if inspect.iscode(part) for name in _names(part))
+    return [*code.co_names, *nested]
+
+
+def _enclosed(function: FunctionType) -> list[object]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _spelled(value: object) -> str:
+    """Return a plain value as text that is the same in every process; "?" for any other."""
+    match value:
+        case None | int() | float() | str() | bytes():
+            return repr(value)
+        case list() | tuple():
+            return f"[{','.join(map(_spelled, value))}]"
+        case set() | frozenset():
+            return f"{{{','.join(sorted(map(_spelled, value)))}}}"
+        case dict():
+            return _spelled(list(value.items()))
+        case CodeType():
+            return _spelled([value.co_code, value.co_names, value.co_consts])
+    return "?"
+
+
+def _code_of(definition: Any) -> str:
+    # The source of a lambda is its whole line, which may hold other lambdas and options.
+    if definition.__name__ != "<lambda>":
+        with contextlib.suppress(OSError, TypeError, SyntaxError):
+            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(definition))))
+    return _spelled(getattr(definition, "__code__", None))

@@ -30,21 +30,21 @@ class _Conveyor:
         self._loop = asyncio.get_running_loop()
         self._room = threading.Semaphore(_WINDOWS_AHEAD)
         self._closed = False
-        self._passed: dict[str, set[tuple[object, ...]]] = {}
+        self._passed: dict[str, set[int]] = {}
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
     def offer(self, window: Window) -> None:
         # An object that is overwritten mid-read is read again from its first window.
         passed = self._passed.setdefault(window.uri, set())
-        if (
-            key := (window.id, *window.window.flatten(), hash(window.inside.tobytes()))
-        ) not in passed:
-            passed.add(key)
-            self._room.acquire()
-            if self._closed:
-                self._room.release()
-                raise Abandoned
-            self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
+        described = repr((window.id, window.window.flatten(), window.attributes))
+        if (key := hash((described, window.inside.tobytes()))) in passed:
+            return
+        passed.add(key)
+        self._room.acquire()
+        if self._closed:
+            self._room.release()
+            raise Abandoned
+        self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
 
     def forget(self, uri: str) -> None:
         self._passed.pop(uri, None)
@@ -60,14 +60,14 @@ class _Conveyor:
 async def stream(options: Options) -> AsyncGenerator[Window, None]:
     if options.task != "stats" or options.out or options.dask is not None or options.processes:
         raise InputError(
-            "a stream reads in this process and writes nothing: give no task, out, dask or processes"
+            "a stream reads in this process and writes nothing: "
+            "give no task, out, dask or processes"
         )
     conveyor = _Conveyor()
-    async with preparation.connected(
-        check(replace(options, task=conveyor.offer, processes=0))
-    ) as context:
+    job = check(replace(options, task=conveyor.offer, processes=0))
+    async with preparation.connected(job) as context:
         prepared = await prepare(context)
-        work, job = prepared.work, context.job
+        work = prepared.work
         if not len(work):
             return
         sink = _Outcomes(conveyor, work, job.max_missing)

@@ -1,7 +1,6 @@
 """The rows of results, built a column at a time from many outcomes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.geometry.runs import Ints, ragged_range
 from rasterbatch_workers.messages import NO_WINDOW, Product, Statistics
 from rasterbatch_workers.tasks import statistic_names
+from rasterbatch_workers.tasks.function import OwnRows
 
 _HISTOGRAM = pa.list_(pa.struct([("value", pa.float64()), ("count", pa.float64())]))
 
@@ -37,14 +37,11 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
-def size_bytes(rows: Any) -> int:
+def size_bytes(rows: Statistics | OwnRows | None) -> int:
     """Return roughly what the rows of one product will take in a table."""
     if isinstance(rows, Statistics):
-        return (
-            int(rows.numbers.nbytes)
-            + 100 * len(rows.numbers)
-            + 100 * sum(map(len, rows.histograms or ()))
-        )
+        entries = len(rows.numbers) + sum(map(len, rows.histograms or ()))
+        return int(rows.numbers.nbytes) + 100 * entries
     return 0 if rows is None else 100 * len(rows[0]) + int(rows[1].nbytes)
 
 
@@ -66,7 +63,7 @@ class RowBuilder:
                 "give it its former type, or use --overwrite"
             ) from error
 
-    def admit(self, rows: Any) -> None:
+    def admit(self, rows: Statistics | OwnRows | None) -> None:
         """Widen the schema for a product's rows, or raise TypeError if it cannot hold them."""
         if rows is None or isinstance(rows, Statistics) or rows[1].schema in self._admitted:
             return
@@ -113,44 +110,42 @@ class RowBuilder:
                     columns[name] = column.cast(earlier)
         return columns
 
-    def _statistics(self, products: list[Product]) -> tuple[Ints, Ints, dict[str, Any]]:
+    def _statistics(self, products: list[Product]) -> tuple[Ints, Ints, dict[str, pa.Array]]:
         names = [name for name in self._task.statistics if name != "histogram"]
         results: list[Statistics] = [product.rows for product in products]
         numbers = np.concatenate([np.empty((0, len(names))), *(each.numbers for each in results)])
-        windows = np.concatenate(
-            [np.empty(0, np.int64), *(product.windows for product in products)]
-        )
-        # Units mostly share their band names, so each distinct list is spelled out once.
-        first_band: dict[tuple[str, ...], int] = {}
-        bands: list[str] = []
-        for each in results:
-            if each.bands not in first_band:
-                first_band[each.bands] = len(bands)
-                bands += each.bands
-        shape = np.array(
-            [(len(p.windows), len(p.rows.bands), first_band[p.rows.bands]) for p in products],
-            np.int64,
-        )
-        window_counts, band_counts, firsts = shape.reshape(-1, 3).T
+        windows = np.concatenate([np.empty(0, np.int64), *(each.windows for each in products)])
+        window_counts = np.array([len(product.windows) for product in products], np.int64)
+        band_counts = np.array([len(each.bands) for each in results], np.int64)
+        bands, firsts = _band_names(results)
         bands_of_window = np.repeat(band_counts, window_counts)
         band = ragged_range(np.repeat(firsts, window_counts), bands_of_window)
-        columns = {"band": pa.array(bands, pa.string()).take(band)}
+        columns = {"band": bands.take(band)}
         for name, values in zip(names, numbers.T, strict=True):
-            whole = name == "variety" or (
-                name in statistic_names.COUNTS and self._task.rule != "coverage"
-            )
-            columns[name] = (
-                pa.array(values.astype(np.int64))
-                if whole
-                else pa.array(values, mask=np.isnan(values))
-            )
+            counts_pixels = name in statistic_names.COUNTS and self._task.rule != "coverage"
+            if counts_pixels or name == "variety":
+                columns[name] = pa.array(values.astype(np.int64))
+            else:
+                columns[name] = pa.array(values, mask=np.isnan(values))
         if "histogram" in self._task.statistics:
             histograms = [histogram for each in results for histogram in each.histograms or ()]
             columns["histogram"] = pa.array(histograms, _HISTOGRAM)
         return window_counts * band_counts, np.repeat(windows, bands_of_window), columns
 
 
-def _own_rows(products: list[Product]) -> tuple[Ints, Ints, dict[str, Any]]:
+def _band_names(results: list[Statistics]) -> tuple[pa.Array, Ints]:
+    """Return each distinct list of band names once, and where each result's list starts."""
+    starts: dict[tuple[str, ...], int] = {}
+    names: list[str] = []
+    for each in results:
+        if each.bands not in starts:
+            starts[each.bands] = len(names)
+            names += each.bands
+    firsts = np.array([starts[each.bands] for each in results], np.int64)
+    return pa.array(names, pa.string()), firsts
+
+
+def _own_rows(products: list[Product]) -> tuple[Ints, Ints, dict[str, pa.Array]]:
     counts = np.array([len(product.rows[0]) for product in products], np.int64)
     windows = np.array([window for product in products for window in product.rows[0]], np.int64)
     tables = [pa.Table.from_batches([product.rows[1]]) for product in products]

@@ -30,9 +30,10 @@ def shrunk(windows: Windows, metres: float) -> Windows:
 def _shrink(polygons: Geometries, crs: str | None, metres: float) -> Geometries:
     way = projection.transformer(crs, projection.LONLAT)
     if crs is None or way is None or not len(polygons):
-        return shapely.buffer(polygons, -metres)  # type: ignore[no-any-return]
+        return np.asarray(shapely.buffer(polygons, -metres))
     longitude, latitude = way.transform(*shapely.bounds(polygons)[:, :2].T)
-    zone = ((longitude + 180) % 360 // 6 + 1).astype(int)
+    with np.errstate(invalid="ignore"):
+        zone = np.nan_to_num((longitude + 180) % 360 // 6 + 1).astype(int)
     result = polygons.copy()
     if not projection.in_degrees(crs):
         factors = pyproj.Proj(crs).get_factors(longitude, latitude)

@@ -93,8 +93,10 @@ _PROCESS = _ProcessState()
 @contextlib.contextmanager
 def gdal_environment(block_cache_bytes: int) -> Iterator[None]:
     """Give the calling thread, which must not be the main one, our GDAL settings."""
-    # Left to itself, rasterio would build a boto3 session for every thread.
-    with _PROCESS.borrowed(block_cache_bytes), rasterio.Env(session=DummySession()):
+    # Left to itself, rasterio would build a boto3 session for every thread. It is told our
+    # options so that it restores them when a user's function leaves an Env of its own.
+    environment = rasterio.Env(session=DummySession(), **settings.THREAD_OPTIONS)
+    with _PROCESS.borrowed(block_cache_bytes), environment:
         library.set_options(settings.THREAD_OPTIONS)
         if library.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
             library.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})

@@ -13,6 +13,7 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from rasterio.features import rasterize
+from rasterio.io import DatasetWriter
 
 from rasterbatch_workers.geometry.projection import Geometries
 from rasterbatch_workers.geometry.runs import Ints, Runs, group_starts
@@ -29,7 +30,8 @@ def pixel_boxes(shapes: Geometries) -> Ints:
     bounds = np.clip(shapely.bounds(shapes), -_FAR, _FAR)
     boxes = np.hstack([np.floor(bounds[:, :2]), np.floor(bounds[:, 2:]) + 1]).astype(np.int64)
     # A polygon that ends on a pixel's edge has no share in that pixel.
-    solid = (shapely.get_dimensions(shapes) == 2) & (shapely.get_type_id(shapes) != 7)
+    mixed = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
+    solid = (shapely.get_dimensions(shapes) == 2) & ~mixed
     boxes[:, 2:] -= solid[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
     boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1)
     return boxes
@@ -49,13 +51,19 @@ def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.f
         left, top, right, bottom = boxes[index].tolist()
         rect = Rect(left, top, right - left, bottom - top).meet(grid.rect)
         parts += _burn_large(shapes[index], index, rect, rule, y_sign)
-        on_grid = shapely.clip_by_rect(shapes[index], 0, 0, grid.width, grid.height)
-        measure = shapely.area if shapely.get_dimensions(shapes[index]) == 2 else shapely.length
-        beyond[index] = round(measure(shapes[index]) - measure(on_grid))
+        beyond[index] = _pixels_beyond(shapes[index], grid)
     runs = Runs.join(parts)
     sizes = runs.sizes(len(shapes)) + beyond
     runs = runs.clip(grid.width, grid.height)
     return runs.take(np.argsort(runs.owner, kind="stable")), sizes
+
+
+def _pixels_beyond(shape: shapely.Geometry, grid: Grid) -> int:
+    """Return about how many pixels a shape has off the grid, without rasterising them."""
+    by_dimension = shapely.get_num_coordinates, shapely.length, shapely.area
+    measure = by_dimension[shapely.get_dimensions(shape)]
+    on_grid = shapely.clip_by_rect(shape, 0, 0, grid.width, grid.height)
+    return round(float(measure(shape) - measure(on_grid)))
 
 
 def _burn_small(
@@ -82,7 +90,9 @@ def _burn_small(
         yield Runs(owners[cell], row - dy, start - dx, end - dx, weight)
 
 
-def _burn_large(shape: Any, owner: int, rect: Rect, rule: Rule, y_sign: int) -> Iterator[Runs]:
+def _burn_large(
+    shape: shapely.Geometry, owner: int, rect: Rect, rule: Rule, y_sign: int
+) -> Iterator[Runs]:
     if not rect.area:
         return
     step = max(1, _CANVAS_PIXELS // rect.width)
@@ -95,26 +105,35 @@ def _burn_large(shape: Any, owner: int, rect: Rect, rule: Rule, y_sign: int) -> 
         )
 
 
-def _canvas(shapes: Geometries, moves: Ints, size: tuple[int, int], rule: Rule, y_sign: int) -> Any:
+def _canvas(
+    shapes: Geometries, moves: Ints, size: tuple[int, int], rule: Rule, y_sign: int
+) -> NDArray[Any]:
     move = np.repeat(moves, shapely.get_num_coordinates(shapes), axis=0)
     shapes = shapely.transform(shapes, lambda points: points + move)
     if rule == "coverage":
         solid = shapely.get_dimensions(shapes) == 2
-        return _coverage(shapes[solid], size) + _centres(shapes[~solid], size, False, y_sign)
+        canvas = _coverage(shapes[solid], size)
+        canvas += _centres(shapes[~solid], size, False, y_sign)
+        return canvas
     return _centres(shapes, size, rule == "all-touched", y_sign)
 
 
-def _centres(shapes: Geometries, size: tuple[int, int], all_touched: bool, y_sign: int) -> Any:
-    canvas = np.zeros(size, np.uint8)
+def _centres(
+    shapes: Geometries, size: tuple[int, int], all_touched: bool, y_sign: int
+) -> NDArray[np.uint8]:
     # rasterio warns of an identity transform; doubling is exact in floating point.
+    transform = Affine(2, 0, 0, 0, 2 * y_sign, 0)
     scaled = shapely.transform(shapes, lambda points: points * (2, 2 * y_sign))
-    if mappings := json.loads(f"[{','.join(shapely.to_geojson(scaled))}]"):
-        transform = Affine(2, 0, 0, 0, 2 * y_sign, 0)
-        rasterize(mappings, out=canvas, transform=transform, all_touched=all_touched)
-    return canvas
+    mappings = json.loads(f"[{','.join(shapely.to_geojson(scaled))}]")
+    profile = {"height": size[0], "width": size[1], "count": 1, "dtype": "uint8"}
+    # Given an array, rasterio would enter a new Env: that builds a boto3 session wherever AWS
+    # keys are in the environment, and clears this thread's own keys on leaving.
+    with DatasetWriter("canvas", "w+", driver="MEM", transform=transform, **profile) as canvas:
+        rasterize(mappings, dst_path=canvas, dtype="uint8", all_touched=all_touched)
+        return np.asarray(canvas.read(1))
 
 
-def _coverage(shapes: Geometries, size: tuple[int, int]) -> Any:
+def _coverage(shapes: Geometries, size: tuple[int, int]) -> NDArray[np.float32]:
     from exactextract import exact_extract
     from exactextract.raster import NumPyRasterSource
 

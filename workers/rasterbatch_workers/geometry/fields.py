@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry import burning, projection
 from rasterbatch_workers.geometry.placement import Placement, clip_rects
 from rasterbatch_workers.geometry.projection import BoxIndex, Extent, Geometries
-from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.geometry.runs import Ints, Runs
 from rasterbatch_workers.messages import Rows, WindowTable
 from rasterbatch_workers.readers.raster import Grid
 
@@ -87,39 +88,44 @@ def describe(grid: Grid) -> str:
 
 
 def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, table: WindowTable) -> Placement:
-    shapes = projection.to_pixels(geometries, grid)
     owner = np.arange(len(rows))
     if projection.in_degrees(grid.crs):
         # The grid may count longitude from 0 to 360, or the field may run on past 180.
         turned = [projection.shifted(geometries, turn) for turn in (-360, 360)]
-        shapes = np.concatenate([shapes, projection.to_pixels(np.concatenate(turned), grid)])
-        owner = np.tile(owner, 3)
+        geometries, owner = np.concatenate([geometries, *turned]), np.tile(owner, 3)
+    shapes = projection.to_pixels(geometries, grid)
     touching = np.flatnonzero(_touch(shapes, grid))
     touching = touching[np.argsort(owner[touching], kind="stable")]
-    touched, owner, copies = np.unique(owner[touching], return_inverse=True, return_counts=True)
+    touched, first, owner, copies = np.unique(
+        owner[touching], return_index=True, return_inverse=True, return_counts=True
+    )
     shapes, origin = _split_far_parts(shapes[touching])
     owner = owner[origin]
     runs, sizes = burning.burn(shapes, grid, table.rule)
+    frames = _frames(shapes, runs, grid)
+    visible = (frames[:, 2:] > 0).all(axis=1)
+    return Placement(
+        windows=rows[touched],
+        sizes=np.bincount(owner, sizes, len(touched)) / copies,
+        frames=frames[visible],
+        frame_owner=owner[visible],
+        runs=runs._replace(owner=np.cumsum(visible)[runs.owner] - 1),
+        geometries=geometries[touching[first]],
+    )
+
+
+def _frames(shapes: Geometries, runs: Runs, grid: Grid) -> Ints:
+    """Return the rectangle of the grid that holds each shape and its runs."""
     boxes = burning.pixel_boxes(shapes)
     # GDAL's all-touched rule can claim a pixel that a shape only borders on.
     np.minimum.at(boxes[:, 0], runs.owner, runs.start)
     np.minimum.at(boxes[:, 1], runs.owner, runs.row)
     np.maximum.at(boxes[:, 2], runs.owner, runs.stop)
     np.maximum.at(boxes[:, 3], runs.owner, runs.row + 1)
-    frames = clip_rects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), grid)
-    visible = (frames[:, 2:] > 0).all(axis=1)
-    runs = runs._replace(owner=np.cumsum(visible)[runs.owner] - 1)
-    return Placement(
-        windows=rows[touched],
-        sizes=np.bincount(owner, sizes, len(touched)) / copies,
-        frames=frames[visible],
-        frame_owner=owner[visible],
-        runs=runs,
-        geometries=geometries[touched],
-    )
+    return clip_rects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), grid)
 
 
-def _touch(shapes: Geometries, grid: Grid) -> np.ndarray:
+def _touch(shapes: Geometries, grid: Grid) -> NDArray[np.bool_]:
     """Return which shapes, given in pixels, reach into the grid."""
     left, top, right, bottom = shapely.bounds(shapes).T
     inside = (left >= 0) & (top >= 0) & (right < grid.width) & (bottom < grid.height)
@@ -131,7 +137,7 @@ def _touch(shapes: Geometries, grid: Grid) -> np.ndarray:
         inside[unsure] = shapely.intersects(
             edge, np.where(shapely.get_dimensions(edge) == 2, core, box)
         )
-    return inside  # type: ignore[no-any-return]
+    return np.asarray(inside)
 
 
 def _split_far_parts(shapes: Geometries) -> tuple[Geometries, Ints]:

@@ -1,11 +1,11 @@
 """A job's windows on one grid."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.runs import Ints, Runs, ragged_range
 from rasterbatch_workers.messages import NO_WINDOW, Rows
 from rasterbatch_workers.readers.raster import Grid, Rect
@@ -27,7 +27,7 @@ class Placement:
     geometries: NDArray[np.object_] | None = None
     """Each window in the grid's CRS."""
     extent: tuple[float, float, float, float] | None = None
-    batching: dict[Any, Any] = field(default_factory=dict)
+    batching: dict[tuple[tuple[int, int], int], Batching] = field(default_factory=dict)
     """Plans for reading it, kept here so that they are dropped with it."""
 
     @classmethod

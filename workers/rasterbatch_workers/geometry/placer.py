@@ -22,8 +22,7 @@ class Placer:
 
     def __init__(self, table: WindowTable, memory_bytes: int) -> None:
         self.table, self._memory_bytes = table, memory_bytes
-        # One at a time: threads mostly want the same grid, and rasterio's rasterize swaps the
-        # process's warning filters without a lock of its own.
+        # One at a time, since threads mostly want the same grid.
         self._lock = threading.Lock()
         self._placements: OrderedDict[Hashable, tuple[Placement, int]] = OrderedDict()
         self._used_bytes = 0
@@ -61,7 +60,7 @@ class Placer:
                     if self.table.whole
                     else patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
                 )
-            return placement.batching[key]  # type: ignore[no-any-return]
+            return placement.batching[key]
 
     def keeps_index(self, pixels: float) -> bool:
         """Return whether the place of every pixel is worth remembering for the next date."""

@@ -1,7 +1,6 @@
 """Moving geometries between coordinate systems, across the antimeridian too."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import pyproj
@@ -12,6 +11,7 @@ from rasterbatch_workers.readers.raster import Grid
 
 LONLAT = "OGC:CRS84"
 Geometries = NDArray[np.object_]
+Floats = NDArray[np.float64]
 Extent = tuple[float, float, float, float]
 _EDGE_POINTS = 16
 # Covers the curve of an edge between two of its points.
@@ -93,21 +93,20 @@ def cut_at_antimeridian(geometries: Geometries) -> Geometries:
     beyond = np.flatnonzero((bounds[:, 0] < -180) | (bounds[:, 2] > 180))
     cut = geometries.copy()
     for index in beyond:
-        geometry = shapely.make_valid(cut[index])
-        copies = [shifted(geometry, turn) for turn in (-360, 0, 360)]
+        geometry = shapely.make_valid(cut[index : index + 1])
+        copies = np.concatenate([shifted(geometry, turn) for turn in (-360, 0, 360)])
         parts = shapely.get_parts(shapely.intersection(copies, shapely.box(-180, -91, 180, 91)))
-        kept = (
-            shapely.get_dimensions(parts) == shapely.get_dimensions(geometry)
-        ) & ~shapely.is_empty(parts)
-        cut[index] = shapely.union_all(parts[kept])
+        same_kind = shapely.get_dimensions(parts) == shapely.get_dimensions(geometry)
+        cut[index] = shapely.union_all(parts[same_kind & ~shapely.is_empty(parts)])
     return cut
 
 
-def shifted(geometries: Any, degrees: float) -> Any:
-    return shapely.transform(geometries, lambda points: points + np.array([degrees, 0]))
+def shifted(geometries: Geometries, degrees: float) -> Geometries:
+    move = np.array([degrees, 0])
+    return np.asarray(shapely.transform(geometries, lambda points: points + move))
 
 
-def outline(grid: Grid) -> NDArray[np.float64]:
+def outline(grid: Grid) -> Floats:
     """Return points around a grid, in its own coordinates."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
     along = np.arange(4 * _EDGE_POINTS) / _EDGE_POINTS
@@ -139,7 +138,7 @@ def lonlat_extent(grid: Grid) -> Extent | None:
     return west, south, east, north
 
 
-def footprint(grid: Grid) -> Any:
+def footprint(grid: Grid) -> shapely.Geometry | None:
     """Return the ground that a grid covers, in longitude and latitude, or None."""
     extent = lonlat_extent(grid)
     way = transformer(grid.crs, LONLAT)
@@ -153,7 +152,7 @@ def footprint(grid: Grid) -> Any:
     return cut_at_antimeridian(np.array([shape]))[0]
 
 
-def lonlat_bounds(bounds: NDArray[np.float64], crs: str) -> NDArray[np.float64] | None:
+def lonlat_bounds(bounds: Floats, crs: str) -> Floats | None:
     """Return boxes in degrees that hold the given boxes; None where the CRS is not on Earth."""
     way = transformer(crs, LONLAT)
     if way is None or same(crs, LONLAT):
@@ -179,20 +178,20 @@ def to_pixels(geometries: Geometries, grid: Grid) -> Geometries:
     """Return geometries of the grid's CRS in columns and rows."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
 
-    def convert(x: Any, y: Any) -> tuple[Any, Any]:
+    def convert(x: Floats, y: Floats) -> tuple[Floats, Floats]:
         x, y = x - c, y - f
         if b == d == 0:
             return x / a, y / e  # Exact for round numbers, so edges on pixel centres stay there.
         determinant = a * e - b * d
         return (e * x - b * y) / determinant, (a * y - d * x) / determinant
 
-    return shapely.transform(geometries, convert, interleaved=False)  # type: ignore[no-any-return]
+    return np.asarray(shapely.transform(geometries, convert, interleaved=False))
 
 
 class BoxIndex:
     """Finds the boxes that meet an extent, in a fraction of the memory of a tree of geometries."""
 
-    def __init__(self, bounds: NDArray[np.float64], *, degrees: bool) -> None:
+    def __init__(self, bounds: Floats, *, degrees: bool) -> None:
         usable = np.flatnonzero(np.isfinite(bounds).all(axis=1))
         self._rows = usable[np.argsort(bounds[usable, 0])]
         self._west, self._south, self._east, self._north = bounds[self._rows].T.copy()

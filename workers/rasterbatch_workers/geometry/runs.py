@@ -48,8 +48,8 @@ class Runs(NamedTuple):
         if not parts:
             return cls.of_rects(np.empty((0, 4), np.int64))
         owner, row, start, stop, weight = zip(*parts, strict=True)
-        columns = (np.concatenate(column) for column in (owner, row, start, stop))
-        return cls(*columns, weight=None if weight[0] is None else np.concatenate(weight))  # type: ignore[misc]
+        joined = cls(*(np.concatenate(column) for column in (owner, row, start, stop)))
+        return joined if weight[0] is None else joined._replace(weight=np.concatenate(weight))
 
     @property
     def nbytes(self) -> int:

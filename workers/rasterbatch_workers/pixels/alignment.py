@@ -76,9 +76,8 @@ def _nearest(rows: Ints, cols: Ints, rect: Rect, mapping: Affine) -> tuple[Ints,
     y, x = rows[:, None] + rect.row_off + 0.5, cols[None, :] + rect.col_off + 0.5
     col = mapping.a * x + mapping.c + (mapping.b * y if mapping.b else 0)
     row = mapping.e * y + mapping.f + (mapping.d * x if mapping.d else 0)
-    return np.floor(row + _EDGE_PIXELS).astype(np.int64), np.floor(col + _EDGE_PIXELS).astype(
-        np.int64
-    )
+    row, col = np.floor(row + _EDGE_PIXELS), np.floor(col + _EDGE_PIXELS)
+    return row.astype(np.int64), col.astype(np.int64)
 
 
 def _source_rect(rect: Rect, mapping: Affine, grid: Grid) -> Rect:

@@ -189,10 +189,12 @@ def _operation(node: ast.expr) -> tuple[Callable[..., Array], list[ast.expr]]:
 def _comparison(node: ast.Compare) -> tuple[Callable[..., Array], list[ast.expr]]:
     terms = [node.left, *node.comparators]
     if len(node.ops) > 1:
-        if any(
-            isinstance(getattr(term, "op", None), ast.BitAnd | ast.BitOr) for term in terms[1:-1]
-        ):
+        operators = [term.op for term in terms[1:-1] if isinstance(term, ast.BinOp)]
+        if any(isinstance(operator, ast.BitAnd | ast.BitOr) for operator in operators):
             raise ValueError("& and | bind tighter than comparisons; write `and` or `or`")
+        # A middle term is compiled twice, so nested chains would double the work at each level.
+        if any(isinstance(part, ast.Compare) for term in terms[1:-1] for part in ast.walk(term)):
+            raise ValueError("a chain of comparisons cannot hold another; join them with `and`")
         pairs = zip(terms, node.ops, terms[1:], strict=False)
         return _AND, [ast.Compare(left, [test], [right]) for left, test, right in pairs]
     match node.ops[0], terms[1]:

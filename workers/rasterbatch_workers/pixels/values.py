@@ -41,7 +41,7 @@ class Calibration(NamedTuple):
                 declared = _of_band(asset.scale, index) or 1.0, _of_band(asset.offset, index) or 0.0
             rows.append(
                 (
-                    _first(nodata, info.nodata[index], _of_band(asset.nodata, index)),
+                    _first(nodata, _file_nodata(info, index), _of_band(asset.nodata, index)),
                     declared[0] if scale is None else scale,
                     declared[1] if offset is None else offset,
                 )
@@ -92,6 +92,14 @@ def _distinct(values: tuple[float | None, ...]) -> tuple[float | None, ...]:
     return values[:1] if len(set(map(str, values))) == 1 else values
 
 
+def _file_nodata(info: Info, index: int) -> float | None:
+    """Return a band's nodata as GDAL's mask takes it: for integers, without its fraction."""
+    nodata = info.nodata[index]
+    if nodata is not None and "int" in info.dtype and math.isfinite(nodata):
+        return float(int(nodata))
+    return nodata
+
+
 def _stated(overrides: Mapping[str, float], asset: str) -> float | None:
     return overrides.get(asset, overrides.get(ALL_ASSETS))
 
@@ -108,7 +116,7 @@ def _of_band(values: Sequence[float | None] | None, index: int) -> float | None:
 
 def _is_nodata(values: NDArray[Any], nodata: float | None) -> Mask | None:
     """Return where `values` are nodata, or None where none are."""
-    if nodata is None or (values.dtype.kind != "f" and not math.isfinite(nodata)):
+    if nodata is None or (values.dtype.kind != "f" and not float(nodata).is_integer()):
         return None
     found: Mask
     if values.dtype.kind != "f":

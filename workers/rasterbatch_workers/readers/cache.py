@@ -16,12 +16,22 @@ from rasterbatch_workers.readers.raster import Info, Pixels, Raster, Rect, Versi
 from rasterbatch_workers.storage.uris import redact
 
 _CELL_PIXELS = 2**20
+_MAX_LOG_BYTES = 2**23
+_PAGE_BYTES = 4096
 
 
 def open_cache(folder: str, size_bytes: int) -> diskcache.Cache:
     """Return the cache in `folder`, which several processes may share."""
+    # diskcache does not count SQLite's write-ahead log, so that gets a share of its own.
+    log_bytes = min(_MAX_LOG_BYTES, size_bytes // 4)
     try:
-        return diskcache.Cache(folder, size_limit=size_bytes, eviction_policy="least-recently-used")
+        return diskcache.Cache(
+            folder,
+            size_limit=size_bytes - log_bytes,
+            eviction_policy="least-recently-used",
+            sqlite_wal_autocheckpoint=max(1, log_bytes // _PAGE_BYTES // 2),
+            sqlite_journal_size_limit=log_bytes,
+        )
     except OSError as error:
         raise InputError(f"cannot use {folder} as a cache: {error}") from error
 
@@ -75,7 +85,7 @@ class CachedRaster:
             for cell, rows in mosaic.rows.items():
                 if cell in lacking:
                     pixels = next(fresh)
-                    self._cache.set(keys[cell], _to_bytes(pixels))
+                    self._keep(keys[cell], pixels)
                 elif stored := self._cache.get(keys[cell]):
                     pixels = _from_bytes(stored)
                 else:  # Evicted a moment ago.
@@ -85,6 +95,12 @@ class CachedRaster:
                 yield Pixels(pixels.values[:, wanted], hidden)
 
         return mosaic.assemble(cells())
+
+    def _keep(self, key: str, pixels: Pixels) -> None:
+        self._cache.set(key, _to_bytes(pixels))
+        # `set` evicts ten entries at most, which may be smaller than the one that it adds.
+        if self._cache.volume() > self._cache.size_limit:
+            self._cache.cull()
 
 
 def _to_bytes(pixels: Pixels) -> bytes:

@@ -46,15 +46,17 @@ def decode(
     return _undo_predictor(block.reshape(len(rows), width, samples), encoding).transpose(2, 0, 1)
 
 
-def _expand(data: bytes | memoryview, compression: str, size_bytes: int, whole: bool) -> Any:
-    if compression == "DEFLATE":
-        if whole:
-            return imagecodecs.deflate_decode(data, out=size_bytes)
-        return isal_zlib.decompressobj().decompress(data, size_bytes)
-    if compression == "LZW":
-        return imagecodecs.lzw_decode(data, out=size_bytes)
-    if compression == "ZSTD":
-        return imagecodecs.zstd_decode(data, out=size_bytes)
+def _expand(
+    data: bytes | memoryview, compression: str, size_bytes: int, whole: bool
+) -> bytes | memoryview:
+    if compression == "DEFLATE" and whole:
+        data = imagecodecs.deflate_decode(data, out=size_bytes)
+    elif compression == "DEFLATE":
+        data = isal_zlib.decompressobj().decompress(data, size_bytes)
+    elif compression == "LZW":
+        data = imagecodecs.lzw_decode(data, out=size_bytes)
+    elif compression == "ZSTD":
+        data = imagecodecs.zstd_decode(data, out=size_bytes)
     return data
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from rasterio.io import DatasetReader
 
 from rasterbatch_workers.gdal import library
 from rasterbatch_workers.readers.raster import Grid, Info, Version
@@ -87,7 +88,7 @@ def block_counts(info: Info, encoding: Encoding) -> tuple[int, int, int]:
     return planes, -(-info.grid.height // height), -(-info.grid.width // width)
 
 
-def encoding_of(dataset: Any, info: Info, head: bytes) -> Encoding | None:
+def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | None:
     """Return the encoding of a raster on the allow-list, else None."""
     if dataset.driver != "GTiff" or info.has_mask:
         return None
@@ -113,7 +114,7 @@ def encoding_of(dataset: Any, info: Info, head: bytes) -> Encoding | None:
     return encoding
 
 
-def locate(dataset: Any, blocks: Sequence[Block]) -> list[tuple[int, int]]:
+def locate(dataset: DatasetReader, blocks: Sequence[Block]) -> list[tuple[int, int]]:
     """Return the offset and size of each block."""
     library.complained()
     places = [

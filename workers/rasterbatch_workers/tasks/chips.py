@@ -46,6 +46,7 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
     physical = scene.physical(stored)
     excluded = either(~frame.inside, scene.excluded(physical))
     calibration: Calibration | None = None
+    nodata: float | None
     if plain is None:
         values, hidden = scene.outputs(physical, excluded)
         values, nodata = values.astype(np.float32), math.nan
@@ -54,7 +55,7 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
         values, hidden = hide(
             scene.shown(plain, Pixels(stored[plain].values, physical[plain].hidden)), excluded
         )
-        nodata = _shared_nodata(calibration, values.dtype)  # type: ignore[assignment]
+        nodata = _shared_nodata(calibration, values.dtype)
     assert hidden is not None
     if values.dtype.kind == "f":
         hidden = hidden | np.isnan(values)
@@ -72,6 +73,7 @@ def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | No
         nodata is not None
         and len(set(calibration.nodata)) == 1
         and limits.min <= nodata <= limits.max
+        and nodata == int(nodata)
     )
     return nodata if usable else None
 

@@ -1,5 +1,6 @@
 """Calling a user's function and collecting the rows that it returns."""
 
+import dataclasses
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +11,9 @@ import pyarrow as pa
 from rasterbatch_workers.bridge import Abandoned
 from rasterbatch_workers.errors import ObjectError, Reason
 
+Row = dict[str, Any]
+OwnRows = tuple[list[int], pa.RecordBatch]
+"""The window of each row, and the rows' own columns."""
 _MAX_TRACEBACK_CHARACTERS = 8000
 
 
@@ -18,12 +22,10 @@ class RowCollector:
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
-        self._rows: list[Mapping[str, Any]] = []
+        self._rows: list[Row] = []
         self._windows: list[int] = []
 
-    def call(
-        self, function: Callable[..., Any], *arguments: Any, about: str = ""
-    ) -> list[Mapping[str, Any]]:
+    def call(self, function: Callable[..., Any], *arguments: Any, about: str = "") -> list[Row]:
         """Return the rows that `function` gives; whatever it raises becomes a task error."""
         try:
             return _as_rows(function(*arguments))
@@ -36,12 +38,12 @@ class RowCollector:
             detail = f"{about}{error!r:.300}\n{text[-_MAX_TRACEBACK_CHARACTERS:]}"
             raise ObjectError(self._uri, Reason.TASK_ERROR, detail) from None
 
-    def add(self, window: int, rows: list[Mapping[str, Any]]) -> None:
+    def add(self, window: int, rows: list[Row]) -> None:
         self._rows += rows
         self._windows += [window] * len(rows)
 
-    def batch(self) -> tuple[list[int], pa.RecordBatch] | None:
-        """Return the window of each row and the rows' own columns; None without rows."""
+    def batch(self) -> OwnRows | None:
+        """Return all the rows, or None where there are none."""
         names = dict.fromkeys(
             name for row in self._rows for name in row if name not in ("uri", "id")
         )
@@ -55,19 +57,34 @@ class RowCollector:
         return (self._windows, pa.RecordBatch.from_pydict(columns)) if self._rows else None
 
 
-def _as_rows(result: Any) -> list[Mapping[str, Any]]:
-    if result is None or isinstance(result, Mapping):
-        return [] if result is None else [dict(result)]
-    if hasattr(result, "to_pylist") or hasattr(result, "to_dict"):
-        result = result.to_pylist() if hasattr(result, "to_pylist") else result.to_dict("records")
-    rows = (
-        [dict(row) if isinstance(row, Mapping) else row for row in result]
-        if isinstance(result, Iterable)
-        else [result]
-    )
-    if not all(isinstance(row, dict) for row in rows):
-        raise TypeError(f"a task must return a dict, dicts, a table or None, not {result!r:.80}")
-    return rows
+def _as_rows(result: Any) -> list[Row]:
+    if result is None:
+        return []
+    if (row := _as_row(result)) is not None:
+        return [row]
+    items = result
+    if hasattr(result, "to_pylist"):
+        items = result.to_pylist()
+    elif hasattr(result, "to_dicts"):
+        items = result.to_dicts()
+    elif hasattr(result, "columns") and hasattr(result, "to_dict"):
+        items = result.to_dict("records")
+    if isinstance(items, Iterable) and not isinstance(items, str | bytes):
+        rows = [_as_row(item) for item in items]
+        if None not in rows:
+            return [row for row in rows if row is not None]
+    raise TypeError(f"a task must return a dict, dicts, a table or None, not {result!r:.80}")
+
+
+def _as_row(value: Any) -> Row | None:
+    """Return a copy, since a function may fill the same dict again; None for what is no row."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return None
 
 
 def _plain(value: Any) -> Any:

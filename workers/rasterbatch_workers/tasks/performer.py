@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.placer import Placer
 from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import NO_WINDOW, Job, Product, Unit
+from rasterbatch_workers.messages import NO_WINDOW, Job, Product, Statistics, Unit
 from rasterbatch_workers.pixels import values
 from rasterbatch_workers.pixels.scene import Scene
 from rasterbatch_workers.readers.datasets import GdalRaster
@@ -24,6 +24,9 @@ from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
 from rasterbatch_workers.storage.uris import join
 from rasterbatch_workers.tasks import chips, frames, stats
 from rasterbatch_workers.tasks.window import Frame
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.tasks.function import OwnRows
 
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
@@ -38,7 +41,6 @@ class Performer:
         memory_bytes = job.reading.memory_bytes
         self._placer = Placer(job.windows, memory_bytes // 4)
         self._budget = ByteBudget(memory_bytes // 2)
-        self._function: Any = job.function
 
     def perform(self, unit: Unit, rasters: Sequence[Raster], bridge: Bridge) -> Product:
         task = self._job.task
@@ -57,7 +59,9 @@ class Performer:
             return Product(placement.windows, rows, placement.extent)
         for layer in scene.layers:
             bridge.notes.append(("values", values.describe(layer.asset.name, layer.calibration)))
-        make = {"stats": self._summarise, "chips": self._write_chips, "function": self._call}[task]
+        if task == "stats":
+            return Product(placement.windows, self._summarise(scene, placement), placement.extent)
+        make = self._write_chips if task == "chips" else self._call
         return Product(placement.windows, make(unit, scene, placement, bridge), placement.extent)
 
     def _rects(self, scene: Scene, placement: Placement) -> list[Rect]:
@@ -83,7 +87,7 @@ class Performer:
         ahead = min(3 * WAVE_BYTES * len(scene.layers), pixels_read * scene.bytes_per_pixel)
         return ahead + (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
 
-    def _summarise(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+    def _summarise(self, scene: Scene, placement: Placement) -> Statistics:
         names, batching = self._job.statistics, self._batching(scene, placement)
         areas = [patch.area for patch in batching.patches] or [0]
         block = scene.block_shape[0] * scene.block_shape[1]
@@ -126,34 +130,42 @@ class Performer:
         labels, metadata = self._job.windows.labels, unit.metadata or {}
         return frames.frames_of(unit.assets[0].uri, grid, placement, order, labels, metadata)
 
-    def _call(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+    def _call(
+        self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge
+    ) -> "OwnRows | None":
         from rasterbatch_workers.tasks.function import RowCollector
 
-        rows = RowCollector(scene.uri)
+        rows, function = RowCollector(scene.uri), self._job.function
+        assert function
         with self._images(unit, scene, placement) as images:
             for (row, frame), stored in images:
                 bridge.check()
                 about = "" if frame.id is None else f"window {frame.id!r}: "
                 window = frames.with_pixels(frame, scene, stored)
-                rows.add(row, rows.call(self._function, window, about=about))
+                rows.add(row, rows.call(function, window, about=about))
         return rows.batch()
 
-    def _call_with_dataset(self, unit: Unit, raster: GdalRaster, placement: Placement) -> Any:
+    def _call_with_dataset(
+        self, unit: Unit, raster: GdalRaster, placement: Placement
+    ) -> "OwnRows | None":
         from rasterbatch_workers.tasks.function import RowCollector
 
-        rows = RowCollector(unit.assets[0].uri)
+        rows, function = RowCollector(unit.assets[0].uri), self._job.function
+        assert function
         order = placement.in_block_order(raster.info.block_shape)
         described = list(self._frames(unit, raster.info.grid, placement, order))
         row_of = {frame.id: row for row, frame in described}
         windows = [frame for _, frame in described]
-        for result in raster.call(lambda dataset: rows.call(self._function, dataset, windows)):
+        for result in raster.call(lambda dataset: rows.call(function, dataset, windows)):
             if result.get("id") is not None and result["id"] not in row_of:
                 detail = f"a row has the id {result['id']!r}, which none of its windows has"
                 raise ObjectError(unit.assets[0].uri, Reason.TASK_ERROR, detail)
             rows.add(row_of.get(result.get("id"), NO_WINDOW), [result])
         return rows.batch()
 
-    def _write_chips(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> Any:
+    def _write_chips(
+        self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge
+    ) -> "OwnRows | None":
         from rasterbatch_workers.tasks.function import RowCollector
 
         rows, folder = RowCollector(scene.uri), self._job.chips_folder
@@ -169,13 +181,8 @@ class Performer:
                 while len(writes) > (0 if len(data) > WAVE_BYTES // 8 else _WRITES_IN_FLIGHT):
                     writes.popleft().result()
                 whole = placement.sizes[np.searchsorted(placement.windows, row)]
-                described = {
-                    "chip": uri,
-                    "size": len(data),
-                    **frame.window.todict(),
-                    "count": valid,
-                }
-                rows.add(row, [{**described, "valid_fraction": min(1.0, valid / max(whole, 1))}])
+                counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
+                rows.add(row, [{"chip": uri, "size": len(data), **frame.window.todict(), **counts}])
         for write in writes:
             write.result()
         return rows.batch()

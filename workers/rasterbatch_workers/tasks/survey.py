@@ -1,12 +1,15 @@
 """Tasks that read no pixels: describing an object for a manifest, and pricing a unit."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from rasterio.enums import Interleaving
 
+from rasterbatch_workers.gdal.readahead import gdal_requests
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.placement import Placement, clip_rects
 from rasterbatch_workers.messages import Description, Estimate
@@ -17,8 +20,12 @@ from rasterbatch_workers.readers.blocks import BlockRaster
 from rasterbatch_workers.readers.datasets import GdalRaster
 from rasterbatch_workers.readers.layout import Block, Layout, Undecodable
 from rasterbatch_workers.readers.mosaic import Mosaic
+from rasterbatch_workers.readers.ranges import coalesce
 from rasterbatch_workers.readers.raster import Grid, Rect
+from rasterbatch_workers.storage.backend import Span
 
+# In a COG, this much lies between blocks that GDAL fetches together.
+_BLOCK_FRAME_BYTES = 8
 # Above this, an index would cost more to load than the header requests that it saves.
 _MAX_INDEXED_BLOCKS = 2**16
 
@@ -92,6 +99,8 @@ def _reading_cost(layer: Layer, target: Grid, rects: Sequence[Rect]) -> _Cost:
         or len(raster.head) == raster.version.size
     ):
         return _Cost(0, 0)
+    with contextlib.suppress(Undecodable):
+        return _tiff_cost(raster, alignment.source_rects(raster.info.grid, target, rects), layer)
     # GDAL asks for each stretch of neighbouring blocks, and again for a mask's.
     height, width = raster.info.block_shape
     share = min(1.0, len(mosaic.rows) * height * width / raster.info.grid.rect.area)
@@ -99,3 +108,22 @@ def _reading_cost(layer: Layer, target: Grid, rects: Sequence[Rect]) -> _Cost:
     stretches = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
     requests_count = min(stretches, len(mosaic.rows)) * (2 if raster.info.has_mask else 1)
     return _Cost(requests_count, int(raster.version.size * share))
+
+
+def _tiff_cost(raster: GdalRaster, rects: Sequence[Rect], layer: Layer) -> _Cost:
+    """Return what GDAL would fetch, or raise Undecodable where its blocks cannot be located."""
+    driver, interleave = raster.call(lambda dataset: (dataset.driver, dataset.interleaving))
+    if driver != "GTiff" or raster.info.has_mask:
+        raise Undecodable
+    planes = [band - 1 for band in layer.bands] if interleave is Interleaving.band else [0]
+    seen: set[Block] = set()
+    reads: list[Span] = []
+    for rect in rects:
+        cells = Mosaic([rect], raster.info.block_shape).rows
+        blocks = list({Block(plane, *cell) for cell in cells for plane in planes} - seen)
+        seen.update(blocks)
+        places = raster.call(functools.partial(layout.locate, blocks=blocks))
+        spans = (Span(offset, offset + size) for offset, size in places if size)
+        reads += coalesce(spans, max_gap_bytes=_BLOCK_FRAME_BYTES)
+    asked = list(gdal_requests(reads, head_bytes=len(raster.head), size_bytes=raster.version.size))
+    return _Cost(len(asked), sum(span.stop - span.start for span in asked))
