@@ -1,0 +1,1 @@
+"""Pixels, masks and geometry against rasterio."""

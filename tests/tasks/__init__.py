@@ -1,0 +1,1 @@
+"""Formulas, scenes, chips, functions and streams."""
