@@ -26,6 +26,16 @@ from rasterbatch_workers.errors import (
 )
 
 if TYPE_CHECKING:
+    from rasterbatch.environment.doctor import check_environment
+    from rasterbatch.environment.settings import platform_settings
+    from rasterbatch.records.history import (
+        compare_runs,
+        list_runs,
+        run_metrics,
+        run_report,
+        show_run,
+    )
+    from rasterbatch_workers.storage.access import S3Options
     from rasterbatch_workers.tasks.window import Frame, Window
 
 __all__ = [
@@ -38,22 +48,38 @@ __all__ = [
     "OutputError",
     "RunFailed",
     "RunRecord",
+    "S3Options",
     "Window",
     "aiter_windows",
     "arun",
     "build_manifest",
+    "check_environment",
+    "compare_runs",
     "iter_windows",
+    "list_runs",
     "list_units",
     "load_job",
     "plan",
+    "platform_settings",
     "reconcile_manifest",
     "run",
+    "run_metrics",
+    "run_report",
+    "show_run",
     "tune",
 ]
-# These load NumPy or GDAL, which `import rasterbatch` and `--help` should not wait for.
+# These load asyncio, NumPy or GDAL, which `import rasterbatch` and `--help` should not wait for.
 _LAZY = {
     "Frame": "rasterbatch_workers.tasks.window",
     "Window": "rasterbatch_workers.tasks.window",
+    "S3Options": "rasterbatch_workers.storage.access",
+    "check_environment": "rasterbatch.environment.doctor",
+    "compare_runs": "rasterbatch.records.history",
+    "list_runs": "rasterbatch.records.history",
+    "platform_settings": "rasterbatch.environment.settings",
+    "run_metrics": "rasterbatch.records.history",
+    "run_report": "rasterbatch.records.history",
+    "show_run": "rasterbatch.records.history",
 }
 
 

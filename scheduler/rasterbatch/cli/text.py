@@ -2,17 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from rasterbatch.records.figures import dollars, duration, number, size
 
-def size(size_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if abs(size_bytes) < 1000:
-            return f"{size_bytes:.0f} {unit}" if unit == "B" else f"{size_bytes:.1f} {unit}"
-        size_bytes /= 1000
-    return f"{size_bytes:,.1f} TB"
-
-
-def dollars(usd: float) -> str:
-    return f"${usd:,.2f}" if abs(usd) >= 1 or not usd else f"${usd:.6f}"
+__all__ = ["counts", "dollars", "duration", "number", "size", "table"]
 
 
 def counts(numbers: Mapping[str, object], *, upper: bool = False) -> str:

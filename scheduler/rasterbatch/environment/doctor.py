@@ -1,0 +1,159 @@
+"""Checking what plain GDAL would do in this environment, and measuring it on one raster."""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypedDict, cast
+
+from rasterbatch.blocking import block_on
+from rasterbatch.environment import findings, probe
+from rasterbatch.environment.findings import Finding
+from rasterbatch.environment.inspection import Structure, inspect
+from rasterbatch.environment.settings import RECOMMENDED
+from rasterbatch.options import Location
+from rasterbatch_workers.errors import BatchError, InputError
+from rasterbatch_workers.gdal.settings import endpoint_options, key_options, vsi_path
+from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
+from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.store import Connections, Store
+from rasterbatch_workers.storage.uris import normalise, redact, scheme, split_bucket
+
+_PROBE_TIMEOUT_S = 120
+
+
+class Checkup(TypedDict):
+    ok: bool
+    """Whether no finding is a problem."""
+    opens_list: bool
+    versions: dict[str, str]
+    gdal_options: dict[str, str]
+    s3: dict[str, str]
+    """The endpoint and region by botocore's rules, and the kind of credentials."""
+    uri: str | None
+    structure: Structure | None
+    opens: dict[str, probe.Open]
+    """One plain open under each set of settings: current, defaults and recommended."""
+    findings: list[Finding]
+
+
+def check_environment(uri: Location | None = None, *, s3: S3Options | None = None) -> Checkup:
+    """Return what plain rasterio code would do here; the result holds no secret.
+
+    The measured opens go to botocore's endpoint with botocore's credentials, wherever GDAL's own
+    settings point.
+    """
+    return block_on(_check(None if uri is None else normalise(uri), s3 or S3Options()))
+
+
+async def _check(uri: str | None, s3: S3Options) -> Checkup:
+    found: list[Finding] = []
+    structure, access, resolver = None, None, AccessResolver(s3)
+    try:
+        access = await resolver(None)
+    except InputError as error:
+        if not (uri and uri.startswith("s3://")):  # There, it is the reason for the failure below.
+            found.append(findings.warning(str(error)))
+    answers: dict[str, probe.Answer] = {}
+    if uri:
+        try:
+            structure, answers = await _examine(uri, resolver)
+        except BatchError as error:
+            found.append(findings.problem(f"cannot open it: {error}"))
+    current = answers.get("current") or await _ask(os.environ, None, {})
+    options, measured = current["options"], current["open"]
+    # Only on S3 can a listing be told from other requests.
+    counted = measured if measured and not measured["error"] and scheme(uri or "") == "s3" else None
+    lists = counted["requests"]["list"] > 0 if counted else findings.would_list(options)
+    found += [findings.of_listing(options)] if lists else []
+    if measured and measured["error"] and not measured["cut_short"]:
+        found.append(findings.problem(f"a plain open fails: {measured['error']}"))
+    route = access or await _route(s3)
+    found += findings.of_endpoint(options, route) if route else ()
+    found += findings.of_structure(structure) if structure else ()
+    found += findings.of_options(options)
+    return Checkup(
+        ok=all(finding["level"] != "problem" for finding in found),
+        opens_list=lists,
+        versions=current["versions"],
+        gdal_options={name: _public(value) for name, value in options.items()},
+        s3=_described(route) if route else {},
+        uri=uri and redact(uri),
+        structure=structure,
+        opens={name: answer["open"] for name, answer in answers.items() if answer["open"]},
+        findings=found,
+    )
+
+
+async def _route(s3: S3Options) -> S3Access | None:
+    """Return where requests would go, which is worth knowing even without credentials."""
+    try:
+        return await AccessResolver(replace(s3, anonymous=True))(None)
+    except InputError:
+        return None
+
+
+def _described(access: S3Access) -> dict[str, str]:
+    keys = access.keys
+    credentials = "none" if keys is None else "temporary" if keys.token else "long-lived"
+    return {
+        "endpoint": redact(access.endpoint),
+        "region": access.region,
+        "credentials": credentials,
+    }
+
+
+def _public(value: str) -> str:
+    # GDAL's endpoint has no scheme, without which a password would not be recognised.
+    return redact(f"https://{value}").removeprefix("https://")
+
+
+async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[str, probe.Answer]]:
+    routing: dict[str, str] = {}
+    async with Connections(resolver) as connections:
+        structure = await inspect(Store(connections, Meter()), uri)
+        if scheme(uri) == "s3":
+            access = await connections.s3.access(uri)  # By now it knows the bucket's region.
+            routing = endpoint_options(access, split_bucket(uri)[0]) | key_options(access)
+    if not scheme(uri):
+        return structure, {}
+    defaults = {name: value for name, value in os.environ.items() if name not in findings.TUNING}
+    environments = {
+        "current": dict(os.environ),
+        "defaults": defaults,
+        "recommended": defaults | {setting["name"]: setting["value"] for setting in RECOMMENDED},
+    }
+    answers = await concurrently(
+        _ask(each, vsi_path(uri), routing) for each in environments.values()
+    )
+    return structure, dict(zip(environments, answers, strict=True))
+
+
+async def _ask(
+    environment: Mapping[str, str], path: str | None, access: dict[str, str]
+) -> probe.Answer:
+    question = probe.Question(names=list(findings.WATCHED), path=path, access=access)
+    pipe = asyncio.subprocess.PIPE
+    # Its standard error is dropped, because libcurl's trace of a request holds its signature.
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", probe.__name__),
+        env=environment,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
+    try:
+        async with asyncio.timeout(_PROBE_TIMEOUT_S):
+            output, _ = await process.communicate(json.dumps(question).encode())
+    except TimeoutError as error:
+        raise BatchError(f"plain rasterio did not finish in {_PROBE_TIMEOUT_S} s") from error
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if process.returncode:
+        raise BatchError(f"plain rasterio ended with exit code {process.returncode}")
+    return cast("probe.Answer", json.loads(output))

@@ -1,0 +1,83 @@
+"""How one raster is stored, as far as that decides what reading it costs."""
+
+import asyncio
+import threading
+from typing import Any, TypedDict
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.gdal import settings
+from rasterbatch_workers.gdal.threads import GdalThreads
+from rasterbatch_workers.messages import Asset
+from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.layout import encoding_of
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.uris import redact
+
+_BLOCK_CACHE_BYTES = 2**26
+
+
+class Structure(TypedDict):
+    size_bytes: int
+    driver: str
+    shape: list[int]
+    """Bands, rows and columns."""
+    dtype: str
+    tiled: bool
+    block_shape: list[int]
+    compression: str
+    overviews: int
+    header_bytes: int | None
+    """What precedes a TIFF's pixels; None in other formats, or if its directory follows them."""
+    block_reader: bool
+    """Whether rasterbatch can fetch and decode its blocks without GDAL."""
+    sidecars: list[str]
+
+
+async def inspect(store: Store, uri: str) -> Structure:
+    """Return a raster's structure, for an open and one HEAD per possible file; no LIST."""
+    size = (await store.stat(uri)).size
+    if settings.vsi_path(uri) is None:
+        raise ObjectError(uri, Reason.UNSUITABLE, "GDAL has no driver for this store")
+    beside = await sidecars.existing(store, sidecars.candidates(uri))
+    asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
+    bridge, threads = Bridge(store, threading.Event()), GdalThreads(1, _BLOCK_CACHE_BYTES)
+
+    def describe() -> Structure:
+        with GdalRaster(asset, {}, bridge, with_crs=False) as raster:
+            return raster.call(lambda dataset: _structure(raster, dataset, beside))
+
+    try:
+        return await threads.run(describe)
+    finally:
+        bridge.stopping.set()
+        await asyncio.gather(bridge.drain(), threads.close(timeout_s=1))
+
+
+def _structure(raster: GdalRaster, dataset: Any, beside: tuple[str, ...]) -> Structure:
+    info = raster.info
+    rows, columns = info.block_shape
+    return Structure(
+        size_bytes=raster.version.size,
+        driver=dataset.driver,
+        shape=[info.bands, info.grid.height, info.grid.width],
+        dtype=info.dtype,
+        # One square block as wide as the raster is read the same way whichever it is.
+        tiled=columns != info.grid.width or rows == columns,
+        block_shape=[rows, columns],
+        compression=dataset.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "NONE"),
+        overviews=len(dataset.overviews(1)),
+        header_bytes=_header_bytes(dataset),
+        block_reader=encoding_of(dataset, info, raster.head) is not None,
+        sidecars=[redact(uri) for uri in beside],
+    )
+
+
+def _header_bytes(dataset: Any) -> int | None:
+    if dataset.driver != "GTiff":
+        return None
+    levels = [None, *range(len(dataset.overviews(1)))]
+    offsets = (dataset.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", 1, ovr=level) for level in levels)
+    first = min((int(offset) for offset in offsets if offset), default=0)
+    return first if int(dataset.get_tag_item("IFD_OFFSET", "TIFF", 1) or 0) < first else None

@@ -1,0 +1,89 @@
+"""The geometry of a report's charts. Coordinates are percentages, from the top left."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rasterbatch.records import figures
+from rasterbatch.records.record import Moment
+
+Points = Sequence[tuple[float, float]]
+_MOST_STEPS = 60
+_TICKS = (0, 0.5, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    title: str
+    lines: dict[str, str]
+    """The `points` of an SVG polyline, by the line's name."""
+    x_labels: list[str]
+    y_labels: list[str]
+
+
+def over_time(timeline: Sequence[Moment]) -> list[Chart]:
+    """Return the charts of a run, or none if it was too brief to have any."""
+    if not timeline or timeline[-1]["at_s"] <= timeline[0]["at_s"]:
+        return []
+    span_s = timeline[0]["at_s"], timeline[-1]["at_s"]
+    requests = {"sent": _rates(timeline, "requests"), "throttled": _rates(timeline, "throttles")}
+    levels = {
+        "in flight": [(moment["at_s"], moment["in_flight"]) for moment in timeline],
+        "allowed": [(moment["at_s"], moment["concurrency"]) for moment in timeline],
+    }
+    return [
+        _chart("Objects per second", {"done": _rates(timeline, "objects")}, span_s),
+        _chart("Bytes per second", {"read": _rates(timeline, "bytes_read")}, span_s, figures.size),
+        _chart("Requests per second", requests, span_s),
+        _chart("Concurrency, in units", levels, span_s),
+    ]
+
+
+def _rates(
+    timeline: Sequence[Moment], key: Literal["objects", "requests", "bytes_read", "throttles"]
+) -> Points:
+    """Return the steps of a running total's rate, over intervals long enough not to flicker."""
+    last = timeline[-1]
+    least_s = (last["at_s"] - timeline[0]["at_s"]) / _MOST_STEPS
+    kept = [timeline[0]]
+    for moment in timeline:
+        if min(moment["at_s"] - kept[-1]["at_s"], last["at_s"] - moment["at_s"]) >= least_s:
+            kept.append(moment)
+    return [
+        (end["at_s"], (after[key] - before[key]) / (after["at_s"] - before["at_s"]))
+        for before, after in itertools.pairwise([*kept, last])
+        for end in (before, after)
+    ]
+
+
+def _chart(
+    title: str,
+    series: Mapping[str, Points],
+    span_s: tuple[float, float],
+    label: Callable[[float], str] = figures.number,
+) -> Chart:
+    start_s, length_s = span_s[0], span_s[1] - span_s[0]
+    top = _round_up(max(value for points in series.values() for _, value in points))
+    lines = {
+        name: " ".join(
+            f"{100 * (at_s - start_s) / length_s:.2f},{100 - 100 * value / top:.2f}"
+            for at_s, value in points
+        )
+        for name, points in series.items()
+    }
+    return Chart(
+        title,
+        lines,
+        x_labels=[figures.duration(start_s + length_s * tick) for tick in _TICKS],
+        y_labels=[label(top * tick) for tick in reversed(_TICKS)],
+    )
+
+
+def _round_up(value: float) -> float:
+    """Return the top of an axis: a round number whose half is round too."""
+    if value <= 0:
+        return 1
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(step * unit for step in (1, 2, 3, 4, 6, 8, 10, 20) if step * unit >= value)

@@ -1,0 +1,1 @@
+"""Records, reports, platform settings and the doctor."""

@@ -1,0 +1,92 @@
+import json
+from collections import Counter
+
+import pytest
+
+import rasterbatch
+from tests.support.isolation import ACCESS_KEY, SECRET_KEY
+from tests.support.rasters import TILED, geotiff, large, noise
+
+READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
+
+
+def messages(checkup):
+    return "\n".join(finding["message"] for finding in checkup["findings"])
+
+
+def plain_requests(bucket):
+    """What the server saw of GDAL but for our own open, which comes first and takes one GET."""
+    return Counter(request.kind for request in bucket.log() if request.by_gdal) - Counter(get=1)
+
+
+def measured(checkup):
+    return sum((Counter(each["requests"]) for each in checkup["opens"].values()), Counter())
+
+
+def test_measured_opens_are_what_the_server_saw(bucket, invoke, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "test-session-token")
+    uri = bucket.put("ndvi/a b#.tif", geotiff(large(), **TILED))
+
+    result = invoke("doctor", uri, "--json")
+
+    checkup = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert measured(checkup) == plain_requests(bucket)
+    assert checkup["opens"]["current"]["requests"]["list"] == 1
+    assert +Counter(checkup["opens"]["recommended"]["requests"]) == {"get": 1}
+    # GDAL's own endpoint is a closed port here, yet the opens reached the bucket.
+    assert "ignores AWS_ENDPOINT_URL" in messages(checkup)
+    structure = checkup["structure"]
+    assert (structure["tiled"], structure["block_reader"]) == (True, True)
+    assert (structure["compression"], structure["block_shape"]) == ("DEFLATE", [128, 128])
+    assert 0 < structure["header_bytes"] < 2000
+    assert not any(text in result.output for text in (ACCESS_KEY, SECRET_KEY, "session-token"))
+
+
+def test_counting_goes_on_after_a_sidecar_is_not_found(bucket, monkeypatch):
+    monkeypatch.setenv(READDIR, "YES")
+
+    checkup = rasterbatch.check_environment(bucket.put("ndvi/a.tif", geotiff(noise())))
+
+    assert checkup["opens_list"]
+    assert checkup["opens"]["current"]["requests"]["get"] > 2
+    assert measured(checkup) == plain_requests(bucket)
+
+
+def test_the_settings_of_env_satisfy_the_doctor(bucket, invoke, monkeypatch):
+    for setting in rasterbatch.platform_settings()["settings"]:
+        monkeypatch.setenv(setting["name"], setting["value"])
+
+    result = invoke("doctor", "--json")
+
+    assert (result.exit_code, json.loads(result.stdout)["findings"]) == (0, [])
+    assert bucket.log() == []
+
+
+def test_hidden_sidecars_and_costly_layouts_are_reported(invoke, monkeypatch, tmp_path):
+    monkeypatch.setenv(READDIR, "EMPTY_DIR")
+    monkeypatch.setenv("CPL_VSIL_CURL_ALLOWED_EXTENSIONS", ".tif")
+    (tmp_path / "a.tif").write_bytes(geotiff(large(), compress="packbits"))
+    (tmp_path / "a.tif.aux.xml").write_text("<PAMDataset/>")
+
+    result = invoke("doctor", tmp_path / "a.tif")
+
+    assert result.exit_code == 0
+    for words in (f"ignore {tmp_path}/a.tif.aux.xml", "striped", "leaves it to GDAL", "missing"):
+        assert words in result.stdout
+
+
+@pytest.mark.parametrize("trouble", ["missing", "denied", "no AWS credentials"])
+def test_a_raster_out_of_reach_is_explained_and_never_opened(bucket, monkeypatch, trouble):
+    monkeypatch.setenv(READDIR, "EMPTY_DIR")
+    if trouble == "denied":
+        bucket.configure(access_keys=["another"], public=False)
+    if trouble == "no AWS credentials":
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+    checkup = rasterbatch.check_environment(bucket.uri("a.tif"))
+
+    assert not checkup["ok"]
+    assert trouble in checkup["findings"][0]["message"]
+    assert not any(request.by_gdal for request in bucket.log())
