@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import rasterbatch
-from tests.support.rasters import TILED, geotiff, large, noise
+from tests.support.rasters import TILED, fields, geotiff, large, noise, square
 
 
 def test_a_stream_yields_every_window_once(bucket):
@@ -46,8 +46,9 @@ def test_an_async_stream_yields_the_same_windows(bucket):
 def test_a_paused_stream_stops_reading_and_closing_it_leaves_no_thread(bucket):
     bucket.put_many((f"{n}.tif" for n in range(400)), geotiff(noise()))
     before = set(threading.enumerate())
+    stream = rasterbatch.iter_windows(bucket.uri(), concurrency=4, **fields(a=square(0, 0, 9)))
 
-    with contextlib.closing(rasterbatch.iter_windows(bucket.uri(), concurrency=4)) as windows:
+    with contextlib.closing(stream) as windows:
         next(windows)
         time.sleep(0.5)
         assert bucket.counts()["get"] < 60

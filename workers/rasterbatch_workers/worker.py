@@ -57,6 +57,7 @@ class Worker:
         for threads in (self._waiting, self._computing):
             await threads.close(_THREAD_EXIT_S)
         self._opener.close()
+        self._performer.close()
 
     def stop(self) -> None:
         """Make every unit give up at its next step, and send no further request."""

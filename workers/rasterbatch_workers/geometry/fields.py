@@ -1,6 +1,7 @@
 """Placing fields on a grid: find, reproject, rasterise."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import shapely
@@ -27,6 +28,11 @@ class Fields:
         assert table.wkb is not None
         assert table.bounds is not None
         self._table, self._wkb, self._bounds = table, table.wkb, table.bounds
+        # pyproj looks each transformation up anew in every thread, at tens of milliseconds each.
+        self._projector = ThreadPoolExecutor(1, "projection")
+
+    def close(self, *, wait: bool) -> None:
+        self._projector.shutdown(wait, cancel_futures=True)
 
     @functools.cached_property
     def _native_index(self) -> BoxIndex:
@@ -39,6 +45,15 @@ class Fields:
 
     def place(self, uri: str, grid: Grid, rows: Rows | None) -> Placement:
         """Return those of `rows`, or of all fields, that touch the grid."""
+        rows, geometries, extent = self._projector.submit(self._project, uri, grid, rows).result()
+        placement = _rasterise(geometries, rows, grid, self._table)
+        placement.extent = extent
+        return placement
+
+    def _project(
+        self, uri: str, grid: Grid, rows: Rows | None
+    ) -> tuple[Rows, Geometries, Extent | None]:
+        """Return the rows near the grid, their geometries in its CRS, and its own extent."""
         source = self._table.crs
         self._check(uri, grid)
         extent = projection.lonlat_extent(grid)
@@ -49,9 +64,7 @@ class Fields:
         geometries = shapely.from_wkb(self._wkb[rows])
         if source and grid.crs:
             geometries = projection.reproject(geometries, source, grid.crs)
-        placement = _rasterise(geometries, rows, grid, self._table)
-        placement.extent = extent
-        return placement
+        return rows, geometries, extent
 
     def _check(self, uri: str, grid: Grid) -> None:
         source = self._table.crs

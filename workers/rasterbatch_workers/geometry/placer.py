@@ -31,6 +31,11 @@ class Placer:
 
             self._fields = Fields(table)
 
+    def close(self) -> None:
+        if self.table.wkb is not None:
+            # A placement that is still under way has been abandoned.
+            self._fields.close(wait=not self._lock.locked())
+
     def place(self, uri: str, grid: Grid, windows: Rows | int | None) -> Placement:
         """Return the placement of a unit's windows."""
         shape = grid if self.table.wkb is not None else grid[:2]

@@ -42,6 +42,9 @@ class Performer:
         self._placer = Placer(job.windows, memory_bytes // 4)
         self._budget = ByteBudget(memory_bytes // 2)
 
+    def close(self) -> None:
+        self._placer.close()
+
     def perform(self, unit: Unit, rasters: Sequence[Raster], bridge: Bridge) -> Product:
         task = self._job.task
         scene = Scene(unit.assets, rasters, self._job.recipe, show_all=task == "function")
