@@ -53,6 +53,17 @@ def test_counting_goes_on_after_a_sidecar_is_not_found(bucket, monkeypatch):
     assert measured(checkup) == plain_requests(bucket)
 
 
+def test_a_long_listing_is_not_paid_for_in_full(bucket):
+    bucket.put_many([f"ndvi/{number}.tif" for number in range(300)], geotiff(noise()))
+    bucket.configure(page_size=1)
+
+    checkup = rasterbatch.check_environment(bucket.uri("ndvi/0.tif"))
+
+    assert checkup["opens_list"]
+    assert checkup["opens"]["current"]["cut_short"]
+    assert bucket.counts()["list"] <= 200  # Two of the three opens list.
+
+
 def test_the_settings_of_env_satisfy_the_doctor(bucket, invoke, monkeypatch):
     for setting in rasterbatch.platform_settings()["settings"]:
         monkeypatch.setenv(setting["name"], setting["value"])

@@ -69,7 +69,7 @@ async def _check(uri: str | None, s3: S3Options) -> Checkup:
     counted = measured if measured and not measured["error"] and scheme(uri or "") == "s3" else None
     lists = counted["requests"]["list"] > 0 if counted else findings.would_list(options)
     found += [findings.of_listing(options)] if lists else []
-    if measured and measured["error"] and not measured["cut_short"]:
+    if measured and measured["error"]:
         found.append(findings.problem(f"a plain open fails: {measured['error']}"))
     route = access or await _route(s3)
     found += findings.of_endpoint(options, route) if route else ()

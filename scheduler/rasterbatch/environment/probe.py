@@ -69,11 +69,12 @@ def _open(path: str, access: dict[str, str]) -> Open:
             rasterio.open(path).close()
         except GDAL_ERRORS as failure:
             error = redact(str(failure)).partition("\n")[0]
+    cut_short = not meter.affords("get", 2)  # As the trace judges it.
     return Open(
         requests={kind: meter.usage.requests[kind] for kind in KINDS},
         cost_usd=meter.usage.cost_usd(meter.prices),
-        cut_short=not meter.affords("get", 2),
-        error=error,
+        cut_short=cut_short,
+        error=None if cut_short else error,
     )
 
 
