@@ -38,9 +38,10 @@ def _log_lines() -> Observer:
 @contextlib.contextmanager
 def _bar() -> Iterator[Observer]:
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[requests]}")
+    counters = MofNCompleteColumn(), TextColumn("{task.fields[requests]}")
+    columns = (*Progress.get_default_columns(), *counters)
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, refresh_per_second=5) as bar:
         task = bar.add_task("Finding objects", total=None, requests="")

@@ -31,7 +31,7 @@ from rasterbatch_workers.storage.uris import scheme
 _DEFAULT_SAMPLE = 64
 _LISTED_AT_ONCE = 2**16
 # The lock, record, ledger and reports of a short run in a remote output folder.
-_UPKEEP_REQUESTS = Counter(list=4, head=1, get=4, put=10, delete=1)
+_UPKEEP_REQUESTS = Counter(list=6, head=1, get=4, put=9, delete=2)
 
 
 class Cost(TypedDict):
@@ -160,20 +160,22 @@ async def plan(options: Options) -> Plan:
         prefixes=dict(zip(work.lane_names, units_by_lane, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),
-        **_cost(_whole_run(context, forecast), job.prices),
+        **_cost(_whole_run(context, discovery, forecast), job.prices),
         default_gdal=_cost(forecast.default_gdal(), job.prices),
         spent=_cost(context.budget.total(), job.prices),
     )
 
 
-def _whole_run(context: Context, forecast: Forecast) -> Usage:
+def _whole_run(context: Context, discovery: Discovery, forecast: Forecast) -> Usage:
     """Return the reading, with the steps that a run shares with this plan, and its writes."""
     job, usage = context.job, forecast.reading()
     for phase in ("inputs", "discovery", "checks"):
         usage.add(context.budget.usage(phase))
     if job.out and scheme(job.out):
         usage.requests.update(_UPKEEP_REQUESTS)
-        usage.requests["put"] += forecast.frames if job.task.kind == "chips" else 0
+        saved_listings = 1 if discovery.path == "listing" else 0
+        chips = forecast.frames if job.task.kind == "chips" else 0
+        usage.requests["put"] += saved_listings + chips
     return usage
 
 

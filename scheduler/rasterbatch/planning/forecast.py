@@ -71,14 +71,15 @@ class Forecast:
         self._size_is_known = whole[sample.numbers]
         # Of units that nothing stands for, all that is certain is one request for each object.
         windows = np.where(sample.unrepresented, work.window_counts, 0)
+        plain_opens = int(windows[remote].sum()) * self._assets
         self._sums = defaultdict[str, float](
             float,
-            bytes=sizes[whole & remote].sum(),
-            get=(sample.unrepresented & remote).sum() * self._assets,
-            windows=windows.sum(),
-            frames=windows.sum(),
-            plain_opens=windows[remote].sum() * self._assets,
-            plain_reads=windows[remote].sum() * self._assets,
+            bytes=int(sizes[whole & remote].sum()),
+            get=int((sample.unrepresented & remote).sum()) * self._assets,
+            windows=int(windows.sum()),
+            frames=int(windows.sum()),
+            plain_opens=plain_opens,
+            plain_reads=plain_opens,
         )
 
     def add(self, outcome: Outcome) -> None:
