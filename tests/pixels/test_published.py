@@ -1,8 +1,11 @@
 """Numbers and rasters that other people published."""
 
+import functools
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyogrio.raw
 import pytest
 from affine import Affine
 from rasterio.io import MemoryFile
@@ -39,6 +42,12 @@ def inline_raster(described, folder):
     return folder / "inline.tif"
 
 
+@functools.cache
+def shapes_in(path):
+    """Read a shapefile once, since identifying its CRS takes longer than a run."""
+    return pa.table({"geometry": pyogrio.raw.read(path)[2]})
+
+
 def agrees(row, name, wanted, tolerance):
     if name == "coverage":
         return [entry["count"] for entry in row["histogram"]] == wanted
@@ -64,7 +73,7 @@ def test_published_zonal_statistics_reproduce(shared_data, tmp_path):
     for number, case in enumerate(cases):
         raster, vector = case["raster"], case["vector"]
         if isinstance(raster, str):
-            raster, vector = shared_data / raster, shared_data / vector
+            raster, vector = shared_data / raster, shapes_in(shared_data / vector)
         else:
             raster = inline_raster(raster, tmp_path / f"in-{number}")
             vector = [{"type": "Feature", "properties": {}, "geometry": shape} for shape in vector]
