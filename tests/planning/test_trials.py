@@ -3,9 +3,10 @@ import pytest
 from rasterbatch.planning.trials import best_of, bottleneck_of, steady_rate
 
 
-def series(*rates, cpu_share=0.2, throttles=0):
+def series(*rates, throttles=0, **changes):
     """Trials at doubling concurrency; only the last is throttled."""
-    common = {"processes": 1, "requests": 100, "cpu_share": cpu_share, "throttles": 0}
+    common = {"processes": 1, "requests": 100, "throttles": 0}
+    common |= {"cpu_share": 0.2, "machine_cpu_share": 0.3} | changes
     trials = [{**common, "concurrency": 4 << n, "units_per_s": r} for n, r in enumerate(rates)]
     trials[-1]["throttles"] = throttles
     return trials
@@ -32,6 +33,8 @@ def test_one_straggler_in_the_drain_hardly_lowers_the_rate():
         (series(10, 20, 39), "latency", 16),
         (series(10, 20, 21), "bandwidth", 8),
         (series(10, 20, 21, cpu_share=0.95), "cpu", 8),
+        (series(10, 20, 21, machine_cpu_share=0.95), "cpu", 8),
+        (series(10, 20, 39, machine_cpu_share=0.95), "latency", 16),
         (series(10, 20, 30, throttles=9), "throttling", 8),
     ],
 )

@@ -4,6 +4,8 @@ import time
 from dataclasses import replace
 from typing import TypedDict
 
+import psutil
+
 from rasterbatch import logs, parsing
 from rasterbatch.commands import preparation
 from rasterbatch.commands.plan import Prepared, prepare, rehearsal
@@ -142,6 +144,7 @@ class _Tuner:
             terms = replace(terms, deadline=time.monotonic() + _TRIAL_S)
         cpu_before_s, watch = crew.measure(), _Stopwatch(work)
         dispatcher = Dispatcher(work, crew, watch, terms)
+        psutil.cpu_percent()  # Each call covers the time since the last.
         await dispatcher.run()
         cpu_s = crew.measure() - cpu_before_s
         self.used += watch.reached
@@ -160,6 +163,7 @@ class _Tuner:
             requests=watch.usage.total_requests,
             throttles=watch.usage.throttles,
             cpu_share=round(min(1, cpu_s / steady_s / min(resources.cores(), crew.expected)), 2),
+            machine_cpu_share=round(psutil.cpu_percent() / 100, 2),
             peak_memory_bytes=crew.peak_memory_bytes,
         )
 

@@ -23,6 +23,8 @@ class Trial(TypedDict):
     throttles: int
     cpu_share: float
     """Of the cores that its processes could use."""
+    machine_cpu_share: float
+    """Of all the machine's cores, other programs included."""
     peak_memory_bytes: int
 
 
@@ -60,8 +62,10 @@ def bottleneck_of(trials: Sequence[Trial]) -> Bottleneck:
     series = [trial for trial in trials if trial["processes"] == best["processes"]]
     if not best["requests"] or any(trial["cpu_share"] >= _BUSY_SHARE for trial in series):
         return "cpu"
-    # With the cores idle, more requests either overlap their waits or share the same pipe.
-    return "latency" if _gained(series, _CLEAR_GAIN) else "bandwidth"
+    if _gained(series, _CLEAR_GAIN):
+        return "latency"
+    # More requests no longer overlap their waits, so they queue for the cores or for the pipe.
+    return "cpu" if series[-1]["machine_cpu_share"] >= _BUSY_SHARE else "bandwidth"
 
 
 def _throttled(trial: Trial) -> bool:
