@@ -20,16 +20,18 @@ from typing import Any, NamedTuple
 
 import botocore.session
 import numpy as np
+import rasterio
 import shapely
 from numpy.typing import NDArray
 from rasterio.io import MemoryFile
+from rasterio.session import DummySession
 from rasterio.transform import from_origin
 
 BUCKET = "farm"
 SOURCE = f"s3://{BUCKET}/imagery"
 CRS = "EPSG:32633"
 PIXEL_M, CLIP_PIXELS = 3, 96
-DATES = [date(2024, 3, 1) + timedelta(days=10 * step) for step in range(24)]
+DATES = [date(2024, 3, 1) + timedelta(days=16 * step) for step in range(16)]
 _CLOUDY_SHARE = 0.25
 _SOIL, _CANOPY = np.array([[900, 1200, 1500, 2100], [250, 550, 300, 4800]])[:, :, None, None]
 _CLOUD = 7000
@@ -171,7 +173,8 @@ def _patches(random: np.random.Generator) -> NDArray[np.float64]:
 
 
 def _geotiff(field: Field, pixels: NDArray[Any], *, nodata: int | None) -> bytes:
-    with MemoryFile() as file:
+    # With keys in the environment, rasterio would build a boto3 session for every file.
+    with rasterio.Env(session=DummySession()), MemoryFile() as file:
         with file.open(
             driver="GTiff",
             count=len(pixels),

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import rasterio
 import shapely
 from rasterio.io import MemoryFile
+from rasterio.session import DummySession
 from rasterio.transform import from_origin
 
 CRS = "EPSG:32633"
@@ -33,7 +35,8 @@ def geotiff(pixels, **profile):
     count, height, width = pixels.shape
     defaults = {"driver": "GTiff", "crs": CRS, "transform": from_origin(WEST, NORTH, PIXEL, PIXEL)}
     shape = {"count": count, "height": height, "width": width, "dtype": pixels.dtype}
-    with MemoryFile() as file:
+    # With keys in the environment, rasterio would build a boto3 session for every file.
+    with rasterio.Env(session=DummySession()), MemoryFile() as file:
         with file.open(**defaults | shape | profile) as raster:
             raster.write(pixels)
         return file.read()
