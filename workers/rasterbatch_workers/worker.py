@@ -36,6 +36,7 @@ class Worker:
         self.access: S3Access | None = None
         self._job, self._on_throttle = job, on_throttle
         self._connections = Connections(self._current_access)
+        self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
         self._performer = Performer(job)
         counts_only = job.task == "stats" and job.windows.wkb is None
@@ -75,7 +76,8 @@ class Worker:
 
         def on_failure(error: ObjectError) -> None:
             if error.reason is Reason.THROTTLED:
-                self._on_throttle(unit.number)
+                # GDAL's failures arrive on its own threads.
+                self._loop.call_soon_threadsafe(self._on_throttle, unit.number)
 
         bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping)
         try:

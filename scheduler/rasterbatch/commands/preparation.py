@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import psutil
@@ -118,9 +118,7 @@ async def plan(context: Context, discovery: Discovery, windows: Windows | None) 
             )
         from rasterbatch.planning.spatial import extent_of
 
-        raise nothing_touches(
-            windows, f"{_listed(extent_of(footprints))} in longitude and latitude"
-        )
+        raise nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
     return planned
 
 
@@ -270,3 +268,20 @@ def terms_of(context: Context, work: WorkList, job: Job, breaker: Breaker | None
         access=context.access if on_s3 else None,
         concurrency=context.job.capacity.concurrency,
     )
+
+
+@contextlib.asynccontextmanager
+async def briefed(
+    context: Context,
+    discovery: Discovery,
+    work: WorkList,
+    windows: Windows | None,
+    table: WindowTable,
+    **job_changes: Any,
+) -> AsyncIterator[tuple[Crew, Terms]]:
+    """Yield workers that know the job, with `job_changes` made to it, and the terms to run it on."""
+    async with hire(context, work, windows) as crew:
+        knowledge = await check_sidecars(context, discovery, work)
+        job = worker_job(context, crew, replace(table, subsets=work.subsets), knowledge)
+        crew.assign(job := replace(job, **job_changes))
+        yield crew, terms_of(context, work, job, Breaker(missing_share=context.job.max_missing))

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import json
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from rasterbatch import logs
-from rasterbatch.commands import preparation
+from rasterbatch.commands import preparation, verdict
+from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.preparation import Context
-from rasterbatch.commands.reading import ReadingStage
+from rasterbatch.commands.reading import Observer, ReadingStage
 from rasterbatch.commands.reconcile import reconcile_with_listing
 from rasterbatch.commands.verification import verified
 from rasterbatch.discovery.catalog import Discovery
@@ -20,13 +19,13 @@ from rasterbatch.options import Options
 from rasterbatch.output import folder as names
 from rasterbatch.output import locks, reports
 from rasterbatch.output.folder import Folder
+from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
 from rasterbatch.planning import resume
-from rasterbatch.planning.resume import Demand, History
-from rasterbatch.planning.worklist import Planned
-from rasterbatch.records.record import RunRecord, Status, WindowsRecord
-from rasterbatch.records.recorder import Recorder
-from rasterbatch.records.tally import SAMPLES
+from rasterbatch.planning.resume import Demand, Remaining
+from rasterbatch.planning.worklist import Planned, WorkList
+from rasterbatch.records.record import RunRecord, Status
+from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
 from rasterbatch_workers.errors import (
     BatchError,
     BudgetSpent,
@@ -35,10 +34,8 @@ from rasterbatch_workers.errors import (
     OutputError,
     RunFailed,
 )
-from rasterbatch_workers.storage.meter import Usage
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.uris import redact, scheme
 
-Observer = Callable[[RunRecord], None]
 # What a stopped run needs on a remote store to keep its work, and to write its record.
 _CLOSING_REQUESTS = 16
 _RECORD_REQUESTS = 2
@@ -56,191 +53,158 @@ async def run(options: Options, observer: Observer | None = None) -> RunRecord:
 class _Run:
     def __init__(self, context: Context, out: str, observer: Observer | None) -> None:
         self._context, self._job, self._observer = context, context.job, observer
-        self._folder = Folder(
-            out, context.store("output", reserve=_RECORD_REQUESTS if "://" in out else 0)
-        )
+        remote = bool(scheme(out))
+        context.budget.reserve = _CLOSING_REQUESTS * remote
+        self._folder = Folder(out, context.store("output", reserve=_RECORD_REQUESTS * remote))
         self._last_resort = replace(self._folder, store=context.store("output", reserve=0))
         self._recorder = Recorder(context.job, context.budget)
         self._record = self._recorder.record
-        self._lost_counts = False
-        context.budget.reserve = _CLOSING_REQUESTS if self._folder.remote else 0
 
     async def execute(self) -> RunRecord:
-        lock = None
         try:
+            await self._recorder.save(self._folder)
+            logs.event("info", "run_started", run_id=self._record["run_id"])
             try:
-                await self._save_record(self._folder)
-                logs.event("info", "run_started", run_id=self._record["run_id"])
-                lock = await locks.claim(self._last_resort, self._job.shard)
-                async with locks.kept_alive(lock):
+                async with locks.claim(self._last_resort, self._job.shard) as lock:
                     await self._stages(lock)
             except ObjectError as error:
                 raise OutputError(f"cannot use the output folder: {error}") from error
         except BaseException as error:
             with contextlib.suppress(BatchError):  # The first error is the one to report.
-                await self._conclude(lock, _status_of(error), redact(str(error)) or None)
+                await self._conclude(_status_of(error), redact(str(error)) or None)
             error.record = self._record  # type: ignore[attr-defined]
             raise
-        await self._conclude(lock, "ok", None)
+        await self._conclude("ok", None)
         return self._record
 
-    async def _conclude(self, lock: locks.Lock | None, status: Status, error: str | None) -> None:
+    async def _conclude(self, status: Status, error: str | None) -> None:
         record = self._record
         record["status"], record["error"] = status, error
-        record["requests_are_lower_bound"] = self._lost_counts
-        try:
-            if lock:
-                await lock.release()
-        finally:
-            await self._save_record(self._last_resort)
-        summary = {
-            "objects": record["objects"],
-            "requests": record["requests"],
-            "cost_usd": record["cost_usd"],
-        }
-        logs.event("info", "run_finished", run_id=record["run_id"], status=status, **summary)
-
-    async def _save_record(self, folder: Folder) -> None:
-        """Write the record, counting the request that writes it and any repeats of that."""
-        name, usage = (
-            f"{names.RUNS}/{self._record['run_id']}.json",
-            self._context.budget.usage("output"),
+        await self._recorder.save(self._last_resort)
+        logs.event(
+            "info",
+            "run_finished",
+            run_id=record["run_id"],
+            status=status,
+            objects=record["objects"],
+            requests=record["requests"],
+            cost_usd=record["cost_usd"],
         )
-        while True:
-            retries = usage.retries
-            record = self._recorder.snapshot(Usage(Counter(put=1)) if folder.remote else None)
-            await folder.write(name, json.dumps(record, indent=1).encode())
-            if usage.retries == retries:
-                return
 
-    async def _stages(self, lock: locks.Lock) -> None:
+    async def _stages(self, lock: Lock) -> None:
         context, recorder = self._context, self._recorder
         with recorder.stage("inputs"):
             windows = await preparation.load_windows(context)
-            self._note_windows(windows)
+            recorder.loaded(windows)
             output = Output(self._folder, self._job, windows)
             await output.inspect()
         with recorder.stage("discovery"):
-            discovery = await preparation.find_objects(context, windows)
-            await self._note_discovery(discovery)
+            discovery = await self._discover(windows)
         with recorder.stage("planning"):
             planned = await preparation.plan(context, discovery, windows)
             demand = await asyncio.to_thread(preparation.demand_of, self._job, windows)
             await output.take_over()
-            remaining = await self._remaining(planned, await output.history(), demand, discovery)
-        stage = ReadingStage(context, recorder, self._folder, output, remaining, demand)
-
-        async def checkpoint() -> None:
-            await self._save_record(self._folder)
-
-        try:
-            await stage.run(planned, discovery, windows, lock, checkpoint, self._observer)
-        finally:
-            self._lost_counts = stage.lost_counts
+            remaining = await self._remaining(planned, output, demand, discovery)
+        collector = Collector(remaining.work, await output.writer(remaining, demand), recorder)
+        for gap in planned.gaps:
+            collector.fail(gap)
+        async with self._committing(output, collector, planned.work, lock):
+            if len(remaining.work):
+                stage = ReadingStage(
+                    context=context,
+                    recorder=recorder,
+                    folder=self._folder,
+                    lock=lock,
+                    collector=collector,
+                    observer=self._observer,
+                )
+                with recorder.stage("reading"):
+                    await stage.run(discovery, windows, demand.table)
         with recorder.stage("finishing"):
-            await self._judge(stage, output, windows, demand)
+            if windows:
+                await self._report_untouched(output, collector, windows, demand)
+            verdict.judge(recorder, self._job.max_missing, self._folder.uri("failures"))
             await output.publish()
 
-    def _note_windows(self, windows: Windows | None) -> None:
-        if windows is None:
-            return
-        problems = [
-            {"id": _json_id(windows.ids[row].as_py()), "problem": problem}
-            for row, problem in list(windows.problems.items())[: 5 * SAMPLES]
-        ]
-        self._record["windows"] = WindowsRecord(
-            total=len(windows), untouched=None, untouched_file=None, problems=problems
-        )
-        if problems:
-            examples = "; ".join(f"{each['id']}: {each['problem']}" for each in problems[:5])
-            self._recorder.warn(
-                "bad_geometries",
-                f"{len(windows.problems)} field(s) were repaired or left out ({examples})",
-            )
-
-    async def _note_discovery(self, discovery: Discovery) -> None:
+    async def _discover(self, windows: Windows | None) -> Discovery:
+        discovery = await preparation.find_objects(self._context, windows)
         self._recorder.discovered(discovery)
-        selection = self._job.selection
         if discovery.path == "listing":
-            uri = await reports.write_listing(self._folder, discovery.catalog, selection)
+            uri = await reports.write_listing(self._folder, discovery.catalog, self._job.selection)
             self._record["discovery"]["saved_listing"] = uri
-            logs.event(
-                "info", "listing_saved", hint=f"to skip the listing next time, add --manifest {uri}"
-            )
+            hint = f"to skip the listing next time, add --manifest {uri}"
+            logs.event("info", "listing_saved", hint=hint)
         elif self._job.options.reconcile:
-            differences = await reconcile_with_listing(
-                self._context, discovery.catalog, most=5 * SAMPLES
+            found = await reconcile_with_listing(
+                self._context, discovery.catalog, most=NAMED_AT_MOST
             )
-            self._record["reconcile"] = differences
-            if any(differences["counts"].values()):
-                self._recorder.warn(
-                    "manifest_differs",
-                    f"the manifest differs from a listing: {differences['counts']}",
-                )
+            self._record["reconcile"] = found
+            if any(found["counts"].values()):
+                message = f"the manifest differs from a listing: {found['counts']}"
+                self._recorder.warn("manifest_differs", message)
+        return discovery
 
     async def _remaining(
-        self, planned: Planned, history: History, demand: Demand, discovery: Discovery
-    ) -> resume.Remaining:
-        work = planned.work
+        self, planned: Planned, output: Output, demand: Demand, discovery: Discovery
+    ) -> Remaining:
+        work, history = planned.work, await output.history()
         if self._job.options.verify and discovery.path == "manifest":
-            work = await verified(
-                self._context.store("checks"), work, resume.finished_before(work, history)
-            )
+            finished = resume.finished_before(work, history)
+            work = await verified(self._context.store("checks"), work, finished)
         remaining = await asyncio.to_thread(resume.remaining, work, history, demand)
-        self._record["objects"].update(
-            {
-                "skipped": remaining.skipped,
-                "unchecked": remaining.unchecked,
-                "unneeded": planned.unneeded,
-                "pending": int(remaining.work.members.size),
-            }
-        )
+        objects = self._record["objects"]
+        objects["skipped"], objects["unchecked"] = remaining.skipped, remaining.unchecked
+        objects["unneeded"], objects["pending"] = planned.unneeded, remaining.work.members.size
         if remaining.unchecked:
-            message = f"{remaining.unchecked} finished object(s) were skipped unchecked, since the manifest cannot show a change; --verify checks them"
-            self._recorder.warn("skipped_unchecked", message)
+            self._recorder.warn(
+                "skipped_unchecked",
+                f"{remaining.unchecked} finished object(s) were skipped unchecked, "
+                "since the manifest cannot show a change; --verify checks them",
+            )
         return remaining
 
-    async def _judge(
-        self, stage: ReadingStage, output: Output, windows: Windows | None, demand: Demand
+    @contextlib.asynccontextmanager
+    async def _committing(
+        self, output: Output, collector: Collector, selected: WorkList, lock: Lock
+    ) -> AsyncIterator[None]:
+        """Commit finished work and settle the folder, however the reading within ends."""
+
+        async def finish() -> None:
+            with self._recorder.stage("finishing"):
+                await lock.renew()
+                try:
+                    superseded = collector.superseded(selected)
+                    await output.finish(collector.writer, collector.failures, superseded)
+                finally:
+                    self._record["rows"] = collector.writer.rows
+
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(BatchError):  # The first error is the one to report.
+                await finish()
+            raise
+        await finish()
+
+    async def _report_untouched(
+        self, output: Output, collector: Collector, windows: Windows, demand: Demand
     ) -> None:
-        """Raise if the run as a whole has failed, and warn of what it tolerates."""
-        objects, failures = self._record["objects"], self._folder.uri("failures")
-        first = {each["reason"] == "missing": each for each in reversed(self._record["failures"])}
-        total = objects["ok"] + objects["skipped"] + objects["missing"] + objects["failed"]
-        allowed = self._job.max_missing * (total if self._job.max_missing <= 1 else 1)
         untouched = output.untouched(demand)
-        if windows and untouched is not None and self._record["windows"]:
-            if (
-                untouched.all()
-                and stage.some_grid
-                and not objects["failed"]
-                and self._job.shard[1] == 1
-                and objects["missing"] <= allowed
-            ):
-                await output.forget(stage.writer)
-                raise preparation.nothing_touches(windows, stage.some_grid)
-            await reports.write_untouched(self._folder, windows, untouched)
-            count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
-            self._record["windows"].update(
-                {"untouched": count, "untouched_file": uri if count else None}
-            )
-            if count and self._job.shard[1] == 1:
-                self._recorder.warn(
-                    "untouched_fields",
-                    f"{count} of {len(windows)} field(s) or window(s) touch no raster; {uri} has their ids",
-                )
-        if objects["missing"]:
-            message = f"{objects['missing']} of {total} object(s) are missing, such as {first[True]['uri']}; see {failures}"
-            if objects["missing"] > allowed and not objects["failed"]:
-                raise RunFailed(
-                    f"{message}. That is more than --max-missing allows; check the manifest's keys"
-                )
-            self._recorder.warn("objects_missing", message)
-        if objects["failed"]:
-            example = "{uri}: {reason}: {message}".format_map(first[False]).partition("\n")[0]
-            raise RunFailed(
-                f"{objects['failed']} of {total} object(s) failed, such as {example}; see {failures}"
-            )
+        # One shard cannot know what the rasters of the others will touch.
+        knows_all = self._job.shard[1] == 1
+        sound = not verdict.has_failed(self._record, self._job.max_missing)
+        if untouched.all() and collector.untouched_grid and knows_all and sound:
+            await output.forget(collector.writer)
+            raise preparation.nothing_touches(windows, collector.untouched_grid)
+        await reports.write_untouched(self._folder, windows, untouched)
+        count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
+        assert self._record["windows"]
+        self._record["windows"].update(
+            {"untouched": count, "untouched_file": uri if count else None}
+        )
+        if count and knows_all:
+            message = f"{count} of {len(windows)} window(s) touch no raster; {uri} has their ids"
+            self._recorder.warn("untouched_fields", message)
 
 
 def _status_of(error: BaseException) -> Status:
@@ -249,7 +213,3 @@ def _status_of(error: BaseException) -> Status:
     if isinstance(error, RunFailed):
         return "failed"
     return "error" if isinstance(error, Exception) else "interrupted"
-
-
-def _json_id(value: object) -> object:
-    return value if isinstance(value, int | str) else str(value)

@@ -15,7 +15,7 @@ _HEADS_AT_ONCE = 128
 
 
 async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
-    """Return the work list with the ETags of the chosen units fresh from the store, for a HEAD each."""
+    """Return the work list with the chosen units' ETags fresh from the store, for a HEAD each."""
     objects, rows = work.catalog.objects, work.members[chosen].ravel()
 
     async def etag_of(uri: str) -> str | None:

@@ -47,7 +47,8 @@ class Part(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"part-{self.generation:06}-{self.shard[0]}of{self.shard[1]}-{self.run}-{self.number:05}.parquet"
+        index, count = self.shard
+        return f"part-{self.generation:06}-{index}of{count}-{self.run}-{self.number:05}.parquet"
 
     @property
     def results(self) -> str:

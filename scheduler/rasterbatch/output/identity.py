@@ -94,7 +94,7 @@ def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputE
 async def remove_results(folder: Folder) -> None:
     """Delete what earlier runs computed. Their records, and everybody else's files, stay."""
     await folder.delete([names.OUTPUTS, names.FAILURES, names.UNTOUCHED])
-    # Results before their ledgers, so that a kill in between leaves no row that nothing accounts for.
+    # Results before their ledgers, so that a kill in between leaves no row unaccounted for.
     await folder.delete(part.results for part in await folder.parts(names.RESULTS))
     await folder.delete(part.ledger for part in await folder.parts(names.LEDGERS))
     for name, ours in ((names.CHIPS, _CHIP), (names.WINDOW_SETS, _WINDOW_SET)):

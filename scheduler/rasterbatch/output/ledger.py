@@ -1,7 +1,7 @@
 """Ledgers: which units each results file completes, in which version and for which windows.
 
 A ledger is written before its results file, whose header says how many entries it covers. So the
-one atomic write of the results file commits both, and a kill can leave at most some entries too many.
+one atomic write of the results file commits both, and a kill leaves at worst some spare entries.
 """
 
 import base64
@@ -58,7 +58,7 @@ class Ledger:
 async def load_ledgers(
     folder: Folder, known: list[Ledger] | None = None
 ) -> tuple[list[Ledger], list[Part]]:
-    """Return the ledgers of all results files, oldest first, and the ledgers that have no such file.
+    """Return the ledgers of all results files, oldest first, and those that have no such file.
 
     Those in `known` are not read again.
     """

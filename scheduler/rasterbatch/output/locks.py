@@ -137,7 +137,7 @@ def _machine() -> str:
 
 
 def _started_at(pid: int) -> int | None:
-    """Return when a living process started, in ticks since boot, which clock changes leave alone."""
+    """Return when a living process started, in ticks since boot, which no clock change moves."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
@@ -150,13 +150,14 @@ def _lock(folder: Folder, name: str) -> Lock:
     return Lease(folder, uri) if folder.remote else FileLock(uri)
 
 
-async def claim(folder: Folder, shard: tuple[int, int]) -> Lock:
-    """Return the lock on one shard of a folder; raise InputError if a run overlaps it."""
+@contextlib.asynccontextmanager
+async def claim(folder: Folder, shard: tuple[int, int]) -> AsyncIterator[Lock]:
+    """Hold the lock on one shard of a folder; raise InputError if a living run overlaps it."""
     busy = InputError(f"another run is writing to {folder.root}; wait for it to end")
     own = _lock(folder, f"{shard[0]}-of-{shard[1]}")
     if not await own.acquire():
         raise busy
-    try:
+    async with _held(own):
         for entry in await folder.entries(LOCKS):
             name = entry.uri.rpartition("/")[2]
             if "-of-" in name and not name.endswith(f"-of-{shard[1]}"):
@@ -164,10 +165,7 @@ async def claim(folder: Folder, shard: tuple[int, int]) -> Lock:
                 if not await other.acquire():
                     raise busy
                 await other.release()
-    except BaseException:
-        await own.release()
-        raise
-    return own
+        yield own
 
 
 @contextlib.asynccontextmanager
@@ -179,16 +177,13 @@ async def turn(folder: Folder, shard: tuple[int, int]) -> AsyncIterator[None]:
     lock = _lock(folder, _SHARED)
     while not await lock.acquire():  # noqa: ASYNC110 (the holder is another process)
         await asyncio.sleep(0.5 if folder.remote else 0.05)
-    try:
-        async with kept_alive(lock):
-            yield
-    finally:
-        await lock.release()
+    async with _held(lock):
+        yield
 
 
 @contextlib.asynccontextmanager
-async def kept_alive(lock: Lock) -> AsyncIterator[None]:
-    """Renew a lock in the background. Whoever commits work calls `renew` too, and sees a loss."""
+async def _held(lock: Lock) -> AsyncIterator[None]:
+    """Renew a lock, then release it. Whoever commits work calls `renew` too, and sees a loss."""
 
     async def renew() -> None:
         with contextlib.suppress(BatchError):
@@ -204,3 +199,5 @@ async def kept_alive(lock: Lock) -> AsyncIterator[None]:
     finally:
         done.set()
         await task
+        with contextlib.suppress(BatchError):  # It then lapses by itself.
+            await lock.release()

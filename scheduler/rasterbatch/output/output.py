@@ -29,10 +29,6 @@ class Output:
         self._ledgers: list[Ledger] = []
         self._stored: identity.Identity | None = None
 
-    @property
-    def parts(self) -> int:
-        return len(self._ledgers)
-
     async def inspect(self) -> None:
         """Raise InputError if the folder holds another job's results. This changes nothing."""
         if self._job.options.overwrite:
@@ -68,16 +64,17 @@ class Output:
             await folder.delete([names.OUTPUTS])
             await self._settle()
 
-    def writer(self, remaining: Remaining, demand: Demand) -> PartWriter:
+    async def writer(self, remaining: Remaining, demand: Demand) -> PartWriter:
         generation = max((each.part.generation for each in self._ledgers), default=0) + 1
         first = Part(generation, self._job.shard, secrets.token_hex(4), 0)
         ids = self._windows.ids if self._windows else None
         builder = RowBuilder(
             remaining.work, self._job.task, ids, [each.schema for each in self._ledgers]
         )
-        return PartWriter(
-            self._folder, first, remaining, demand, builder, ledger.touched(self._ledgers)
-        )
+        touched = ledger.touched(self._ledgers)
+        writer = PartWriter(self._folder, first, remaining, demand, builder, touched)
+        await writer.begin()
+        return writer
 
     async def finish(
         self, writer: PartWriter, failures: Sequence[Failure], superseded: pa.ChunkedArray
@@ -95,10 +92,9 @@ class Output:
                 part.ledger for part in orphans if not part.belongs_to_peer_of(shard)
             )
 
-    def untouched(self, demand: Demand) -> Flags | None:
+    def untouched(self, demand: Demand) -> Flags:
         """Return which windows no run has found on any raster."""
-        if demand.windows is None:
-            return None
+        assert demand.windows is not None
         return ~np.isin(demand.windows.fingerprints, ledger.touched(self._ledgers))
 
     async def forget(self, writer: PartWriter) -> None:

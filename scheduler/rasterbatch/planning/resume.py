@@ -72,6 +72,7 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
             break
         sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
         lacking, outdates = _lacking(demand.windows, [each for each in sets if each])
+        outdates |= bool(pasts.restarted[past[units[0]]])
         if not lacking.any():
             continue
         own = (
@@ -111,7 +112,9 @@ class _Pasts:
         self._starts, self._stops = last_fresh[stops - 1][usable], stops[usable]
         self.keys: Hashes = keys[self._starts]
         self._sets = self._column("windows")
-        self.signatures = self._summed(hashing.mix(position - last_fresh, self._sets))
+        self.restarted: Flags = self._starts > firsts[usable]
+        """Whether rows of an earlier version may remain, for windows not selected since."""
+        self.signatures = self._summed(hashing.mix(position - last_fresh, self._sets)) + self.restarted
         # An object that changed unnoticed between two runs has rows of both versions.
         read = self._column("etag_read")
         self._mixed = self._summed((read != UNKNOWN) & (read != read[last_fresh])) > 0
@@ -134,7 +137,7 @@ class _Pasts:
         """Return which units are as they were, as far as discovery can tell."""
 
         def then(name: str) -> Hashes:
-            return self._column(name)[self._starts[pasts]]
+            return np.asarray(self._column(name)[self._starts[pasts]])
 
         # A stale manifest goes on naming the version that it named last time.
         same_etag = (now.etag == then("etag_listed")) | (now.etag == then("etag_read"))

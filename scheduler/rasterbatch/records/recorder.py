@@ -1,20 +1,27 @@
 """Keeping a run's record true while the run goes on."""
 
 import contextlib
+import itertools
+import json
+import math
 import os
 import platform
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from datetime import UTC, date, datetime
 from importlib import metadata
 from typing import Any, cast
 
 from rasterbatch import logs, user_task
 from rasterbatch.discovery.catalog import Discovery
+from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
+from rasterbatch.output.folder import RUNS, Folder
+from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import (
     FORMAT_VERSION,
     DiscoveryRecord,
@@ -25,14 +32,19 @@ from rasterbatch.records.record import (
     Requests,
     RunRecord,
     Timings,
+    WindowsRecord,
 )
 from rasterbatch.records.tally import SAMPLES, Tally
 from rasterbatch.running.budget import Budget
+from rasterbatch.running.resources import Resources
 from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.gdal.settings import THREAD_OPTIONS
+from rasterbatch_workers.gdal import settings
+from rasterbatch_workers.messages import Reading
+from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import KINDS, Usage
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.uris import redact, split_bucket
 
+NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600
 _LIBRARIES = ("rasterbatch", "rasterio", "aiobotocore", "fsspec", "numpy", "pyarrow", "shapely")
 
@@ -46,7 +58,7 @@ def failure_of(error: ObjectError) -> Failure:
 
 
 def stated_options(options: Options) -> tuple[dict[str, Any], list[str]]:
-    """Return the options that differ from their defaults, and the names of those JSON cannot hold."""
+    """Return the options that are not at their defaults, and the names of those in memory."""
     stated, in_memory = {}, []
     for field in fields(options):
         value = getattr(options, field.name)
@@ -76,76 +88,81 @@ def _plain(value: Any) -> Any:
     # NaN is a nodata value but no JSON number.
     return (
         value
-        if isinstance(value, int) or (isinstance(value, float) and value - value == 0)
+        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
         else str(value)
     )
 
 
+def _blank_record(job: CheckedJob) -> RunRecord:
+    now = datetime.now(UTC)
+    stated, in_memory = stated_options(job.options)
+    none = requests_of(Usage())
+    return RunRecord(
+        format_version=FORMAT_VERSION,
+        run_id=f"{now:%Y%m%dT%H%M%S}.{now.microsecond // 1000:03}Z-{secrets.token_hex(3)}",
+        status="unfinished",
+        error=None,
+        seed=job.seed,
+        shard=list(job.shard),
+        job=stated,
+        in_memory=in_memory,
+        settings={"reader": job.reading.reader},
+        versions={"python": platform.python_version()}
+        | {name: metadata.version(name) for name in _LIBRARIES},
+        timings=Timings(
+            started_at=now.isoformat(), updated_at=now.isoformat(), wall_s=0, stages_s={}
+        ),
+        gdal_options=dict(settings.THREAD_OPTIONS),
+        discovery=DiscoveryRecord(
+            path=None,
+            fallback_reason=None,
+            requests=none,
+            objects=0,
+            duplicates=0,
+            manifest_format=None,
+            key_reading=None,
+            sidecars=None,
+            saved_listing=None,
+        ),
+        requests=none,
+        requests_are_lower_bound=True,
+        phases={},
+        objects=Objects(
+            ok=0, skipped=0, missing=0, failed=0, pending=0, unneeded=0, unchecked=0, stale=0
+        ),
+        windows=None,
+        rows=0,
+        bytes_read=0,
+        retries=0,
+        throttles=0,
+        cost_usd=0.0,
+        prices=asdict(job.prices),
+        opened={},
+        read={},
+        values={},
+        with_sidecars=0,
+        latency_s={},
+        peak_memory_bytes=0,
+        timeline=[],
+        prefixes=[],
+        slowest=[],
+        failure_reasons={},
+        failures=[],
+        stale=[],
+        warnings=[],
+        reconcile=None,
+    )
+
+
 class Recorder:
-    """`record` is filled in as facts become known; `snapshot` adds the running totals."""
+    """`record` is filled in as facts become known; `save` adds the running totals."""
 
     def __init__(self, job: CheckedJob, budget: Budget) -> None:
         self._budget, self._started = budget, time.monotonic()
         self._moment_gap_s = 0.2
         self.tally: Tally | None = None
-        now = datetime.now(UTC)
-        stated, in_memory = stated_options(job.options)
-        none = requests_of(Usage())
-        self.record = RunRecord(
-            format_version=FORMAT_VERSION,
-            run_id=f"{now:%Y%m%dT%H%M%S}.{now.microsecond // 1000:03}Z-{secrets.token_hex(3)}",
-            status="unfinished",
-            error=None,
-            seed=job.seed,
-            shard=list(job.shard),
-            job=stated,
-            in_memory=in_memory,
-            settings={"reader": job.reading.reader},
-            versions={"python": platform.python_version()}
-            | {name: metadata.version(name) for name in _LIBRARIES},
-            timings=Timings(
-                started_at=now.isoformat(), updated_at=now.isoformat(), wall_s=0, stages_s={}
-            ),
-            gdal_options=dict(THREAD_OPTIONS),
-            discovery=DiscoveryRecord(
-                path=None,
-                fallback_reason=None,
-                requests=none,
-                objects=0,
-                duplicates=0,
-                manifest_format=None,
-                key_reading=None,
-                sidecars=None,
-                saved_listing=None,
-            ),
-            requests=none,
-            requests_are_lower_bound=True,
-            phases={},
-            objects=Objects(
-                ok=0, skipped=0, missing=0, failed=0, pending=0, unneeded=0, unchecked=0, stale=0
-            ),
-            windows=None,
-            rows=0,
-            bytes_read=0,
-            retries=0,
-            throttles=0,
-            cost_usd=0.0,
-            prices=asdict(job.prices),
-            opened={},
-            read={},
-            values={},
-            with_sidecars=0,
-            latency_s={},
-            peak_memory_bytes=0,
-            timeline=[],
-            prefixes=[],
-            slowest=[],
-            failure_reasons={},
-            failures=[],
-            stale=[],
-            warnings=[],
-            reconcile=None,
-        )
+        self.lost_counts = False
+        self.record = _blank_record(job)
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -159,6 +176,41 @@ class Recorder:
         self.record["warnings"].append(redact(message))
         logs.event("warning", name, message=redact(message))
 
+    def loaded(self, windows: Windows | None) -> None:
+        if windows is None:
+            return
+        problems = [
+            {"id": _plain(windows.ids[row].as_py()), "problem": problem}
+            for row, problem in itertools.islice(windows.problems.items(), NAMED_AT_MOST)
+        ]
+        self.record["windows"] = WindowsRecord(
+            total=len(windows), untouched=None, untouched_file=None, problems=problems
+        )
+        if problems:
+            examples = "; ".join(f"{each['id']}: {each['problem']}" for each in problems[:5])
+            message = f"{len(windows.problems)} field(s) were repaired or left out ({examples})"
+            self.warn("bad_geometries", message)
+
+    def staffed(
+        self, resources: Resources, reading: Reading, access: S3Access | None, work: WorkList
+    ) -> None:
+        """Record the settings that the workers run with."""
+        record = self.record
+        if reading.sidecars == "probe":
+            record["discovery"]["sidecars"] = "probed"
+        record["settings"] |= {
+            "processes": resources.processes,
+            "memory_bytes": resources.memory_bytes,
+        }
+        record["gdal_options"]["GDAL_INGESTED_BYTES_AT_OPEN"] = "sized to each object"
+        if resources.processes:
+            record["gdal_options"] |= settings.PROCESS_OPTIONS
+        if access:
+            access = replace(access, endpoint=redact(access.endpoint))
+            bucket, _ = split_bucket(work.uris(slice(1))[0].as_py())
+            record["settings"] |= {"endpoint": access.endpoint, "region": access.region}
+            record["gdal_options"] |= settings.endpoint_options(access, bucket)
+
     def discovered(self, discovery: Discovery) -> None:
         self.record["discovery"].update(
             {
@@ -168,6 +220,7 @@ class Recorder:
                 "duplicates": discovery.duplicates,
                 "manifest_format": discovery.manifest_format,
                 "key_reading": discovery.key_reading,
+                "sidecars": "sampled" if discovery.sidecars == "unknown" else discovery.sidecars,
             }
         )
         logs.event("info", "discovered", path=discovery.path, objects=len(discovery.catalog))
@@ -204,9 +257,18 @@ class Recorder:
             )
         )
 
-    def snapshot(self, foreseen: Usage | None = None) -> RunRecord:
-        """Return the record as of now, counting `foreseen` output requests as sent."""
+    async def save(self, folder: Folder) -> None:
+        """Write the record, counting in it the request that writes it and any repeats of that."""
+        name, usage = f"{RUNS}/{self.record['run_id']}.json", self._budget.usage("output")
+        retries = None
+        while usage.retries != retries:
+            retries = usage.retries
+            self._add_totals(foreseen=Usage(Counter(put=1)) if folder.remote else None)
+            await folder.write(name, json.dumps(self.record, indent=1).encode())
+
+    def _add_totals(self, foreseen: Usage | None) -> None:
         record, prices = self.record, self._budget.prices
+        record["requests_are_lower_bound"] = self.lost_counts or record["status"] == "unfinished"
         phases = {name: usage.copy() for name, usage in self._budget.phases.items()}
         total = self._budget.total()
         if foreseen:
@@ -230,19 +292,5 @@ class Recorder:
             total.retries,
             total.throttles,
         )
-        if tally := self.tally:
-            record["objects"]["stale"], record["stale"] = tally.stale, tally.stale_uris
-            record["opened"], record["read"] = (
-                dict(tally.notes["opened"]),
-                dict(tally.notes["read"]),
-            )
-            record["values"], record["with_sidecars"] = (
-                dict(tally.notes["values"]),
-                tally.notes["sidecars"].total(),
-            )
-            record["latency_s"], record["prefixes"], record["slowest"] = (
-                tally.latency_s(),
-                tally.prefixes(),
-                tally.slowest(),
-            )
-        return record
+        if self.tally:
+            self.tally.add_to(record)

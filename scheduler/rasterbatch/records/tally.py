@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch.records.record import Prefix, Slow
+from rasterbatch.records.record import Prefix, RunRecord, Slow
 from rasterbatch_workers.messages import Outcome
 from rasterbatch_workers.storage.uris import redact
 
@@ -45,6 +45,14 @@ class Tally:
             else:
                 kinds = self.notes[topic]
                 kinds[note if note in kinds or len(kinds) < _MOST_KINDS else "other"] += 1
+
+    def add_to(self, record: RunRecord) -> None:
+        record["objects"]["stale"], record["stale"] = self.stale, self.stale_uris
+        record["opened"], record["read"] = dict(self.notes["opened"]), dict(self.notes["read"])
+        record["values"] = dict(self.notes["values"])
+        record["with_sidecars"] = self.notes["sidecars"].total()
+        record["latency_s"], record["slowest"] = self.latency_s(), self.slowest()
+        record["prefixes"] = self.prefixes()
 
     def latency_s(self) -> dict[str, float]:
         """Return percentiles that are within 5% of the true ones."""

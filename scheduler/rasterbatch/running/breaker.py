@@ -50,7 +50,7 @@ class Breaker:
         """Why to start no more units, unless one of those in flight succeeds."""
         if self._last is None or self._streak < self._enough(self._last.reason):
             return None
-        return f"stopped after {self._streak} objects in a row failed the same way, such as {self._last}"
+        return f"stopped after {self._streak} objects in a row failed alike, such as {self._last}"
 
     def _enough(self, reason: Reason) -> float:
         if reason is Reason.MISSING:

@@ -6,7 +6,7 @@ _TRIALS_BETWEEN_PROBES = 20
 
 
 class Concurrency:
-    """A limit per worker that doubles while doubling pays, then holds and now and then tries again."""
+    """A limit per worker that doubles while that pays, then holds and now and then tries again."""
 
     def __init__(self, start: int, most: int) -> None:
         self.limit, self._most = min(start, most), most

@@ -1,15 +1,36 @@
 """Slowing down the prefixes that answer SlowDown, and only those. Time is an argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-_FIRST_CUT = 0.6
-_CUT = 0.88
+# S3 sends a few 503s at any rate, which are no reason to start pacing.
+_STRAY_THROTTLES = 2
+_STRAY_SHARE = 0.02
+_FIRST_CUT = 0.5
+_DEEPEST_CUT = 0.3
+_GENTLEST_CUT = 0.88
 # Growth per accepted request, against the cut per throttle, sets the share throttled: about 1%.
-_GROWTH = 0.0012
-_GROWTH_PER_S = 0.12
-_FORGET_S = 30.0
+_GROWTH = 0.001
+_GROWTH_PER_S = 0.1
+_CALM_S = 2.0
+_CALM_REQUESTS = 150
+_FORGET_S = 60.0
+_OVERLOADED_SHARE = 0.2
 _BURST_S = 0.02
 _SLOWEST_PER_S = 1.0
+
+
+@dataclass(slots=True)
+class _Spell:
+    """What a prefix has been sent, and has answered, since some moment."""
+
+    start: float
+    sent: float = 0.0
+    accepted: int = 0
+    throttled: int = 0
+
+    @property
+    def accepted_share(self) -> float:
+        return self.accepted / max(1, self.accepted + self.throttled)
 
 
 @dataclass(slots=True)
@@ -18,55 +39,61 @@ class Pacer:
 
     rate_per_s: float | None = None
     ready_at: float = 0.0
-    _cut_at: float = 0.0
-    _window_start: float | None = None
-    _window_sent: float = 0.0
-    _window_accepted: float = 0.0
+    _second: _Spell = field(default_factory=lambda: _Spell(float("-inf")))
+    _since_cut: _Spell = field(default_factory=lambda: _Spell(0.0))
     _earlier_sent_per_s: float = 0.0
     _proven_per_s: float = 0.0
-    """The most that the prefix has lately accepted in a second."""
+    """The most that the prefix has accepted in a second, unless it has been overloaded since."""
 
     def sent(self, now: float, requests: float) -> None:
-        self._roll(now)
-        self._window_sent += requests
+        self._current_second(now).sent += requests
         if self.rate_per_s:
             self.ready_at = max(self.ready_at, now - _BURST_S) + requests / self.rate_per_s
 
     def accepted(self, now: float, requests: int) -> None:
-        self._roll(now)
-        self._window_accepted += requests
-        if self.rate_per_s:
-            calm_s = now - self._cut_at
-            growth = min(_GROWTH, _GROWTH_PER_S / self.rate_per_s) * (1 + calm_s**2 / 4)
-            self.rate_per_s = (
-                None if calm_s > _FORGET_S else min(1e6, self.rate_per_s * (1 + growth * requests))
-            )
+        self._current_second(now).accepted += requests
+        self._since_cut.accepted += requests
+        calm_s = now - self._since_cut.start
+        if self.rate_per_s is None or calm_s > _FORGET_S:
+            self.rate_per_s = None
+            return
+        # A long calm means that the last cut was too deep, or that S3 has split the prefix.
+        calm = min(calm_s / _CALM_S, self._since_cut.accepted / _CALM_REQUESTS)
+        growth = min(_GROWTH, _GROWTH_PER_S / self.rate_per_s) * (1 + calm**2)
+        self.rate_per_s = min(1e6, self.rate_per_s * (1 + growth * requests))
 
     def throttled(self, now: float, sent_at: float) -> None:
         """Take note of a throttle of a unit that was started at `sent_at`."""
-        self._roll(now)
-        assert self._window_start is not None
+        second = self._current_second(now)
+        second.throttled += 1
+        self._since_cut.throttled += 1
+        strays = _STRAY_THROTTLES + _STRAY_SHARE * max(self._earlier_sent_per_s, second.accepted)
+        if self.rate_per_s is None and second.throttled <= strays:
+            return
         # What was sent before the last cut says nothing about the rate since.
-        if self.rate_per_s is None or sent_at > self._cut_at or now - self._cut_at > 1:
-            elapsed_s = max(now - self._window_start, 0.05)
-            sent_per_s = max(self._earlier_sent_per_s, self._window_sent / elapsed_s)
-            if self.rate_per_s is None:
-                rate = sent_per_s * _FIRST_CUT
-            else:
-                rate = min(self.rate_per_s, 2 * sent_per_s) * _CUT
-            # Some 503s come at any rate; the floor keeps them from bringing a run to a halt.
-            floor = max(self._proven_per_s, self._window_accepted) / 2
-            self.rate_per_s, self._cut_at = max(rate, floor, _SLOWEST_PER_S), now
-        self.ready_at = min(
-            max(self.ready_at, now) + 1 / self.rate_per_s, max(self.ready_at, now + 0.5)
-        )
+        cut_at = self._since_cut.start
+        if self.rate_per_s is None or sent_at > cut_at or now - cut_at > 1:
+            self.rate_per_s, self._since_cut = self._lower_rate(now), _Spell(now)
+        # The worker will repeat the request, which takes a turn like any other.
+        if self.ready_at < now + 0.5:
+            self.ready_at = max(self.ready_at, now) + 1 / self.rate_per_s
 
-    def _roll(self, now: float) -> None:
-        if self._window_start is None:
-            self._window_start = now
-        elif (elapsed_s := now - self._window_start) >= 1:
-            self._earlier_sent_per_s = self._window_sent / elapsed_s
-            self._proven_per_s = max(
-                self._proven_per_s * 0.97**elapsed_s, self._window_accepted / elapsed_s
-            )
-            self._window_start, self._window_sent, self._window_accepted = now, 0.0, 0.0
+    def _lower_rate(self, now: float) -> float:
+        second = self._second
+        sent_per_s = max(self._earlier_sent_per_s, second.sent / max(now - second.start, 0.1))
+        if self.rate_per_s is None:
+            rate = sent_per_s * _FIRST_CUT
+        else:
+            cut = min(_GENTLEST_CUT, max(_DEEPEST_CUT, self._since_cut.accepted_share))
+            rate = min(self.rate_per_s, 2 * sent_per_s) * cut
+        # Some 503s come at any rate; the floor keeps them from bringing a run to a halt.
+        return max(rate, self._proven_per_s / 2, second.accepted / 2, _SLOWEST_PER_S)
+
+    def _current_second(self, now: float) -> _Spell:
+        second = self._second
+        if (elapsed_s := now - second.start) >= 1:
+            if second.throttled and second.accepted_share < 1 - _OVERLOADED_SHARE:
+                self._proven_per_s /= 2
+            self._proven_per_s = max(self._proven_per_s, second.accepted / elapsed_s)
+            self._earlier_sent_per_s, self._second = second.sent / elapsed_s, _Spell(now)
+        return self._second

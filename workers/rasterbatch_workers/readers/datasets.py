@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -31,6 +32,7 @@ GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
+_STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
 _folder_numbers = itertools.count()
 
 
@@ -100,7 +102,7 @@ class GdalRaster:
                 return use(self._dataset)
         except GDAL_ERRORS as error:
             self.confirm_version()
-            detail = redact(str(error.__cause__ or error))
+            detail = _STAGED_NAME.sub("it", redact(str(error.__cause__ or error)))
             raise ObjectError(self.asset.uri, Reason.CORRUPT, detail) from error
 
     def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
