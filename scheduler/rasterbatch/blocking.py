@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+import uvloop
+
 T = TypeVar("T")
 
 
@@ -23,7 +25,7 @@ class LoopThread:
             await closing.wait()
 
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(live()), name="rasterbatch", daemon=True
+            target=lambda: uvloop.run(live()), name="rasterbatch", daemon=True
         )
         self._thread.start()
         self._loop, self._closing = started.result()

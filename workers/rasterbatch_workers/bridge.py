@@ -1,8 +1,9 @@
 """A unit's way from its thread to the stores on the event loop."""
 
 import asyncio
+import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,9 +20,10 @@ class Abandoned(BatchError):
 class Bridge:
     """Made on the event loop, used from one thread, and closed on the loop again."""
 
-    def __init__(self, store: Store, stopping: threading.Event) -> None:
+    def __init__(self, store: Store, stopping: threading.Event, cores: threading.Semaphore) -> None:
         self.store = store
         self.stopping = stopping
+        self._cores, self._has_core = cores, False
         self.notes: list[tuple[str, str]] = []
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -29,6 +31,36 @@ class Bridge:
     def check(self) -> None:
         if self.stopping.is_set():
             raise Abandoned
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Hold one of the worker's cores, except while `waiting`.
+
+        Threads that all compute at once evict each other's data and fight over the GIL.
+        """
+        with self._cores:
+            self._has_core = True
+            try:
+                yield
+            finally:
+                self._has_core = False
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Let another unit compute while this one waits for the network."""
+        if self._has_core:
+            self._cores.release()
+        try:
+            yield
+        finally:
+            if self._has_core:
+                self._cores.acquire()
+
+    def result(self, future: Future[T]) -> T:
+        if future.done():
+            return future.result()
+        with self.waiting():
+            return future.result()
 
     def start(self, call: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         """Begin a call on the loop."""
@@ -39,11 +71,12 @@ class Bridge:
 
     def wait(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Make a call on the loop and return its result."""
-        return self.start(call).result()
+        return self.result(self.start(call))
 
     def back_off(self, error: ObjectError, attempts: int) -> None:
         """Sleep as the retry policy says, or raise `error`."""
-        self.stopping.wait(self.store.backoff_s(error, attempts))
+        with self.waiting():
+            self.stopping.wait(self.store.backoff_s(error, attempts))
         self.check()
 
     async def drain(self) -> None:

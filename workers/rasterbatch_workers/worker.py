@@ -38,6 +38,7 @@ class Worker:
         self._connections = Connections(self._current_access)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
+        self._cores = threading.Semaphore(job.reading.cores)
         self._performer = Performer(job)
         counts_only = job.task == "stats" and job.windows.wkb is None
         self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)
@@ -79,7 +80,7 @@ class Worker:
                 # GDAL's failures arrive on its own threads.
                 self._loop.call_soon_threadsafe(self._on_throttle, unit.number)
 
-        bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping)
+        bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping, self._cores)
         try:
             try:
                 product, versions = await self._read(unit, bridge)

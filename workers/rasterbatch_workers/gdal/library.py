@@ -31,10 +31,9 @@ def _encoded(text: str) -> bytes:
 
 def set_options(options: Mapping[str, str | None]) -> None:
     """Set configuration options for this thread alone; None removes one."""
+    set_option = _QUICK.CPLSetThreadLocalConfigOption
     for name, value in options.items():
-        _QUICK.CPLSetThreadLocalConfigOption(
-            name.encode(), None if value is None else _encoded(value)
-        )
+        set_option(name.encode(), None if value is None else value.encode(errors="surrogateescape"))
 
 
 def option(name: str) -> str | None:

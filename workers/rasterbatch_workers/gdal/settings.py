@@ -1,6 +1,8 @@
 """The GDAL options that rasters are opened with. Importing this does not load GDAL."""
 
+import functools
 import string
+from collections.abc import Mapping
 
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import S3Access
@@ -93,6 +95,11 @@ def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
         "AWS_REQUEST_PAYER": "requester" if access.requester_pays else "",
         "AWS_NO_SIGN_REQUEST": "NO" if access.keys else "YES",
     } | ({"CURL_CA_BUNDLE": access.ca_bundle} if access.ca_bundle else {})
+
+
+@functools.lru_cache(maxsize=8)
+def s3_options(access: S3Access, bucket: str) -> Mapping[str, str]:
+    return endpoint_options(access, bucket) | key_options(access)
 
 
 def key_options(access: S3Access) -> dict[str, str]:

@@ -54,6 +54,9 @@ class Scene:
             for layer in (self.layers[number] for number in self._output_layers)
             for band in layer.bands[: layer.shown]
         ) + tuple(recipe.formulas)
+        infos = (layer.raster.info for layer in self.layers)
+        self.bytes_per_pixel = sum(i.bands * (np.dtype(i.dtype).itemsize + 1) for i in infos)
+        """An upper estimate of what one pixel costs as read, blocks of other bands included."""
         self.depth = sum(len(layer.bands) for layer in self.layers) + len(recipe.formulas)
 
     def _is_output(self, name: str) -> bool:
@@ -81,12 +84,6 @@ class Scene:
         return Layer(
             asset, raster, bands, len(shown), Calibration.resolve(raster.info, asset, recipe, bands)
         )
-
-    @property
-    def bytes_per_pixel(self) -> int:
-        """An upper estimate of what one pixel costs as read, blocks of other bands included."""
-        infos = (layer.raster.info for layer in self.layers)
-        return sum(info.bands * (np.dtype(info.dtype).itemsize + 1) for info in infos)
 
     def read(self, rects: Sequence[Rect]) -> Iterator[tuple[Pixels, ...]]:
         """Yield the stored values of every layer, for each rectangle in turn."""

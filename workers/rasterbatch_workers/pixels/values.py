@@ -28,6 +28,14 @@ class Calibration(NamedTuple):
         cls, info: Info, asset: Asset, recipe: Recipe, bands: Sequence[int]
     ) -> "Calibration":
         """Take the user's word, else the file's, else the catalogue's."""
+        declared_elsewhere = asset.nodata or asset.scale or asset.offset
+        overridden = recipe.nodata or recipe.scale or recipe.offset or recipe.raw
+        uniform = len({*info.nodata}) == len({*info.scales}) == len({*info.offsets}) == 1
+        if uniform and not declared_elsewhere and not overridden:  # The usual case, kept cheap.
+            count = len(bands)
+            return cls(
+                (_file_nodata(info, 0),) * count, info.scales[:1] * count, info.offsets[:1] * count
+            )
         nodata, scale, offset = (
             _stated(overrides, asset.name)
             for overrides in (recipe.nodata, recipe.scale, recipe.offset)
@@ -50,7 +58,7 @@ class Calibration(NamedTuple):
 
     @property
     def rescales(self) -> bool:
-        return any(scale != 1 for scale in self.scales) or any(self.offsets)
+        return set(self.scales) != {1} or any(self.offsets)
 
     def mask(self, stored: Pixels) -> Pixels:
         """Return the pixels with nodata hidden."""

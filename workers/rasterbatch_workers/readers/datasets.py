@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self, TypeVar
 from xml.sax.saxutils import escape
 
-import numpy as np
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import CRSError, RasterioError
@@ -40,6 +39,10 @@ class _WithoutCrs(DatasetReader):  # type: ignore[misc]
     """Skips building the CRS, which is three quarters of the cost of an open."""
 
     def read_crs(self) -> None:
+        return None
+
+    @property
+    def crs(self) -> None:
         return None
 
 
@@ -96,10 +99,11 @@ class GdalRaster:
         # Any file may be a VRT that names remote ones, but a TIFF at hand sends no request.
         quiet = not self.remote and not self.asset.uri.lower().endswith(".vrt")
         try:
-            with contextlib.nullcontext() if quiet else self._trace:
-                if self._dataset is None:
-                    self._dataset = self._files.enter_context(contextlib.closing(self._open()))
-                return use(self._dataset)
+            if quiet:
+                return use(self._dataset or self._open())
+            waits = self._dataset is None or len(self.head) < self.version.size
+            with self._bridge.waiting() if waits else contextlib.nullcontext(), self._trace:
+                return use(self._dataset or self._open())
         except GDAL_ERRORS as error:
             self.confirm_version()
             detail = _STAGED_NAME.sub("it", redact(str(error.__cause__ or error)))
@@ -127,8 +131,7 @@ class GdalRaster:
         uri, names = self.asset.uri, self.asset.sidecars or ()
         if uri.startswith("s3://") and self.remote:
             self._access = self._bridge.store.connections.s3.latest_access(uri)
-            library.set_options(settings.endpoint_options(self._access, split_bucket(uri)[0]))
-            library.set_options(settings.key_options(self._access))
+            library.set_options(settings.s3_options(self._access, split_bucket(uri)[0]))
         first = self._first_bytes(uri, settings.header_bytes(self.asset.size))
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
@@ -149,7 +152,8 @@ class GdalRaster:
             options[_READDIR] = "TRUE" if scheme(uri) else "FALSE"
         library.set_options(options)
         try:
-            dataset = self._reader_class(path, driver="GTiff" if is_tiff else None)
+            self._dataset = dataset = self._reader_class(path, driver="GTiff" if is_tiff else None)
+            self._files.callback(dataset.close)
             if beside:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
             return dataset
@@ -211,12 +215,12 @@ def _describe(uri: str, dataset: Any) -> Info:
         raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")
     dtype = dtypes.pop()
     transform = tuple(dataset.transform)[:6]
-    crs = dataset.crs.to_wkt() if dataset.crs else None
+    crs = None if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
-    plain = [[MaskFlags.all_valid], [MaskFlags.per_dataset, MaskFlags.alpha]]
+    plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
     # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
-    if not (np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize == 8):
-        plain.append([MaskFlags.nodata])
+    if not dtype.endswith("int64"):
+        plain.add(MaskFlags.nodata)
     return Info(
         Grid(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
         dtype,
@@ -225,5 +229,6 @@ def _describe(uri: str, dataset: Any) -> Info:
         dataset.scales,
         dataset.offsets,
         roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
-        any(list(flags) not in plain for flags in dataset.mask_flag_enums),
+        # The public `mask_flag_enums` takes a third as long as the open.
+        not plain.issuperset(dataset._mask_flags()),
     )

@@ -83,7 +83,7 @@ class RangeReader:
                 yield memoryview(self._head)[start:stop]
             else:
                 number = bisect.bisect_right(starts, start) - 1
-                data = memoryview(bodies[number].result().data)
+                data = memoryview(self._bridge.result(bodies[number]).data)
                 yield data[start - starts[number] : stop - starts[number]]
 
     def _read_local(self, span: Span) -> memoryview:

@@ -1,14 +1,8 @@
-"""S3, over aiobotocore's own stack: aiohttp for transport and botocore for signing.
-
-The generated client is left out because it costs about four times the CPU per request.
-"""
+"""S3 over aiohttp, the transport of aiobotocore, whose client costs four times the CPU a request."""
 
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import ReadOnlyCredentials
 from yarl import URL
 
 from rasterbatch_workers.errors import ObjectError, Reason
@@ -19,6 +13,7 @@ from rasterbatch_workers.storage.http import HttpBackend, Request
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3_pages import parse_page
+from rasterbatch_workers.storage.signing import signed
 from rasterbatch_workers.storage.uris import split_bucket
 
 
@@ -65,11 +60,8 @@ class S3Backend(HttpBackend):
         headers = dict(request.headers)
         if access.requester_pays:
             headers["x-amz-request-payer"] = "requester"
-        if keys := access.keys:
-            signed = AWSRequest(request.method, url, headers, request.data)
-            credentials = ReadOnlyCredentials(keys.access_key, keys.secret_key, keys.token)
-            S3SigV4Auth(credentials, "s3", access.region).add_auth(signed)
-            headers = dict(signed.headers.items())
+        if access.keys:
+            headers = signed(request.method, url, headers, request.data, access.keys, access.region)
         self.ca_bundle = access.ca_bundle if url.startswith("https") else None
         return URL(url, encoded=True), headers
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from rasterbatch_workers.geometry.runs import Ints
 
 Floats = NDArray[np.float64]
+# From this length on, a Python call per segment is cheaper than more passes over all values.
+LONG_SEGMENT = 4096
 
 
 class Segments(NamedTuple):
@@ -35,6 +37,11 @@ class Moments(NamedTuple):
     def of(cls, segments: Segments) -> "Moments":
         values, weights, groups, starts, lengths = segments
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        if weights is None and len(values) > LONG_SEGMENT * len(starts):
+            total, squares = np.array(
+                [_sums(values[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
+            ).T
+            return cls(groups, lengths, total, squares, low, high)
         spread = values.astype(np.float64)
         weight = lengths if weights is None else np.add.reduceat(weights, starts)
         total = np.add.reduceat(spread if weights is None else spread * weights, starts)
@@ -46,6 +53,9 @@ class Moments(NamedTuple):
     @classmethod
     def merge(cls, parts: list["Moments"], groups: int) -> "Moments":
         """Return one entry for each of `groups`; one without values has no weight and NaNs."""
+        if len(parts) == 1 and parts[0].groups.tolist() == list(range(groups)):
+            only = parts[0]
+            return only._replace(low=only.low.astype(np.float64), high=only.high.astype(np.float64))
         low, high = np.full((2, groups), np.nan)
         if not parts:
             return cls(np.arange(groups), np.zeros(groups), np.zeros(groups), low.copy(), low, high)
@@ -78,3 +88,11 @@ class Moments(NamedTuple):
             case _:
                 result = self.low if name == "min" else self.high
         return result
+
+
+def _sums(values: NDArray[Any]) -> tuple[float, float]:
+    """Return the sum of one segment, and that of its squared distances from the mean."""
+    spread = values.astype(np.float64)
+    total = float(np.einsum("i->", spread))
+    spread -= total / len(spread)
+    return total, float(np.einsum("i,i", spread, spread))

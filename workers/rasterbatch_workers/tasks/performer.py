@@ -28,6 +28,8 @@ from rasterbatch_workers.tasks.window import Frame
 if TYPE_CHECKING:
     from rasterbatch_workers.tasks.function import OwnRows
 
+# Fetching further ahead than this hides no more latency, and fresh memory is slow to get.
+_USEFUL_BYTES_PER_CORE = 2**29
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
 _WRITES_IN_FLIGHT = 8
@@ -40,7 +42,9 @@ class Performer:
         self._job = job
         memory_bytes = job.reading.memory_bytes
         self._placer = Placer(job.windows, memory_bytes // 4)
-        self._budget = ByteBudget(memory_bytes // 2)
+        self._budget = ByteBudget(
+            min(memory_bytes // 2, _USEFUL_BYTES_PER_CORE * job.reading.cores)
+        )
 
     def close(self) -> None:
         self._placer.close()
@@ -63,7 +67,9 @@ class Performer:
         for layer in scene.layers:
             bridge.notes.append(("values", values.describe(layer.asset.name, layer.calibration)))
         if task == "stats":
-            return Product(placement.windows, self._summarise(scene, placement), placement.extent)
+            return Product(
+                placement.windows, self._summarise(scene, placement, bridge), placement.extent
+            )
         make = self._write_chips if task == "chips" else self._call
         return Product(placement.windows, make(unit, scene, placement, bridge), placement.extent)
 
@@ -90,7 +96,7 @@ class Performer:
         ahead = min(3 * WAVE_BYTES * len(scene.layers), pixels_read * scene.bytes_per_pixel)
         return ahead + (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
 
-    def _summarise(self, scene: Scene, placement: Placement) -> Statistics:
+    def _summarise(self, scene: Scene, placement: Placement, bridge: Bridge) -> Statistics:
         names, batching = self._job.statistics, self._batching(scene, placement)
         areas = [patch.area for patch in batching.patches] or [0]
         block = scene.block_shape[0] * scene.block_shape[1]
@@ -100,8 +106,8 @@ class Performer:
         if stats.needs_distribution(names):
             needed += pixels * len(scene.names) * stats.MERGE_BYTES_PER_VALUE
         keep_index = self._placer.keeps_index(batching.pixels)
-        with self._budget.reserve(needed), np.errstate(all="ignore"):
-            summary = stats.Summary(scene, placement, names, self._budget.total_bytes)
+        with self._budget.reserve(needed), bridge.computing(), np.errstate(all="ignore"):
+            summary = stats.Summary(scene, placement, names, self._job.reading.memory_bytes // 2)
             for batch, output in stats.gathered(scene, batching, keep_index=keep_index):
                 summary.add(batch, output)
             return summary.result()

@@ -1,6 +1,7 @@
 """The `stats` task: one row per window and band, in memory that does not grow with the raster."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from rasterbatch_workers.pixels.values import Mask, either
 from rasterbatch_workers.readers.raster import Pixels
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
-from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
+from rasterbatch_workers.tasks.moments import LONG_SEGMENT, Floats, Moments, Segments
 
 MERGE_BYTES_PER_VALUE = 100
 
@@ -51,7 +52,8 @@ def _take(pixels: Pixels, index: Ints) -> Pixels:
     )
 
 
-def needs_distribution(names: Sequence[str]) -> bool:
+@functools.cache
+def needs_distribution(names: tuple[str, ...]) -> bool:
     return any(name not in (*statistic_names.MOMENTS, "valid_fraction") for name in names)
 
 
@@ -59,7 +61,7 @@ class Summary:
     """Running statistics by group, where a group is one band of one window."""
 
     def __init__(
-        self, scene: Scene, placement: Placement, names: Sequence[str], memory_bytes: int
+        self, scene: Scene, placement: Placement, names: tuple[str, ...], memory_bytes: int
     ) -> None:
         self._scene, self._placement, self._names = scene, placement, names
         self._groups = len(placement.windows) * len(scene.names)
@@ -85,7 +87,7 @@ class Summary:
             self._count("nodata", hidden, weights, groups, starts)
             only_nan = unknown if unknown is None or hidden is None else unknown & ~hidden
             self._count("nan", only_nan, weights, groups, starts)
-        lengths = np.append(starts[1:], len(values)) - starts
+        lengths = np.concatenate((starts[1:], [len(values)])) - starts
         segments = _valid(
             Segments(values, weights, groups, starts, lengths), either(hidden, unknown)
         )
@@ -125,7 +127,7 @@ class Summary:
             elif name in statistic_names.MOMENTS:
                 columns.append(moments.statistic(name))
             elif name == "valid_fraction":
-                sizes = np.repeat(self._placement.sizes, len(self._scene.names))
+                sizes = self._placement.sizes.repeat(len(self._scene.names))
                 columns.append(np.minimum(moments.weight / np.maximum(sizes, 1e-300), 1))
             elif distribution and name != "histogram":
                 columns.append(distribution.statistic(name, self._groups, weighted=self._weighted))
@@ -138,9 +140,14 @@ class Summary:
 def _valid(segments: Segments, invalid: Mask | None) -> Segments:
     if invalid is None:
         return segments
-    values, weights, groups, starts, _ = segments
+    values, weights, groups, starts, lengths = segments
     valid = ~invalid
-    lengths = np.add.reduceat(valid.view(np.uint8), starts, dtype=np.int32).astype(np.int64)
+    if len(values) > LONG_SEGMENT * len(starts):
+        lengths = np.array(
+            [np.count_nonzero(valid[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
+        )
+    else:
+        lengths = np.add.reduceat(valid.view(np.uint8), starts, dtype=np.int32).astype(np.int64)
     groups, lengths = groups[lengths > 0], lengths[lengths > 0]
     kept_weights = None if weights is None else weights[valid]
     return Segments(values[valid], kept_weights, groups, np.cumsum(lengths) - lengths, lengths)
