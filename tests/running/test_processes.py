@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rasterbatch
+from tests.support import chaos
 from tests.support.rasters import TILED, cli, command, geotiff, large, noise, records, rows
 
 
@@ -92,20 +93,6 @@ def test_a_killed_run_leaves_its_work_a_true_record_and_no_process(bucket, tmp_p
     assert rasterbatch.run(bucket.uri("in"), out=out)["objects"]["skipped"] == 12
 
 
-CHAOS = """
-import sys
-import rasterbatch
-from rasterbatch.commands import reading
-from rasterbatch.output import writer
-from rasterbatch_workers.storage import retry
-
-# Commit and open new parts far more often, so that the kills land in every step.
-reading._COMMIT_S, reading._TICK_S, writer._PART_ENTRIES, retry._FIRST_DELAY_S = 0, 0.01, 10, 0.005
-source, out, reader = sys.argv[1:]
-rasterbatch.run(source, out=out, reader=reader, grid=500, processes=0, concurrency=3)
-"""
-
-
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("reader", ["auto", "gdal"])
 def test_twenty_kills_under_faults_give_a_clean_runs_output(bucket, tmp_path, reader):
@@ -115,7 +102,7 @@ def test_twenty_kills_under_faults_give_a_clean_runs_output(bucket, tmp_path, re
         bucket.put(f"{index % 5}/{index}.tif", versions[2 if index % 10 == 0 else 0])
     bucket.configure(latency_s=0.01)
     bucket.fault(["slowdown", "500", "reset", "cut"], kind=None, share=0.1)
-    arguments = [sys.executable, "-c", CHAOS, bucket.uri(), out, reader]
+    arguments = (bucket.uri(), out, reader, bucket.endpoint)
 
     for _ in range(20):
         bucket.put_many(
@@ -124,12 +111,14 @@ def test_twenty_kills_under_faults_give_a_clean_runs_output(bucket, tmp_path, re
         )
         bucket.clear_log()
         wanted = chance.randint(1, 30)
-        with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
-            wait_until(lambda: bucket.counts()["get"] >= wanted or process.poll() is not None)  # noqa: B023
-            process.kill()
+        process = chaos.start(*arguments)
+        wait_until(lambda: bucket.counts()["get"] >= wanted or not process.is_alive())  # noqa: B023
+        process.kill()
+        process.join()
         for part in out.glob("results/[!.]*"):
-            assert pq.read_table(part).num_rows > 0 or pq.read_schema(part).names[0] == "uri"
-    subprocess.run(arguments, check=True)
+            assert "mean" in pq.ParquetFile(part).read().column_names
+    (last := chaos.start(*arguments)).join()
+    assert last.exitcode == 0
     bucket.clear_faults()
     rasterbatch.run(bucket.uri(), out=tmp_path / "clean", grid=500, processes=0)
 
@@ -169,7 +158,7 @@ class TestCallers:
     def test_a_script_needs_no_main_guard(self, source, tmp_path):
         text = """
             print("once")
-            rasterbatch.run(source, out=out, processes=2, task=lambda window: {"n": window.pixels.size})
+            rasterbatch.run(source, out=out, processes=2, task=lambda w: {"n": w.pixels.size})
         """
 
         assert self.run_script(tmp_path, source, text) == "once\n"
@@ -180,8 +169,8 @@ class TestCallers:
             import multiprocessing
 
             def task():
-                for processes in (0, 1):
-                    rasterbatch.run(source, out=f"{out}/{processes}", processes=processes, reader="gdal")
+                for n in (0, 1):
+                    rasterbatch.run(source, out=f"{out}/{n}", processes=n, reader="gdal")
 
             rasterbatch.run(source, out=f"{out}/parent", reader="gdal")
             child = multiprocessing.get_context("fork").Process(target=task, daemon=True)

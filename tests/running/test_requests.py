@@ -170,7 +170,10 @@ def test_requests_for_output_on_s3_are_counted_too(bucket):
 
 
 class TestSidecars:
-    NODATA_7 = '<PAMDataset><PAMRasterBand band="1"><NoDataValue>7</NoDataValue></PAMRasterBand></PAMDataset>'
+    NODATA_7 = (
+        '<PAMDataset><PAMRasterBand band="1">'
+        "<NoDataValue>7</NoDataValue></PAMRasterBand></PAMDataset>"
+    )
     PIXELS = np.array([[[7, 7], [1, 3]]], "uint8")
 
     @READERS

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch import logs, parsing
-from rasterbatch.commands import preparation
-from rasterbatch.commands.preparation import Context
+from rasterbatch.commands import preparation, staffing
+from rasterbatch.commands.context import Context, connected
 from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
 from rasterbatch.discovery.catalog import COLUMNS, Catalog, Discovery
@@ -51,7 +51,7 @@ async def build(options: Options) -> BuiltManifest:
         raise InputError("give --out, the manifest to write")
     check_manifest_name(out)
     job = replace(job, selection=_to_describe(job.selection, out))
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         context.budget.reserve = 1 if scheme(out) else 0
         discovery = await preparation.find_objects(context, None)
         if level in ("bounds", "index"):
@@ -102,7 +102,7 @@ async def _survey(
     findings = _Findings(work)
     try:
         if len(work):
-            workers = preparation.briefed(context, discovery, work, None, WindowTable(), task=level)
+            workers = staffing.briefed(context, discovery, work, None, WindowTable(), task=level)
             async with workers as (crew, terms):
                 await Dispatcher(work, crew, findings, terms).run()
     except BaseException:

@@ -10,8 +10,8 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from rasterbatch import parsing
-from rasterbatch.commands import preparation
-from rasterbatch.commands.preparation import Context
+from rasterbatch.commands import preparation, staffing
+from rasterbatch.commands.context import Context, connected
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import check
@@ -114,14 +114,14 @@ def rehearsal(
     job = replace(context.job, reading=replace(context.job.reading, cache=None))
     table = preparation.demand_of(job, prepared.windows).table
     uncached = replace(context, job=job)
-    return preparation.briefed(
+    return staffing.briefed(
         uncached, prepared.discovery, sample, prepared.windows, table, estimate=estimate
     )
 
 
 async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None]:
     """Yield the work list in its order, a stretch at a time."""
-    async with preparation.connected(check(options)) as context:
+    async with connected(check(options)) as context:
         work = (await prepare(context)).work
     for start in range(0, len(work), _LISTED_AT_ONCE):
         part = slice(start, start + _LISTED_AT_ONCE)
@@ -134,7 +134,7 @@ async def plan(options: Options) -> Plan:
     job = check(options)
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_opens = parsing.whole_number("sample", stated, 0)
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         prepared = await prepare(context)
         work, discovery = prepared.work, prepared.discovery
         uses_index = job.reading.reader == "auto" and job.task.kind != "dataset"

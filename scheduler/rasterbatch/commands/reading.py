@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rasterbatch.commands import preparation
+from rasterbatch.commands import staffing
 from rasterbatch.commands.collector import Collector
-from rasterbatch.commands.preparation import Context
+from rasterbatch.commands.context import Context
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.output import folder as names
@@ -40,7 +40,7 @@ class ReadingStage:
     async def run(self, discovery: Discovery, windows: Windows | None, table: WindowTable) -> None:
         context, work, record = self.context, self.collector.work, self.recorder.record
         chips = self.folder.uri(names.CHIPS) if context.job.task.kind == "chips" else None
-        briefing = preparation.briefed(context, discovery, work, windows, table, chips_folder=chips)
+        briefing = staffing.briefed(context, discovery, work, windows, table, chips_folder=chips)
         async with briefing as (crew, terms):
             known_failures = set((await reports.read_failures(self.folder))["uri"].to_pylist())
             proven = record["objects"]["skipped"] > 0

@@ -5,8 +5,7 @@ from dataclasses import fields, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.commands import preparation
-from rasterbatch.commands.preparation import Context
+from rasterbatch.commands.context import Context, connected
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.discovery.listing import list_catalog
 from rasterbatch.discovery.patterns import Pattern, has_raster_extension
@@ -29,7 +28,7 @@ async def reconcile(options: Options) -> Reconciliation:
         raise InputError("give --manifest, the manifest to check")
     if job.out:
         check_manifest_name(job.out)
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         selection = replace(job.selection, exclude=None)
         manifest = await read_manifest(context.store("discovery"), selection)
         selection = _scope(selection, manifest)

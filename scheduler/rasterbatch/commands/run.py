@@ -8,7 +8,7 @@ from dataclasses import replace
 from rasterbatch import logs
 from rasterbatch.commands import preparation, verdict
 from rasterbatch.commands.collector import Collector
-from rasterbatch.commands.preparation import Context
+from rasterbatch.commands.context import Context, connected
 from rasterbatch.commands.reading import Observer, ReadingStage
 from rasterbatch.commands.reconcile import reconcile_with_listing
 from rasterbatch.commands.verification import verified
@@ -22,6 +22,7 @@ from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
 from rasterbatch.planning import resume
+from rasterbatch.planning.mismatch import nothing_touches
 from rasterbatch.planning.resume import Demand, Remaining
 from rasterbatch.planning.worklist import Planned, WorkList
 from rasterbatch.records.record import RunRecord, Status
@@ -46,7 +47,7 @@ async def run(options: Options, observer: Observer | None = None) -> RunRecord:
     job = check(options)
     if job.out is None:
         raise InputError("give --out, the folder for the results")
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         return await _Run(context, job.out, observer).execute()
 
 
@@ -195,7 +196,7 @@ class _Run:
         sound = not verdict.has_failed(self._record, self._job.max_missing)
         if untouched.all() and collector.untouched_grid and knows_all and sound:
             await output.forget(collector.writer)
-            raise preparation.nothing_touches(windows, collector.untouched_grid)
+            raise nothing_touches(windows, collector.untouched_grid)
         await reports.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
         assert self._record["windows"]

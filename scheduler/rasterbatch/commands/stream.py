@@ -7,10 +7,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from rasterbatch import logs
-from rasterbatch.commands import preparation
+from rasterbatch.commands import preparation, staffing
+from rasterbatch.commands.context import connected
 from rasterbatch.commands.plan import prepare
 from rasterbatch.job import check
 from rasterbatch.options import Options
+from rasterbatch.planning.mismatch import nothing_touches
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.recorder import failure_of
 from rasterbatch.running.breaker import Breaker
@@ -65,17 +67,17 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
         )
     conveyor = _Conveyor()
     job = check(replace(options, task=conveyor.offer, processes=0))
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
         if not len(work):
             return
         sink = _Outcomes(conveyor, work, job.max_missing)
         table = preparation.demand_of(job, prepared.windows).table
-        async with preparation.hire(context, work, prepared.windows) as crew:
-            knowledge = await preparation.check_sidecars(context, prepared.discovery, work)
-            crew.assign(worker_job := preparation.worker_job(context, crew, table, knowledge))
-            terms = preparation.terms_of(
+        async with staffing.hire(context, work, prepared.windows) as crew:
+            knowledge = await staffing.check_sidecars(context, prepared.discovery, work)
+            crew.assign(worker_job := staffing.worker_job(context, crew, table, knowledge))
+            terms = staffing.terms_of(
                 context, work, worker_job, Breaker(missing_share=job.max_missing)
             )
             reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())
@@ -91,7 +93,7 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     await reading
         if prepared.windows and sink.some_grid and not sink.touched:
-            raise preparation.nothing_touches(prepared.windows, sink.some_grid)
+            raise nothing_touches(prepared.windows, sink.some_grid)
 
 
 class _Outcomes:

@@ -7,9 +7,8 @@ from typing import TypedDict
 import psutil
 
 from rasterbatch import logs, parsing
-from rasterbatch.commands import preparation
+from rasterbatch.commands.context import Context, connected
 from rasterbatch.commands.plan import Prepared, prepare, rehearsal
-from rasterbatch.commands.preparation import Context
 from rasterbatch.job import Capacity, check
 from rasterbatch.options import Options
 from rasterbatch.planning import trials
@@ -47,7 +46,7 @@ async def tune(options: Options) -> Tuning:
     job = check(options)
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_units = parsing.whole_number("sample", stated, 1)
-    async with preparation.connected(job) as context:
+    async with connected(job) as context:
         prepared = await prepare(context)
         if not len(prepared.work):
             raise InputError("no object is left to read, so there is nothing to tune on")

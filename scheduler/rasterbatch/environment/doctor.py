@@ -15,7 +15,7 @@ from rasterbatch.environment.inspection import Structure, inspect
 from rasterbatch.environment.settings import RECOMMENDED
 from rasterbatch.options import Location
 from rasterbatch_workers.errors import BatchError, InputError
-from rasterbatch_workers.gdal.settings import endpoint_options, key_options, vsi_path
+from rasterbatch_workers.gdal.settings import s3_options, vsi_path
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
 from rasterbatch_workers.storage.meter import Meter
@@ -117,7 +117,7 @@ async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[
         structure = await inspect(Store(connections, Meter()), uri)
         if scheme(uri) == "s3":
             access = await connections.s3.access(uri)  # By now it knows the bucket's region.
-            routing = endpoint_options(access, split_bucket(uri)[0]) | key_options(access)
+            routing = dict(s3_options(access, split_bucket(uri)[0]))
     if not scheme(uri):
         return structure, {}
     defaults = {name: value for name, value in os.environ.items() if name not in findings.TUNING}

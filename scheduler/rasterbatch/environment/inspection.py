@@ -42,7 +42,10 @@ async def inspect(store: Store, uri: str) -> Structure:
         raise ObjectError(uri, Reason.UNSUITABLE, "GDAL has no driver for this store")
     beside = await sidecars.existing(store, sidecars.candidates(uri))
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
-    bridge, threads = Bridge(store, threading.Event()), GdalThreads(1, _BLOCK_CACHE_BYTES)
+    bridge, threads = (
+        Bridge(store, threading.Event(), threading.Semaphore()),
+        GdalThreads(1, _BLOCK_CACHE_BYTES),
+    )
 
     def describe() -> Structure:
         with GdalRaster(asset, {}, bridge, with_crs=False) as raster:

@@ -99,13 +99,9 @@ def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=8)
 def s3_options(access: S3Access, bucket: str) -> Mapping[str, str]:
-    return endpoint_options(access, bucket) | key_options(access)
-
-
-def key_options(access: S3Access) -> dict[str, str]:
-    """Return the secret options."""
+    """Return the endpoint's options and the secret ones."""
     keys = access.keys
-    return {
+    return endpoint_options(access, bucket) | {
         "AWS_ACCESS_KEY_ID": keys.access_key if keys else "",
         "AWS_SECRET_ACCESS_KEY": keys.secret_key if keys else "",
         "AWS_SESSION_TOKEN": (keys.token or "") if keys else "",

@@ -1,4 +1,4 @@
-"""S3 over aiohttp, the transport of aiobotocore, whose client costs four times the CPU a request."""
+"""S3 over aiohttp, aiobotocore's transport, without the CPU that its client costs per request."""
 
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode

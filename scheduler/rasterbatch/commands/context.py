@@ -1,0 +1,28 @@
+"""A job, and what its requests go through."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from rasterbatch.job import CheckedJob
+from rasterbatch.running.budget import Budget
+from rasterbatch_workers.storage.access import AccessResolver
+from rasterbatch_workers.storage.store import Connections, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    job: CheckedJob
+    budget: Budget
+    access: AccessResolver
+    connections: Connections
+
+    def store(self, phase: str, *, reserve: int | None = None) -> Store:
+        return Store(self.connections, self.budget.meter(phase, reserve=reserve))
+
+
+@contextlib.asynccontextmanager
+async def connected(job: CheckedJob) -> AsyncIterator[Context]:
+    access = AccessResolver(job.s3)
+    async with Connections(access) as connections:
+        yield Context(job, Budget(job.limit, job.prices), access, connections)

@@ -1,0 +1,143 @@
+"""Getting workers for a work list, and telling them the job."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import psutil
+import pyarrow.compute as pc
+
+from rasterbatch.commands.context import Context
+from rasterbatch.discovery.catalog import Discovery
+from rasterbatch.inputs.windows import Windows
+from rasterbatch.job import Capacity
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch.running import resources
+from rasterbatch.running.breaker import Breaker
+from rasterbatch.running.crew import Crew, pickled
+from rasterbatch.running.dispatcher import Terms
+from rasterbatch_workers.errors import InputError, ObjectError
+from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.messages import Job, WindowTable
+from rasterbatch_workers.storage import sidecars
+
+SAFETY_NET_REQUESTS = 10
+# Starting a process costs about as much as this many milliseconds of work on each core.
+_SMALL_JOB_MS = 1000
+_UNIT_MS = 5
+_WINDOW_MS = 0.02
+_FIELD_BYTES = 250
+SidecarKnowledge = Literal["listing", "manifest", "sampled", "probed"]
+
+
+async def check_sidecars(
+    context: Context, discovery: Discovery, work: WorkList
+) -> SidecarKnowledge:
+    """Return how sidecars are known, after a few requests where nothing says."""
+    if discovery.sidecars == "listing":
+        return "listing"
+    if context.job.options.probe_sidecars:
+        return "probed"
+    if discovery.sidecars == "manifest":
+        return "manifest"
+    uris = work.catalog.objects["uri"].take(work.members[:SAFETY_NET_REQUESTS].ravel()).to_pylist()
+    # Local files are always probed, since that costs nothing.
+    guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
+    store = context.store("checks")
+
+    async def exists(uri: str) -> bool:
+        # If the store is in trouble, the objects themselves will say so.
+        with contextlib.suppress(ObjectError):
+            return bool(await sidecars.existing(store, [uri]))
+        return False
+
+    found = await concurrently(exists(uri) for uri in guesses[:SAFETY_NET_REQUESTS])
+    return "probed" if any(found) else "sampled"
+
+
+def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
+    """Return workers for a work list: a process per core, unless the job is small."""
+    job, cores = context.job, resources.cores()
+    capacity = job.capacity
+    if capacity.dask is not None:
+        # What each of the cluster's workers may use, since their machines are unknown here.
+        memory_bytes = capacity.memory_bytes or 2**31
+        alone = Capacity(concurrency=None, processes=0, memory_bytes=memory_bytes, dask=None)
+        return Crew(
+            resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
+        )
+    work_ms = work.members.size * _UNIT_MS + int(work.window_counts.sum()) * _WINDOW_MS
+    wanted = min(cores, len(work)) if work_ms > _SMALL_JOB_MS else 0
+    if job.task.function:
+        # Its cost is unknown, and if it crashes it must not take the run with it.
+        wanted = min(cores, len(work)) if _can_be_sent(job.task.function) else 0
+    if has_scheme(work, "memory"):
+        wanted = 0
+    divided = resources.divide(
+        capacity,
+        wanted_processes=wanted,
+        cores=cores,
+        used_bytes=psutil.Process().memory_info().rss,
+        fields_bytes=_FIELD_BYTES * len(windows) if windows else 0,
+    )
+    return Crew(divided, with_arrow=job.task.kind != "stats")
+
+
+def _can_be_sent(function: object) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(pickled(function))
+    return False
+
+
+def has_scheme(work: WorkList, scheme: str) -> bool:
+    return bool(pc.any(pc.starts_with(work.catalog.objects["uri"], f"{scheme}://")).as_py())
+
+
+def worker_job(
+    context: Context, crew: Crew, table: WindowTable, knowledge: SidecarKnowledge
+) -> Job:
+    job, task = context.job, context.job.task
+    modes: dict[str, Literal["listed", "probe"]] = {"listing": "listed", "probed": "probe"}
+    return Job(
+        task=task.kind,
+        windows=table,
+        recipe=task.recipe,
+        reading=replace(
+            job.reading,
+            sidecars=modes.get(knowledge, "trusted"),
+            memory_bytes=crew.resources.working_bytes_each,
+            cores=crew.resources.cores_each,
+        ),
+        prices=job.prices,
+        statistics=task.statistics,
+        function=task.function,
+    )
+
+
+def terms_of(context: Context, work: WorkList, job: Job, breaker: Breaker | None = None) -> Terms:
+    on_s3 = has_scheme(work, "s3") or (job.chips_folder or "").startswith("s3://")
+    return Terms(
+        job=job,
+        budget=context.budget,
+        breaker=breaker or Breaker(),
+        access=context.access if on_s3 else None,
+        concurrency=context.job.capacity.concurrency,
+    )
+
+
+@contextlib.asynccontextmanager
+async def briefed(
+    context: Context,
+    discovery: Discovery,
+    work: WorkList,
+    windows: Windows | None,
+    table: WindowTable,
+    **job_changes: Any,
+) -> AsyncIterator[tuple[Crew, Terms]]:
+    """Yield workers that know the job, with `job_changes` made to it, and their terms."""
+    async with hire(context, work, windows) as crew:
+        knowledge = await check_sidecars(context, discovery, work)
+        job = worker_job(context, crew, replace(table, subsets=work.subsets), knowledge)
+        crew.assign(job := replace(job, **job_changes))
+        yield crew, terms_of(context, work, job, Breaker(missing_share=context.job.max_missing))

@@ -1,0 +1,47 @@
+"""The error for windows that have nothing to do with the rasters."""
+
+from collections.abc import Iterable
+
+from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.inputs.windows import Windows
+from rasterbatch.planning.hashing import public_uris
+from rasterbatch_workers.errors import InputError
+
+
+def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
+    """Return the error for a catalog whose every object the planner has ruled out."""
+    footprints = catalog.column("geometry")
+    if footprints is not None and windows.geometries is not None:
+        from rasterbatch.planning.spatial import extent_of
+
+        return nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
+    named = windows.ids if windows.uris is None else public_uris(windows.uris.drop_null())
+    return InputError(
+        f"no window belongs to any object: the windows name {named[0]} and the like, "
+        f"and the objects are such as {public_uris(catalog.objects['uri'][:1])[0]}"
+    )
+
+
+def nothing_touches(windows: Windows, rasters: str) -> InputError:
+    """Return the error that names both extents; `rasters` is theirs, in words."""
+    if windows.rects is not None:
+        corners, sizes = windows.rects[:, :2], windows.rects[:, 2:]
+        reach = _listed([*corners.min(axis=0), *(corners + sizes).max(axis=0)])
+        return InputError(
+            f"no window touches any raster: the windows span {reach}, and the rasters are {rasters}"
+        )
+    import shapely
+
+    from rasterbatch_workers.geometry.projection import crs_label
+
+    if shapely.is_missing(windows.geometries).all():
+        return InputError(f"none of the fields can be used; the first is {windows.problems[0]}")
+    return InputError(
+        f"no field touches any raster: the fields span "
+        f"{_listed(shapely.total_bounds(windows.geometries))} in {crs_label(windows.crs)}, and the "
+        f"rasters span {rasters}; if the fields' CRS is wrong, state it with --fields-crs"
+    )
+
+
+def _listed(extent: Iterable[float]) -> str:
+    return f"({', '.join(f'{value:.7g}' for value in extent)})"
