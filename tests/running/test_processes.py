@@ -149,7 +149,7 @@ class TestCallers:
 
     def run_script(self, folder, source, text):
         (script := folder / "script.py").write_text(
-            f"import rasterbatch\nsource, out = {source!r}, {str(folder)!r}\n{textwrap.dedent(text)}"
+            f"import rasterbatch\nsource, out = {source!r}, '{folder}'\n{textwrap.dedent(text)}"
         )
         return subprocess.run(
             [sys.executable, script], capture_output=True, text=True, check=True

@@ -11,7 +11,7 @@ import rasterio
 import rasterio._err
 
 import rasterbatch
-from tests.support.rasters import TILED, fields, geotiff, large, noise, records, rows, square
+from tests.support.rasters import TILED, cli, fields, geotiff, large, noise, records, rows, square
 
 READERS = pytest.mark.parametrize("reader", ["auto", "gdal"])
 ODD_KEYS = [
@@ -117,6 +117,18 @@ def test_a_store_without_a_gdal_driver_works_through_fsspec(tmp_path):
     assert (first["objects"]["ok"], first["rows"], second["objects"]["skipped"]) == (1, 1, 1)
 
 
+def test_a_directory_bucket_is_read_through_s3fs(make_bucket, tmp_path):
+    bucket = make_bucket(f"{tmp_path.name[-8:].replace('_', '')}--use1-az4--x-s3")
+    small = bucket.put("x/a.tif", geotiff(noise()))
+    big = bucket.put("b.tif", geotiff(large(), **TILED))
+
+    # Signed access needs S3 Express sessions, which no test server offers.
+    result = cli("run", bucket.uri(), "--out", tmp_path, "--anonymous", "--json")
+
+    assert means(tmp_path) == pytest.approx({small: noise().mean(), big: large().mean()})
+    assert json.loads(result.stdout)["requests"] == bucket.counts()
+
+
 def test_a_signed_url_is_used_but_never_stored(bucket, tmp_path):
     bucket.put("a.tif", geotiff(large(), **TILED))
     bucket.configure(public=True)
@@ -130,6 +142,13 @@ def test_a_signed_url_is_used_but_never_stored(bucket, tmp_path):
     assert means(tmp_path) == pytest.approx({f"{url}/a.tif": large().mean()})
     assert all(request.query["X-Amz-Signature"] == "hunter2" for request in bucket.log())
     assert "hunter2" not in str([records(tmp_path), rows(tmp_path, "failures")])
+
+
+def test_urls_that_differ_only_in_their_signed_part_are_refused(bucket, tmp_path):
+    urls = [f"{bucket.endpoint}/download?key={name}.tif" for name in "ab"]
+
+    with pytest.raises(rasterbatch.InputError, match="could not be told apart"):
+        rasterbatch.run(manifest=urls, out=tmp_path)
 
 
 def test_the_output_folder_is_never_input(tmp_path):

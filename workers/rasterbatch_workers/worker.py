@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -15,6 +15,7 @@ import numpy as np
 from rasterbatch_workers.bridge import Abandoned, Bridge
 from rasterbatch_workers.errors import BatchError, InputError, ObjectError, Reason
 from rasterbatch_workers.gdal.threads import GdalThreads
+from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.messages import MAX_UNITS, Job, Outcome, Product, Unit
 from rasterbatch_workers.readers.layout import Undecodable
 from rasterbatch_workers.readers.opening import Fetched, Opener
@@ -120,7 +121,7 @@ class Worker:
                 fetches = [
                     self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
                 ]
-                fetched = await _all(fetches)
+                fetched = await to_the_end(fetches)
                 at_hand = job.task == "stats" and all(each.at_hand for each in fetched)
                 threads = self._computing if at_hand else self._waiting
                 return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
@@ -151,17 +152,6 @@ class Worker:
             ]
             product = self._performer.perform(unit, rasters, bridge)
             return product, [raster.version for raster in rasters]
-
-
-async def _all(calls: Sequence[Awaitable[Fetched]]) -> list[Fetched]:
-    if len(calls) == 1:
-        return [await calls[0]]
-    # Every call runs to its end, so that none is sent and then left uncounted.
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return [result for result in results if isinstance(result, Fetched)]
 
 
 def _explained(unit: Unit, error: BaseException) -> BatchError:

@@ -14,7 +14,7 @@ from rasterbatch.planning import hashing, scenes
 from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.order import deal
 from rasterbatch.planning.pairing import Pairing
-from rasterbatch_workers.errors import ObjectError
+from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import Asset, Rows, Unit
 
@@ -113,7 +113,7 @@ def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Pla
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=windows is not None or job.grid is not None)
     members, gaps = scenes.group(catalog, job.task, job.selection.assets)
-    uris = hashing.public_uris(catalog.objects["uri"])
+    uris = _distinct_public_uris(catalog)
     keys = hashing.of_column(uris)[members[:, 0]]
     index, count = job.shard
     if count > 1:
@@ -137,6 +137,18 @@ def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Pla
         pairing=pairing,
     )
     return Planned(work.take(order), gaps, unneeded)
+
+
+def _distinct_public_uris(catalog: Catalog) -> pa.ChunkedArray:
+    given = catalog.objects["uri"]
+    uris = hashing.public_uris(given)
+    if not uris.equals(given) and len(counts := uris.value_counts()) < len(uris):
+        shared = counts.field("values")[int(counts.field("counts").to_numpy().argmax())]
+        raise InputError(
+            f"several URLs are {shared} once their signatures are left out, "
+            "so their results could not be told apart; name each object once, by its own path"
+        )
+    return uris
 
 
 def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:

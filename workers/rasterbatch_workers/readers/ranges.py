@@ -8,6 +8,7 @@ from functools import partial
 
 from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.readers.raster import Version
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file
@@ -59,7 +60,7 @@ class RangeReader:
         started: deque[Iterator[memoryview]] = deque()
         for wave in waves(spans):
             requests = requests_for(wave, len(self._head))
-            started.append(self._slices(wave, requests, [self._start(span) for span in requests]))
+            started.append(self._slices(wave, requests, self._start(requests)))
             if len(started) > 1:
                 yield from started.popleft()
         for slices in started:
@@ -70,20 +71,26 @@ class RangeReader:
         groups = waves(spans) if scheme(self._uri) else ()
         return [span for wave in groups for span in requests_for(wave, len(self._head))]
 
-    def _start(self, span: Span) -> Future[Body]:
-        read = partial(self._bridge.store.read, self._uri, span, etag=self._version.etag)
-        return self._bridge.start(read)
+    def _start(self, requests: list[Span]) -> Future[list[Body]] | None:
+        """Hand a whole wave to the event loop at once, since each hand-over switches threads."""
+        read = partial(self._bridge.store.read, self._uri, etag=self._version.etag)
+        return (
+            self._bridge.start(lambda: to_the_end([read(span) for span in requests]))
+            if requests
+            else None
+        )
 
     def _slices(
-        self, wave: Sequence[Span], requests: list[Span], bodies: list[Future[Body]]
+        self, wave: Sequence[Span], requests: list[Span], fetching: Future[list[Body]] | None
     ) -> Iterator[memoryview]:
         starts = [request.start for request in requests]
+        bodies = self._bridge.result(fetching) if fetching else []
         for start, stop in wave:
             if stop <= max(len(self._head), start):
                 yield memoryview(self._head)[start:stop]
             else:
                 number = bisect.bisect_right(starts, start) - 1
-                data = memoryview(self._bridge.result(bodies[number]).data)
+                data = memoryview(bodies[number].data)
                 yield data[start - starts[number] : stop - starts[number]]
 
     def _read_local(self, span: Span) -> memoryview:

@@ -12,7 +12,7 @@ from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import AccessSource, S3Access
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.uris import redact, scheme
 
 T = TypeVar("T")
 _PAGE_KEYS = 1000
@@ -40,17 +40,22 @@ class FsspecBackend:
             raise ObjectError(uri, Reason.DENIED, str(error)) from error
         except FileExistsError as error:
             raise ObjectError(uri, Reason.CHANGED, "someone else wrote it first") from error
-        except OSError as error:
-            raise ObjectError(uri, Reason.UNAVAILABLE, str(error)) from error
+        except MemoryError:
+            raise
+        except Exception as error:  # Not every library's HTTP errors are OSErrors.
+            detail = redact(f"{type(error).__name__}: {error}")
+            raise ObjectError(uri, Reason.UNAVAILABLE, detail) from error
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
+        # fsspec has no conditional read. Learning a version first and confirming it afterwards
+        # means that an overwrite in between is seen as a change.
+        before = None if etag else await self.stat(uri, meter)
         start, stop = span or (None, None)
         data = await self._call(
             "get", uri, meter, lambda fs, path: fs.cat_file(path, start=start, end=stop)
         )
         meter.note(bytes_read=len(data))
-        # fsspec has no conditional read; a version taken afterwards shows an overwrite as well.
-        entry = await self.stat(uri, meter)
+        entry = before or await self.stat(uri, meter)
         return Body(data, entry.size or 0, entry.etag)
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
