@@ -81,6 +81,15 @@ def test_rebuilding_the_manifest_that_a_job_names_lists_again(bucket, source, tm
     assert rasterbatch.build_manifest(source, manifest=path, out=path)["objects"] == 4
 
 
+def test_a_survey_does_not_replace_a_file_that_is_no_manifest(source, tmp_path):
+    (path := tmp_path / "notes.json").write_text('[{"crop": "rye"}]')
+
+    with pytest.raises(rasterbatch.InputError, match="--out exists"):
+        rasterbatch.build_manifest(source, out=path, level="bounds")
+
+    assert path.read_text() == '[{"crop": "rye"}]'
+
+
 def test_chosen_assets_can_be_surveyed(source, tmp_path):
     scene = [{"uri": f"{source}/{name}.tif", "scene": "s", "asset": name} for name in "abc"]
     job = {"manifest": scene, "assets": "a,b", "level": "bounds"}

@@ -5,7 +5,7 @@ import pytest
 
 import rasterbatch
 from rasterbatch_workers.storage.meter import Prices
-from tests.support.rasters import TILED, fields, geotiff, large, noise, square
+from tests.support.rasters import TILED, cli, fields, geotiff, large, noise, square
 
 CORNERS = np.random.default_rng(0).integers(0, 980, (6, 2))
 FIELDS = fields(**{f"f{n}": square(col, row, 40) for n, (col, row) in enumerate(CORNERS)})
@@ -105,6 +105,23 @@ def test_a_plan_leaves_out_what_is_done(bucket, tmp_path):
     plan = rasterbatch.plan(bucket.uri(), out=tmp_path)
 
     assert (plan["units"], plan["skipped"], plan["requests"]["get"]) == (1, 1, 1)
+
+
+def test_a_plan_names_the_sampled_objects_that_a_run_would_fail_on(tmp_path):
+    (tmp_path / "a.tif").write_bytes(geotiff(noise()))
+    (tmp_path / "bad.tif").write_bytes(b"no raster")
+
+    [failure] = rasterbatch.plan(tmp_path)["failures"]
+
+    assert failure["uri"] == str(tmp_path / "bad.tif")
+    assert "1 of 2 sampled units, such as" in cli("plan", tmp_path).stdout
+
+
+def test_a_plan_warns_when_no_window_touches_its_sample(tmp_path):
+    (tmp_path / "a.tif").write_bytes(geotiff(noise()))
+    (windows := tmp_path / "windows.csv").write_text("col_off,row_off,width,height\n9000,0,1,1")
+
+    assert "no window touches" in cli("plan", tmp_path, "--windows", windows).stdout
 
 
 def test_local_files_cost_nothing(tmp_path):

@@ -75,10 +75,23 @@ def test_patterns_and_the_output_folder_filter_a_manifest():
 
 
 def test_a_date_column_serves_the_half_open_time_range():
-    dates = {"a": "2024-05-31", "b": "2024-06-01", "c": "2024-07-01", "d": None}
+    dates = {"a": "2024-05-31", "b": "2024-06-01", "c": "2024-07-01"}
     manifest = [{"uri": f"s3://b/{name}", "Date": date} for name, date in dates.items()]
 
     assert names(find(manifest=manifest, **JUNE)) == ["b"]
+
+
+def test_a_time_range_refuses_a_selected_row_that_has_no_date():
+    manifest = [{"uri": "s3://b/a.tif", "date": "2024-06-01"}, {"uri": "s3://b/dem.tif"}]
+
+    with pytest.raises(InputError, match=r"date is empty for 1 object.*s3://b/dem\.tif"):
+        find(manifest=manifest, **JUNE)
+    assert names(find(manifest=manifest, glob="a.*", **JUNE)) == ["a.tif"]
+
+
+def test_a_wildcard_in_the_source_is_pointed_to_the_glob(tmp_path):
+    with pytest.raises(InputError, match="takes no wildcards"):
+        find(source=f"{tmp_path}/*.tif")
 
 
 def test_a_time_range_without_dates_is_refused_before_any_listing(bucket):

@@ -30,7 +30,7 @@ _TRIAL_HEADER = (
 def of_run(record: RunRecord) -> str:
     discovery, saved = record["discovery"], record["discovery"]["saved_listing"]
     bound = "at least " if record["requests_are_lower_bound"] else ""
-    path = discovery["path"] and f"{discovery['path']} ({_requests(discovery['requests'])})"
+    path = discovery["path"] and _with_requests(discovery["path"], discovery["requests"])
     retries = f"{record['retries']:,} ({record['throttles']:,} throttled)"
     rows = [
         ("run", record["run_id"]),
@@ -56,22 +56,32 @@ def of_run(record: RunRecord) -> str:
 
 def of_plan(plan: "Plan") -> str:
     loads = plan["prefixes"].values()
-    spread = f"{min(loads, default=0):,} to {max(loads, default=0):,} units each"
+    spread = " to ".join(f"{load:,}" for load in sorted({min(loads), max(loads)})) if loads else "0"
+    untouched = not plan["windows"] and plan["sampled_units"] > len(plan["failures"])
     left_out = {"done": plan["skipped"], "untouched": plan["unneeded"], "missing": plan["missing"]}
     rows = [
         ("discovery", plan["discovery"]["path"]),
         ("fell back", plan["discovery"]["fallback_reason"]),
         ("work", "{units:,} units, {objects:,} objects, {windows:,} windows".format_map(plan)),
         ("left out", any(left_out.values()) and counts(left_out)),
-        ("prefixes", f"{len(loads)}, with {spread}"),
+        ("prefixes", f"{len(loads)}, with {spread} units each"),
         ("requests", _requests(plan["requests"])),
         ("bytes read", size(plan["bytes_read"])),
         ("cost", dollars(plan["cost_usd"])),
         ("based on", _BASES[plan["basis"]].format_map(plan)),
+        ("would fail", _sampled_failures(plan)),
+        ("warning", untouched and "no window touches a sampled raster; check their place and CRS"),
         ("default GDAL", f"{_spending(plan['default_gdal'])} for one open per window"),
         ("this plan", _spending(plan["spent"])),
     ]
     return table(row for row in rows if row[1])
+
+
+def _sampled_failures(plan: "Plan") -> str | None:
+    if not (failures := plan["failures"]):
+        return None
+    example = "{uri}: {message}".format_map(failures[0]).partition("\n")[0]
+    return f"{len(failures):,} of {plan['sampled_units']:,} sampled units, such as {example}"
 
 
 def of_tuning(tuning: "Tuning") -> str:
@@ -121,5 +131,9 @@ def _requests(requests: Requests) -> str:
     return counts(requests, upper=True)
 
 
+def _with_requests(text: str, requests: Requests) -> str:
+    return f"{text} ({_requests(requests) if any(requests.values()) else 'no requests'})"
+
+
 def _spending(result: "Cost | Tuning | BuiltManifest") -> str:
-    return f"{dollars(result['cost_usd'])} ({_requests(result['requests'])})"
+    return _with_requests(dollars(result["cost_usd"]), result["requests"])

@@ -127,6 +127,8 @@ async def _previous(context: Context, level: Level) -> Catalog | None:
         manifest = await read_manifest(context.store("discovery"), selection)
     except ManifestMissing:
         return None
+    except InputError as error:
+        raise InputError(f"--out exists, and cannot be built on or replaced: {error}") from error
     usable = manifest.format == NAME and manifest.level in _LEVELS[_LEVELS.index(level) :]
     return manifest.catalog if usable else None
 

@@ -21,8 +21,8 @@ from rasterbatch.output.output import Output
 from rasterbatch.planning import resume
 from rasterbatch.planning.forecast import Forecast, choose, has_layouts
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch.records.record import Requests
-from rasterbatch.records.recorder import requests_of
+from rasterbatch.records.record import Failure, Requests
+from rasterbatch.records.recorder import failure_of, requests_of
 from rasterbatch.running.crew import Crew
 from rasterbatch.running.dispatcher import Dispatcher, Terms
 from rasterbatch_workers.storage.meter import Prices, Usage
@@ -61,6 +61,8 @@ class Plan(Cost):
     """Units by prefix."""
     basis: Literal["index", "sample", "none"]
     sampled_units: int
+    failures: list[Failure]
+    """Of the sampled units. A run would meet these too."""
     default_gdal: Cost
     """One open per window with GDAL's defaults: a LIST, a header GET, and the window's ranges."""
     spent: Cost
@@ -160,6 +162,7 @@ async def plan(options: Options) -> Plan:
         prefixes=dict(zip(work.lane_names, units_by_lane, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),
+        failures=[failure_of(error) for error in forecast.errors],
         **_cost(_whole_run(context, discovery, forecast), job.prices),
         default_gdal=_cost(forecast.default_gdal(), job.prices),
         spent=_cost(context.budget.total(), job.prices),

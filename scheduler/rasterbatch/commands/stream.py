@@ -10,12 +10,12 @@ from rasterbatch import logs
 from rasterbatch.commands import preparation, staffing
 from rasterbatch.commands.context import connected
 from rasterbatch.commands.plan import prepare
+from rasterbatch.commands.verdict import allowed_missing
 from rasterbatch.job import check
 from rasterbatch.options import Options
 from rasterbatch.planning.mismatch import nothing_touches
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.recorder import failure_of
-from rasterbatch.running.breaker import Breaker
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.bridge import Abandoned
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
@@ -60,6 +60,7 @@ class _Conveyor:
 
 
 async def stream(options: Options) -> AsyncGenerator[Window, None]:
+    """Yield each window as it is read. Closing the stream stops the readers."""
     if options.task != "stats" or options.out or options.dask is not None or options.processes:
         raise InputError(
             "a stream reads in this process and writes nothing: "
@@ -74,12 +75,8 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             return
         sink = _Outcomes(conveyor, work, job.max_missing)
         table = preparation.demand_of(job, prepared.windows).table
-        async with staffing.hire(context, work, prepared.windows) as crew:
-            knowledge = await staffing.check_sidecars(context, prepared.discovery, work)
-            crew.assign(worker_job := staffing.worker_job(context, crew, table, knowledge))
-            terms = staffing.terms_of(
-                context, work, worker_job, Breaker(missing_share=job.max_missing)
-            )
+        workers = staffing.briefed(context, prepared.discovery, work, prepared.windows, table)
+        async with workers as (crew, terms):
             reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())
             reading.add_done_callback(lambda _: conveyor.windows.put_nowait(None))
             try:
@@ -103,7 +100,7 @@ class _Outcomes:
 
     def __init__(self, conveyor: _Conveyor, work: WorkList, max_missing: float) -> None:
         self._conveyor, self._work = conveyor, work
-        self._may_miss = max_missing * (len(work) if max_missing <= 1 else 1)
+        self._may_miss = allowed_missing(max_missing, len(work))
         self.touched = False
         self.some_grid: str | None = None
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 SIDECAR = pa.struct([("uri", pa.string()), ("etag", pa.string())])
 COLUMNS: dict[str, pa.DataType] = {
@@ -52,6 +55,13 @@ class Catalog:
     def take(self, rows: pa.Array) -> "Catalog":
         carried = {name: column.take(rows) for name, column in self.carried.items()}
         return Catalog(self.objects.take(rows), carried)
+
+    def filter(self, keep: NDArray[np.bool_] | pa.ChunkedArray) -> "Catalog":
+        """Return the rows to keep, without a copy where that is all of them."""
+        if pc.all(keep, skip_nulls=False, min_count=0).as_py():
+            return self
+        carried = {name: column.filter(keep) for name, column in self.carried.items()}
+        return Catalog(self.objects.filter(keep), carried)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

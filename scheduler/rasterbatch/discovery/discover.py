@@ -12,7 +12,7 @@ from rasterbatch.discovery.patterns import Pattern
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.inputs.columns import find_column, flags
 from rasterbatch.inputs.times import TIMESTAMP, times
-from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows, where
+from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.store import Store
@@ -52,10 +52,10 @@ async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | Non
         raise InputError(context + _NO_DATES)
     catalog = await list_catalog(store, pattern)
     if not len(catalog):
-        raise InputError(
-            f"{context}a listing found no {pattern.describe()}; "
-            "check SOURCE, or choose objects with --glob"
-        )
+        fix = "check SOURCE, or choose objects with --glob"
+        if "*" in pattern.root:
+            fix = "SOURCE is a folder and takes no wildcards, so move them to --glob"
+        raise InputError(f"{context}a listing found no {pattern.describe()}; {fix}")
     return Discovery(
         catalog=catalog, path="listing", fallback_reason=fallback_reason, sidecars="listing"
     )
@@ -89,9 +89,9 @@ def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
     lacking = lacking_rows(catalog)
     if pattern.is_default or not lacking.any():
         return pattern.select(catalog, rasters_only=manifest.rasters_only)
-    kept = pattern.select(where(catalog, ~lacking), rasters_only=False)
-    gaps = where(
-        catalog, lacking & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
+    kept = pattern.select(catalog.filter(~lacking), rasters_only=False)
+    gaps = catalog.filter(
+        lacking & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
     )
     objects, carried = (
         pa.concat_tables(parts, promote_options="default")
@@ -108,6 +108,12 @@ def _in_time_range(catalog: Catalog, selection: Selection) -> Catalog:
     if name is None or catalog.carried[name].null_count == len(catalog):
         raise InputError(_NO_DATES)
     dates, start = times(catalog.carried[name], name), selection.start
+    if dates.null_count:
+        example = redact(catalog.objects["uri"].filter(dates.is_null())[0].as_py())
+        raise InputError(
+            f"a time range needs dates, and {name} is empty for {dates.null_count:,} object(s) of "
+            f"the manifest, such as {example}; fill it in, or leave them out with --glob"
+        )
     if start and pa.types.is_date(dates.type):
         # As in a template, a date stands for its whole day.
         start = start.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -116,7 +122,7 @@ def _in_time_range(catalog: Catalog, selection: Selection) -> Catalog:
     for bound, holds in ((start, pc.greater_equal), (selection.stop, pc.less)):
         if bound:
             keep &= flags(holds(moments, pa.scalar(bound, TIMESTAMP)))
-    return where(catalog, keep)
+    return catalog.filter(keep)
 
 
 def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:
@@ -129,7 +135,7 @@ def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:
             f"no selected object is the asset {', '.join(absent)}; "
             f"the assets are {', '.join(available)}"
         )
-    return where(catalog, keep)
+    return catalog.filter(keep)
 
 
 def _nothing_found(manifest: Manifest, pattern: Pattern) -> str:
@@ -140,8 +146,7 @@ def _nothing_found(manifest: Manifest, pattern: Pattern) -> str:
         return redact(f"the manifest {name} names no rasters{within}; check it, or build it again")
     wanted = pattern.describe() if manifest.rasters_only or not pattern.is_default else "objects"
     if _needs_date_column(pattern):
-        ends = {"from": selection.start, "before": selection.stop}
-        wanted += "".join(f" {word} {time.isoformat()}" for word, time in ends.items() if time)
+        wanted += f" {selection.describe_time_range()}"
     elif wanted == "objects":
         wanted += f" outside the output folder {selection.exclude}"
     example = redact(manifest.catalog.objects["uri"][0].as_py())

@@ -76,9 +76,8 @@ class Pattern:
         if self.template and self.template.ids is not None:
             examples = ", ".join(map(repr, (selection.field_ids or ())[:3]))
             words.append(f"whose {{id}} is that of a field, such as {examples}")
-        if self.has_dates:
-            ends = {"from": selection.start, "before": selection.stop}
-            words += [f"{word} {time.isoformat()}" for word, time in ends.items() if time]
+        if self.has_dates and (time_range := selection.describe_time_range()):
+            words.append(time_range)
         if self.excluded and self.excluded.startswith(self.root):
             words.append(f"outside the output folder {redact(self.excluded)}")
         return " ".join(words)
@@ -91,20 +90,20 @@ class Pattern:
         """
         if self.excluded:
             inside = pc.starts_with(catalog.objects["uri"], self.excluded)
-            catalog = _filter(catalog, pc.invert(inside))
+            catalog = catalog.filter(pc.invert(inside))
         if self.is_default and not rasters_only:
             return catalog
         if self.root:
             uris = catalog.objects["uri"]
             is_source = pc.equal(uris, self.selection.source)
-            catalog = _filter(catalog, pc.or_(pc.starts_with(uris, self.root), is_source))
+            catalog = catalog.filter(pc.or_(pc.starts_with(uris, self.root), is_source))
         names = self._names(catalog.objects["uri"])
         if self.is_default:
             is_source = pc.equal(catalog.objects["uri"], self.selection.source or "")
-            return _filter(catalog, pc.or_(_matches(names, _RASTER_NAME), is_source))
+            return catalog.filter(pc.or_(_matches(names, _RASTER_NAME), is_source))
         if self.glob is not None:
             matches = _matches(names, regex(self.glob))
-            catalog, names = _filter(catalog, matches), names.filter(matches)
+            catalog, names = catalog.filter(matches), names.filter(matches)
         return catalog if self.template is None else self._captured(catalog, names, self.template)
 
     def _names(self, uris: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -150,10 +149,3 @@ def _parse_relative(text: str, source: str | None) -> list[Shape]:
 
 def _matches(texts: pa.ChunkedArray, expression: str) -> pa.ChunkedArray:
     return pc.match_substring_regex(texts, expression)
-
-
-def _filter(catalog: Catalog, keep: pa.ChunkedArray) -> Catalog:
-    if pc.all(keep, min_count=0).as_py():
-        return catalog
-    carried = {name: column.filter(keep) for name, column in catalog.carried.items()}
-    return Catalog(catalog.objects.filter(keep), carried)

@@ -24,3 +24,8 @@ class Selection:
     """The values that a template's `{id}` may take; any where None."""
     exclude: str | None = None
     """A folder that is never input: the run's own output."""
+
+    def describe_time_range(self) -> str:
+        """Return the time range in words; empty where there is none."""
+        ends = {"from": self.start, "before": self.stop}
+        return " ".join(f"{word} {time.isoformat()}" for word, time in ends.items() if time)

@@ -35,8 +35,9 @@ def find_column(names: Iterable[str], *wanted: str) -> str | None:
 def require_column(table: pa.Table, *wanted: str) -> str:
     if found := find_column(table.column_names, *wanted):
         return found
+    others = f" (nor {', '.join(wanted[1:])})" if wanted[1:] else ""
     raise InputError(
-        f"it has no column named {' or '.join(wanted)}; "
+        f"it has no column named {wanted[0]}{others}; "
         f"its columns are {', '.join(table.column_names) or 'none'}"
     )
 

@@ -36,7 +36,8 @@ async def load_fields(
 ) -> Windows:
     """Return the fields at a full URI, in one GET per file, or those in memory.
 
-    `crs` replaces whatever the fields declare, and "raster" with none. A bad geometry is a problem, never an error.
+    `crs` replaces whatever the fields declare; "raster" leaves them without one. A bad geometry is
+    noted in `problems`, and is never an error.
     """
     with reading("fields", location):
         if isinstance(location, str):

@@ -44,11 +44,3 @@ def lacking_rows(catalog: Catalog) -> NDArray[np.bool_]:
     if (sizes := catalog.column("size")) is None:
         return np.zeros(len(catalog), bool)
     return np.asarray(sizes.to_numpy() == LACKING)
-
-
-def where(catalog: Catalog, keep: NDArray[np.bool_]) -> Catalog:
-    """Return the rows to keep, without a copy where that is all of them."""
-    if keep.all():
-        return catalog
-    carried = {name: column.filter(keep) for name, column in catalog.carried.items()}
-    return Catalog(catalog.objects.filter(keep), carried)

@@ -21,7 +21,7 @@ from rasterbatch.inputs.files import gunzip, path_of, reading
 from rasterbatch.manifests import native, tabular
 from rasterbatch.manifests.inventory import Inventory, is_inventory, parse_inventory, read_inventory
 from rasterbatch.manifests.keys import read_keys, repeats
-from rasterbatch.manifests.manifest import Manifest, lacking_rows, where
+from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import redact
@@ -144,10 +144,10 @@ def _from_table(table: tables.Table, selection: Selection, encoding: str) -> Man
 
 
 def _finished(manifest: Manifest) -> Manifest:
-    """Return the manifest with full URIs, each once, and without columns that say nothing."""
+    """Return the manifest with each object once, and without columns that say nothing."""
     catalog = manifest.catalog
     repeated = repeats(catalog.objects["uri"])
-    catalog = where(catalog, ~repeated)
+    catalog = catalog.filter(~repeated)
     if manifest.format != native.NAME:
         catalog = _with_sidecars(catalog, is_listing=manifest.is_listing)
     known = [n for n in catalog.objects.column_names if n == "uri" or catalog.column(n) is not None]
@@ -171,7 +171,7 @@ def _with_full_uris(manifest: Manifest, source: str | None) -> Manifest:
 def _with_sidecars(catalog: Catalog, *, is_listing: bool) -> Catalog:
     locations = catalog.objects["uri"]
     sidecars = columns.flags(are_sidecars(locations))
-    rasters = where(catalog, ~(sidecars | columns.flags(pc.ends_with(locations, "/"))))
+    rasters = catalog.filter(~(sidecars | columns.flags(pc.ends_with(locations, "/"))))
     if not (is_listing or sidecars.any()):
         return rasters
     objects = attach_sidecars(rasters.objects, catalog.objects.filter(sidecars))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.inputs.columns import flags
-from rasterbatch.manifests.manifest import lacking_rows, where
+from rasterbatch.manifests.manifest import lacking_rows
 
 _FROM_STORE = frozenset({"uri", "size", "etag", "modified", "sidecars"})
 _FROM_CONTENT = frozenset({"geometry", "crs", "layout"})
@@ -29,7 +29,7 @@ class Differences:
 
 def compare(manifest: Catalog, listing: Catalog) -> Differences:
     """Return how a listing differs from a manifest. What either does not know is no change."""
-    manifest = where(manifest, ~lacking_rows(manifest))
+    manifest = manifest.filter(~lacking_rows(manifest))
     rows = _rows_in(manifest, listing)
     unlisted = np.ones(len(manifest), bool)
     unlisted[rows.drop_null().to_numpy()] = False
@@ -73,10 +73,7 @@ def _same_version(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> pa.Chunk
         if before is None or after is None:
             continue
         if name == "modified":  # Some stores list milliseconds that their other answers drop.
-            before, after = (
-                pc.floor_temporal(before, 1, "second"),
-                pc.floor_temporal(after, 1, "second"),
-            )
+            before, after = (pc.floor_temporal(side, 1, "second") for side in (before, after))
         verdicts.append(pc.equal(before.take(rows), after))
     return pc.coalesce(*verdicts)
 

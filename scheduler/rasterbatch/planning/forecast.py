@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import Estimate, Outcome
@@ -65,6 +66,7 @@ class Forecast:
     full = False
 
     def __init__(self, work: WorkList, sample: Sample) -> None:
+        self.errors: list[ObjectError] = []
         self._weights, self._assets = sample.weights, work.assets_per_unit
         sizes, remote = _sizes(work), _remote(work)
         whole = _fetched_whole(sizes)
@@ -83,6 +85,8 @@ class Forecast:
         )
 
     def add(self, outcome: Outcome) -> None:
+        if isinstance(outcome.error, ObjectError):
+            self.errors.append(outcome.error)
         opening, product = outcome.usage, outcome.product
         pixels: Estimate = (product and product.rows) or _NOTHING
         found = {"windows": len(product.windows) if product else 0, "frames": pixels.frames}

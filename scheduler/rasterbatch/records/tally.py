@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,22 +17,29 @@ _STEPS_PER_DOUBLING = 16
 _MOST_KINDS = 50
 
 
+@dataclass(slots=True)
+class _Load:
+    objects: int = 0
+    requests: int = 0
+    throttles: int = 0
+
+
 class Tally:
     def __init__(self, work: WorkList) -> None:
         self._work = work
         self.units = self.ok_units = self.stale = 0
         self.stale_uris: list[str] = []
         self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._by_lane = [[0, 0, 0] for _ in work.lane_names]
+        self._by_lane = [_Load() for _ in work.lane_names]
         self._slowest: list[tuple[float, int]] = []
         self._latencies: Counter[int] = Counter()
 
     def add(self, outcome: Outcome) -> None:
         self.units += 1
         lane = self._by_lane[self._work.lanes[outcome.number]]
-        lane[0] += self._work.assets_per_unit
-        lane[1] += outcome.usage.total_requests
-        lane[2] += outcome.usage.throttles
+        lane.objects += self._work.assets_per_unit
+        lane.requests += outcome.usage.total_requests
+        lane.throttles += outcome.usage.throttles
         if outcome.error:
             return
         self.ok_units += 1
@@ -41,7 +49,8 @@ class Tally:
         for topic, note in outcome.notes:
             if topic == "stale":
                 self.stale += 1
-                self.stale_uris += [redact(note)] if self.stale <= SAMPLES else []
+                if self.stale <= SAMPLES:
+                    self.stale_uris.append(redact(note))
             else:
                 kinds = self.notes[topic]
                 kinds[note if note in kinds or len(kinds) < _MOST_KINDS else "other"] += 1
@@ -69,11 +78,11 @@ class Tally:
 
     def prefixes(self) -> list[Prefix]:
         return [
-            Prefix(prefix=name, objects=objects, requests=requests, throttles=throttles)
-            for name, (objects, requests, throttles) in zip(
-                self._work.lane_names, self._by_lane, strict=True
+            Prefix(
+                prefix=name, objects=load.objects, requests=load.requests, throttles=load.throttles
             )
-            if objects
+            for name, load in zip(self._work.lane_names, self._by_lane, strict=True)
+            if load.objects
         ]
 
     def slowest(self) -> list[Slow]:
