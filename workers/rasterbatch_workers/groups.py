@@ -19,7 +19,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise first from first.__cause__
 
 
-async def to_the_end(call: Awaitable[T]) -> T:
+async def uninterrupted(call: Awaitable[T]) -> T:
     """Return the result of `call`. A cancellation takes effect only once it has ended."""
     task = asyncio.ensure_future(call)
     try:

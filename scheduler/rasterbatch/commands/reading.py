@@ -20,6 +20,7 @@ from rasterbatch.records.recorder import Recorder
 from rasterbatch.running.breaker import Breaker
 from rasterbatch.running.crew import Crew
 from rasterbatch.running.dispatcher import Dispatcher
+from rasterbatch_workers.groups import uninterrupted
 from rasterbatch_workers.messages import WindowTable
 
 Observer = Callable[[RunRecord], None]
@@ -62,7 +63,7 @@ class ReadingStage:
             self.collector.commit_due.set()
             self.recorder.lost_counts = dispatcher.lost_counts
             self._observe(dispatcher, crew, last=True)
-            await keeper
+            await uninterrupted(keeper)
 
     async def _keep(self, dispatcher: Dispatcher, crew: Crew, over: asyncio.Event) -> None:
         """Commit results and rewrite the record every so often."""

@@ -35,6 +35,7 @@ from rasterbatch_workers.errors import (
     OutputError,
     RunFailed,
 )
+from rasterbatch_workers.groups import uninterrupted
 from rasterbatch_workers.storage.uris import redact, scheme
 
 # What a stopped run needs on a remote store to keep its work, and to write its record.
@@ -81,7 +82,7 @@ class _Run:
     async def _conclude(self, status: Status, error: str | None) -> None:
         record = self._record
         record["status"], record["error"] = status, error
-        await self._recorder.save(self._last_resort)
+        await uninterrupted(self._recorder.save(self._last_resort))
         logs.event(
             "info",
             "run_finished",
@@ -183,9 +184,9 @@ class _Run:
             yield
         except BaseException:
             with contextlib.suppress(BatchError):  # The first error is the one to report.
-                await finish()
+                await uninterrupted(finish())
             raise
-        await finish()
+        await uninterrupted(finish())
 
     async def _report_untouched(
         self, output: Output, collector: Collector, windows: Windows, demand: Demand

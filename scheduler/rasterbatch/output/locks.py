@@ -100,9 +100,10 @@ class Lease:
         return await unless_missing(self._store.read(self._uri))
 
     async def _is_alive(self, found: Body) -> bool:
-        holder = json.loads(found.data)
-        if holder["machine"] == _machine():
-            return bool(_started_at(holder["pid"]) == holder["started_at"])
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A damaged one lapses too.
+            holder = json.loads(found.data)
+            if holder["machine"] == _machine():
+                return bool(_started_at(holder["pid"]) == holder["started_at"])
         deadline = time.monotonic() + LEASE_S
         while time.monotonic() < deadline:
             await asyncio.sleep(LEASE_S / 15)

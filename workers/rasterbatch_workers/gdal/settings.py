@@ -63,13 +63,15 @@ ANY_EXTENSION = ",".join([*string.ascii_lowercase, *string.digits, "_", "-", "="
 
 
 def vsi_path(uri: str) -> str | None:
-    """Return the path of an object in GDAL's own drivers, or None where it has none."""
+    """Return the path of an object in GDAL's own drivers, or None where they cannot reach it."""
     name = scheme(uri)
     if name not in _PREFIXES:
         return None if name else uri
     if name in ("http", "https"):
         return _PREFIXES[name] + uri.replace(" ", "%20")
     bucket, key = split_bucket(uri)
+    if "/./" in f"/{key}" or "/../" in f"/{key}":
+        return None  # libcurl would resolve the dots, and ask for another object.
     return f"{_PREFIXES[name]}{bucket.partition('@')[0]}/{key}"
 
 

@@ -100,7 +100,7 @@ class Opener:
     async def _copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
         size = asset.size or (await store.stat(asset.uri)).size or 0
         if size > self._reading.memory_bytes // 4:
-            detail = f"GDAL has no driver for this store, and {size:,} bytes are too many to copy"
+            detail = f"GDAL cannot read it where it is, and {size:,} bytes are too many to copy"
             raise ObjectError(asset.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
         bodies = {name: await unless_missing(store.read(name)) for name in asset.sidecars or ()}
         found = {name: body for name, body in bodies.items() if body}

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import stat
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -113,13 +114,18 @@ def _children(folder: str) -> Page:
     entries, folders = [], []
     with os.scandir(folder) as items:
         for item in items:
-            if item.is_dir():
-                if not (item.is_symlink() and _is_ancestor(item.path, folder)):
-                    folders.append(item.path + "/")
-            elif item.is_file():
-                entries.append(_entry(item.path, item.stat()))
-            elif item.is_symlink():
-                entries.append(Entry(item.path, None, None, None))  # Dangling: fails when read.
+            try:
+                if item.is_dir():
+                    if not (item.is_symlink() and _is_ancestor(item.path, folder)):
+                        folders.append(item.path + "/")
+                elif stat.S_ISREG((status := item.stat()).st_mode):
+                    entries.append(_entry(item.path, status))
+            except OSError as error:
+                if item.is_symlink():
+                    entries.append(Entry(item.path, None, None, None))  # Broken: fails when read.
+                # A file can vanish meanwhile, as another shard's drafts do; the folder has not.
+                elif not isinstance(error, FileNotFoundError):
+                    raise
     return Page(sorted(entries), sorted(folders), None)
 
 
