@@ -51,7 +51,7 @@ def test_a_limited_prefix_is_driven_near_its_limit_with_few_throttles(rate_per_s
     assert throttled < 0.03 * (accepted + throttled)
 
 
-@pytest.mark.parametrize(("share", "least_per_s"), [(0.005, 1900), (0.05, 100)])
+@pytest.mark.parametrize(("share", "least_per_s"), [(0.005, 1900), (0.05, 1000), (0.1, 1000)])
 def test_throttles_that_come_at_any_rate_do_not_halt_a_prefix(share, least_per_s):
     chance = random.Random(0)
 

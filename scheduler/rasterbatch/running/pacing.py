@@ -27,6 +27,7 @@ class _Spell:
     sent: float = 0.0
     accepted: int = 0
     throttled: int = 0
+    floored: bool = False
 
     @property
     def accepted_share(self) -> float:
@@ -87,13 +88,18 @@ class Pacer:
             cut = min(_GENTLEST_CUT, max(_DEEPEST_CUT, self._since_cut.accepted_share))
             rate = min(self.rate_per_s, 2 * sent_per_s) * cut
         # Some 503s come at any rate; the floor keeps them from bringing a run to a halt.
-        return max(rate, self._proven_per_s / 2, second.accepted / 2, _SLOWEST_PER_S)
+        floor = max(self._proven_per_s / 2, second.accepted / 2, _SLOWEST_PER_S)
+        second.floored |= rate < floor
+        return max(rate, floor)
 
     def _current_second(self, now: float) -> _Spell:
         second = self._second
         if (elapsed_s := now - second.start) >= 1:
             if second.throttled and second.accepted_share < 1 - _OVERLOADED_SHARE:
                 self._proven_per_s /= 2
+            elif second.floored:
+                # Half the rate has not stopped the throttles, so the rate is not their cause.
+                self._proven_per_s = 4 * second.sent / elapsed_s
             self._proven_per_s = max(self._proven_per_s, second.accepted / elapsed_s)
             self._earlier_sent_per_s, self._second = second.sent / elapsed_s, _Spell(now)
         return self._second
