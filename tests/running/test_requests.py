@@ -151,6 +151,23 @@ def test_urls_that_differ_only_in_their_signed_part_are_refused(bucket, tmp_path
         rasterbatch.run(manifest=urls, out=tmp_path)
 
 
+def test_small_objects_in_many_crss_each_keep_their_own(bucket, tmp_path):
+    shifted = [f"+proj=tmerc +lon_0={degrees} +ellps=WGS84" for degrees in (3, 4)]
+    systems = ["EPSG:32633", "EPSG:32634", *shifted, None] * 2
+    files = {
+        bucket.put(f"{n}.tif", data := geotiff(noise(), crs=crs)): data
+        for n, crs in enumerate(systems)
+    }
+
+    found = {
+        window.uri: window.crs for window in rasterbatch.iter_windows(bucket.uri(), concurrency=1)
+    }
+
+    for uri, data in files.items():
+        with rasterio.MemoryFile(data) as file, file.open() as raster:
+            assert found[uri] == raster.crs
+
+
 def test_the_output_folder_is_never_input(tmp_path):
     (tmp_path / "a.tif").write_bytes(geotiff(noise()))
 

@@ -43,9 +43,7 @@ class Worker:
         self._performer = Performer(job)
         counts_only = job.task == "stats" and job.windows.wkb is None
         self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)
-        self._opener = Opener(
-            job.reading, with_crs=self._with_crs, with_overviews=job.task == "dataset"
-        )
+        self._opener = Opener(job.reading, with_crs=self._with_crs, for_user=job.task == "dataset")
         block_cache_bytes = min(2**27, job.reading.memory_bytes // 8)
         self._waiting = GdalThreads(MAX_UNITS, block_cache_bytes)
         # Work that never waits gains nothing from more threads than cores, and loses to switching.

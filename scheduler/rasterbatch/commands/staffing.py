@@ -27,6 +27,9 @@ SAFETY_NET_REQUESTS = 10
 _SMALL_JOB_MS = 1000
 _UNIT_MS = 5
 _WINDOW_MS = 0.02
+_CHIP_MS = 2
+# A guess, since the squares of a grid are known only once a raster is open.
+_GRID_WINDOWS = 100
 _FIELD_BYTES = 250
 SidecarKnowledge = Literal["listing", "manifest", "sampled", "probed"]
 
@@ -67,7 +70,11 @@ def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
         return Crew(
             resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
         )
-    work_ms = work.members.size * _UNIT_MS + int(work.window_counts.sum()) * _WINDOW_MS
+    window_ms = _CHIP_MS if job.task.kind == "chips" else _WINDOW_MS
+    windows_each = _GRID_WINDOWS if job.grid else 1
+    work_ms = (
+        work.members.size * _UNIT_MS + int(work.window_counts.sum()) * windows_each * window_ms
+    )
     wanted = min(cores, len(work)) if work_ms > _SMALL_JOB_MS else 0
     if job.task.function:
         # Its cost is unknown, and if it crashes it must not take the run with it.

@@ -114,7 +114,9 @@ class _Pasts:
         self._sets = self._column("windows")
         self.restarted: Flags = self._starts > firsts[usable]
         """Whether rows of an earlier version may remain, for windows not selected since."""
-        self.signatures = self._summed(hashing.mix(position - last_fresh, self._sets)) + self.restarted
+        self.signatures = (
+            self._summed(hashing.mix(position - last_fresh, self._sets)) + self.restarted
+        )
         # An object that changed unnoticed between two runs has rows of both versions.
         read = self._column("etag_read")
         self._mixed = self._summed((read != UNKNOWN) & (read != read[last_fresh])) > 0

@@ -19,6 +19,8 @@ from rasterbatch_workers.errors import BatchError, ObjectError, Reason
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
+from rasterbatch_workers.readers import geokeys
+from rasterbatch_workers.readers.geokeys import KnownCrs
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -36,7 +38,7 @@ _folder_numbers = itertools.count()
 
 
 class _WithoutCrs(DatasetReader):  # type: ignore[misc]
-    """Skips building the CRS, which is three quarters of the cost of an open."""
+    """Skips building the CRS, for jobs that do not need it or know it already."""
 
     def read_crs(self) -> None:
         return None
@@ -53,10 +55,17 @@ class GdalRaster:
     """
 
     def __init__(
-        self, asset: Asset, copies: Mapping[str, Body], bridge: Bridge, *, with_crs: bool
+        self,
+        asset: Asset,
+        copies: Mapping[str, Body],
+        bridge: Bridge,
+        *,
+        with_crs: bool,
+        known_crs: KnownCrs | None = None,
     ) -> None:
         self.asset, self._copies, self._bridge = asset, copies, bridge
-        self._reader_class = DatasetReader if with_crs else _WithoutCrs
+        self._with_crs, self._known_crs = with_crs, known_crs
+        self._crs: str | None = None
         self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
@@ -65,7 +74,7 @@ class GdalRaster:
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
         self.version = Version(0, None)
-        self.info = self.call(lambda dataset: _describe(asset.uri, dataset))
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._crs))
 
     def __enter__(self) -> Self:
         return self
@@ -152,13 +161,26 @@ class GdalRaster:
             options[_READDIR] = "TRUE" if scheme(uri) else "FALSE"
         library.set_options(options)
         try:
-            self._dataset = dataset = self._reader_class(path, driver="GTiff" if is_tiff else None)
-            self._files.callback(dataset.close)
+            dataset = self._open_path(path, is_tiff=is_tiff)
             if beside:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
             return dataset
         finally:
             library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
+
+    def _open_path(self, path: str, *, is_tiff: bool) -> Any:
+        known, signature = self._known_crs, None
+        if known and is_tiff and len(self.head) == self.version.size and not self.asset.sidecars:
+            signature = geokeys.signature(self.head)
+        self._crs = known.get(signature) if known else None
+        reader = DatasetReader if self._with_crs and self._crs is None else _WithoutCrs
+        self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
+        self._files.callback(dataset.close)
+        if dataset.crs is not None:
+            self._crs = dataset.crs.to_wkt() or None
+            if known:
+                known.remember(signature, self._crs)
+        return dataset
 
     def _first_bytes(self, uri: str, size_bytes: int) -> Body:
         """Return the start of a file, and keep it in GDAL's cache for the open that follows."""
@@ -208,14 +230,13 @@ def _link(uri: str, size: int) -> bytes:
     ).encode()
 
 
-def _describe(uri: str, dataset: Any) -> Info:
+def _describe(uri: str, dataset: Any, crs: str | None) -> Info:
     dtypes = set(dataset.dtypes)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
         raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")
     dtype = dtypes.pop()
     transform = tuple(dataset.transform)[:6]
-    crs = None if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
     plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
     # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.

@@ -12,6 +12,7 @@ from rasterbatch_workers.messages import Asset, Reading
 from rasterbatch_workers.readers import layout as layouts
 from rasterbatch_workers.readers.blocks import BlockRaster
 from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.geokeys import KnownCrs
 from rasterbatch_workers.readers.layout import Block, Layout
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.raster import Raster, Version
@@ -40,9 +41,11 @@ class Fetched(NamedTuple):
 class Opener:
     """Opens the objects of one job: `fetch` on the event loop, then `open` on a GDAL thread."""
 
-    def __init__(self, reading: Reading, *, with_crs: bool, with_overviews: bool) -> None:
+    def __init__(self, reading: Reading, *, with_crs: bool, for_user: bool) -> None:
+        """`for_user` says that a user's function gets the dataset, and may ask it anything."""
         self._reading = reading
-        self._with_crs, self._with_overviews = with_crs or bool(reading.cache), with_overviews
+        self._with_overviews, self._with_crs = for_user, with_crs or bool(reading.cache)
+        self._known_crs = KnownCrs() if self._with_crs and not for_user else None
         self._small: dict[str, bool] = {}
         """By asset name, whether the last object seen fitted in one GET."""
         self._cache: Any = None
@@ -162,7 +165,9 @@ class Opener:
     ) -> GdalRaster:
         """Return the raster as GDAL opens it, with any sidecars that georeference it."""
         asset, copies = fetched.asset, fetched.copies
-        raster = files.enter_context(GdalRaster(asset, copies, bridge, with_crs=self._with_crs))
+        raster = files.enter_context(
+            GdalRaster(asset, copies, bridge, with_crs=self._with_crs, known_crs=self._known_crs)
+        )
         grid = raster.info.grid
         unplaced = grid.transform is None or (self._with_crs and grid.crs is None)
         if unplaced and self._reading.sidecars != "listed":

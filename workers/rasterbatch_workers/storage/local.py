@@ -27,7 +27,7 @@ class LocalBackend:
         return stat_file(uri)
 
     async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
-        return await asyncio.to_thread(_write, Path(uri), data, etag)
+        return await asyncio.to_thread(write_file, Path(uri), data, etag)
 
     async def delete(self, uri: str, meter: Meter) -> None:
         _translated(uri, Path(uri).unlink)
@@ -90,21 +90,25 @@ def _read(path: str, span: Span | None) -> Body:
     return Body(data, status.st_size, _etag(status))
 
 
-def _write(path: Path, data: bytes, etag: str | None) -> str:
+def write_file(path: Path, data: bytes, etag: str | None = None, *, durable: bool = True) -> str:
+    """Replace a file atomically. One that is not `durable` survives a kill, but not a power cut."""
     # Readers of a Parquet dataset skip names that start with a dot.
     temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as file:
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             if etag is not None and etag != (_etag(path.stat()) if path.exists() else ABSENT):
                 raise ObjectError(str(path), Reason.CHANGED, "someone else wrote the file first")
             temporary.replace(path)
-        finally:
+        except BaseException:
             temporary.unlink(missing_ok=True)
+            raise
         return _etag(path.stat())
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from error

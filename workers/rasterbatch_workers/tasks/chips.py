@@ -87,7 +87,6 @@ def _geotiff(
     calibration: Calibration | None,
 ) -> bytes:
     count, height, width = values.shape
-    library.set_options({"GDAL_TIFF_INTERNAL_MASK": "YES"})
     with MemoryFile() as file:
         with DatasetWriter(
             file.name,
@@ -113,5 +112,6 @@ def _geotiff(
                 chip.scales, chip.offsets = calibration.scales[:count], calibration.offsets[:count]
             chip.write(values)
             if nodata is None and not valid.all():
+                library.set_options({"GDAL_TIFF_INTERNAL_MASK": "YES"})
                 chip.write_mask(valid)
         return bytes(file.getbuffer())

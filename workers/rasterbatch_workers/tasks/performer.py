@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from rasterbatch_workers.pixels.scene import Scene
 from rasterbatch_workers.readers.datasets import GdalRaster
 from rasterbatch_workers.readers.ranges import WAVE_BYTES
 from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
-from rasterbatch_workers.storage.uris import join
+from rasterbatch_workers.storage.local import write_file
+from rasterbatch_workers.storage.uris import join, scheme
 from rasterbatch_workers.tasks import chips, frames, stats
 from rasterbatch_workers.tasks.window import Frame
 
@@ -180,15 +182,18 @@ class Performer:
         rows, folder = RowCollector(scene.uri), self._job.chips_folder
         repeats: Counter[Any] = Counter()
         writes: deque[Future[Any]] = deque()
-        with self._images(unit, scene, placement) as images:
+        with self._images(unit, scene, placement) as images, bridge.computing():
             for (row, frame), stored in images:
                 data, valid = chips.encode(frame, scene, stored)
                 uri = join(folder or "", chips.chip_name(frame, repeats[frame.id]))
                 repeats[frame.id] += 1
-                if folder:
+                if folder and not scheme(folder):
+                    bridge.check()
+                    write_file(Path(uri), data, durable=False)  # Syncing costs more than the chip.
+                elif folder:
                     writes.append(bridge.start(partial(bridge.store.write, uri, data)))
                 while len(writes) > (0 if len(data) > WAVE_BYTES // 8 else _WRITES_IN_FLIGHT):
-                    writes.popleft().result()
+                    bridge.result(writes.popleft())
                 whole = placement.sizes[np.searchsorted(placement.windows, row)]
                 counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
                 rows.add(row, [{"chip": uri, "size": len(data), **frame.window.todict(), **counts}])
