@@ -140,7 +140,7 @@ async def _ask(
     # Its standard error is dropped, because libcurl's trace of a request holds its signature.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", probe.__name__),
-        env=environment,
+        env=dict(environment),
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,

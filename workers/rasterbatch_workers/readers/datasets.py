@@ -34,6 +34,8 @@ _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 _STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
+# Another run in this process may refill GDAL's cache between our clearing it and our open.
+_PROBES = 30
 _folder_numbers = itertools.count()
 
 
@@ -190,7 +192,7 @@ class GdalRaster:
             return read_file(uri, Span(0, 16))
         path = settings.vsi_path(uri) or uri
         library.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
-        for _ in range(2):
+        for _ in range(_PROBES):
             responses = self._trace.responses
             handle = self._files.enter_context(library.Handle(path))
             if self._trace.failed:
