@@ -120,6 +120,6 @@ def _near_by_coverage(found: Columns, expected: Columns) -> Columns:
 
 
 def _fingerprint(chip: Path) -> tuple[int, int]:
-    with rasterio.open(chip) as dataset:
+    with rasterio.io.DatasetReader(chip) as dataset:
         values = dataset.read(masked=True).compressed()
     return values.size, int(values.sum(dtype=np.float64))
