@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import rasterio
+from rasterio.io import DatasetReader
+from rasterio.session import DummySession
 
 STATISTICS = ("count", "mean", "min", "max", "std")
 COVERAGE_WEIGHTED = "exactextract"
@@ -120,6 +122,7 @@ def _near_by_coverage(found: Columns, expected: Columns) -> Columns:
 
 
 def _fingerprint(chip: Path) -> tuple[int, int]:
-    with rasterio.io.DatasetReader(chip) as dataset:
+    # `rasterio.open` would build a boto3 session for each of thousands of chips.
+    with rasterio.Env(session=DummySession()), DatasetReader(chip) as dataset:
         values = dataset.read(masked=True).compressed()
     return values.size, int(values.sum(dtype=np.float64))
