@@ -31,9 +31,13 @@ def alive(processes):
 
 
 def start(*arguments):
-    return subprocess.Popen(
-        command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    # A shell that runs the tests in the background ignores SIGINT, and children inherit that.
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen(command(*arguments), **quiet)
+    finally:
+        signal.signal(signal.SIGINT, former)
 
 
 @pytest.mark.parametrize(
