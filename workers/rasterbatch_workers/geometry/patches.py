@@ -1,7 +1,7 @@
 """Turning runs into few rectangles to read and few batches to reduce."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,13 @@ def batch_whole(grid: Grid, block_shape: tuple[int, int], max_pixels: int) -> Ba
         for left in range(0, grid.width, width)
     ]
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
+
+
+def batch_rects(rects: list[Rect], owners: list[int]) -> Batching:
+    """Return one batch in which each rectangle is a patch."""
+    *starts, pixels = accumulate((rect.area for rect in rects), initial=0)
+    gathers = [Gather(number) for number in range(len(rects))]
+    return Batching(rects, [Batch(gathers, np.array(owners), np.array(starts))], pixels)
 
 
 def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:

@@ -15,6 +15,8 @@ from rasterbatch_workers.readers.raster import Grid
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
 _INDEX_BYTES = 8
+# Up to this many rectangles are read one by one faster than they are turned into runs.
+_FEW_RECTS = 16
 
 
 class Placer:
@@ -60,12 +62,19 @@ class Placer:
         key = block_shape, max_pixels
         with self._lock:
             if key not in placement.batching:
-                placement.batching[key] = (
-                    patches.batch_whole(grid, block_shape, max_pixels)
-                    if self.table.whole
-                    else patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
-                )
+                placement.batching[key] = self._batch(placement, grid, block_shape, max_pixels)
             return placement.batching[key]
+
+    def _batch(
+        self, placement: Placement, grid: Grid, block_shape: tuple[int, int], max_pixels: int
+    ) -> Batching:
+        if self.table.whole:
+            return patches.batch_whole(grid, block_shape, max_pixels)
+        few = placement.runs is None and len(placement.frames) <= _FEW_RECTS
+        if few and placement.sizes.sum() <= max_pixels:
+            order = placement.in_block_order(block_shape)
+            return patches.batch_rects(placement.rects(order, grid), order)
+        return patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:
         """Return whether the place of every pixel is worth remembering for the next date."""

@@ -1,8 +1,7 @@
 """Reading a plain GeoTIFF block by block, without GDAL in the way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,86 +10,130 @@ from rasterbatch_workers.readers import codecs
 from rasterbatch_workers.readers.layout import Block, Encoding, Undecodable
 from rasterbatch_workers.readers.mosaic import Mosaic
 from rasterbatch_workers.readers.ranges import RangeReader
-from rasterbatch_workers.readers.raster import Info, Pixels, Rect, Version
+from rasterbatch_workers.readers.raster import Info, Pixels, Rect
 from rasterbatch_workers.storage.backend import Span
 
 # Rows compress unevenly. Too small a margin costs a second request, too large a few kB.
 _PARTIAL_MARGIN = 0.04
 _PARTIAL_MARGIN_BYTES = 2048
+# Thin strips are stacked up to this size, so that they share the Python work of one cell.
+_STACK_BYTES = 2**19
+
+Locate = Callable[[Sequence[Block]], list[Span]]
 
 
-@dataclass(slots=True, kw_only=True)
+class _Piece(NamedTuple):
+    """The rows that are wanted of one block."""
+
+    start: int
+    stop: int
+    stored_rows: int
+    place: Span
+    wanted: Span
+    """The part of `place` that should hold the rows."""
+
+
 class BlockRaster:
     """A Raster that fetches each needed block once. It raises Undecodable rather than guess."""
 
-    info: Info
-    version: Version
-    encoding: Encoding
-    locate: Callable[[Sequence[Block]], list[tuple[int, int]]]
-    ranges: RangeReader
-    partial_blocks: bool
-    notes: list[tuple[str, str]]
-
-    @property
-    def _stops_early(self) -> bool:
+    def __init__(
+        self,
+        info: Info,
+        encoding: Encoding,
+        locate: Locate,
+        ranges: RangeReader,
+        *,
+        partial_blocks: bool,
+        notes: list[tuple[str, str]],
+    ) -> None:
+        self.info, self.version = info, ranges.version
+        self._encoding, self._locate, self._ranges, self._notes = encoding, locate, ranges, notes
         # Uncompressed blocks have no checksum to give up.
-        compression = self.encoding.compression
-        return compression == "NONE" or (self.partial_blocks and compression == "DEFLATE")
-
-    def spans(self, mosaic: Mosaic, bands: Sequence[int]) -> list[tuple[Block, Span, Span]]:
-        """Return each needed block with its bytes, and with the part of them to fetch."""
-        planes = [band - 1 for band in bands] if self.encoding.planar else [0]
-        blocks = [Block(plane, *cell) for cell in mosaic.rows for plane in planes]
-        found = []
-        for block, (offset, size) in zip(blocks, self.locate(blocks), strict=True):
-            wanted = size
-            if self._stops_early:
-                share = mosaic.rows[block[1:]].stop / self._stored_rows(block) + _PARTIAL_MARGIN
-                wanted = min(size, int(size * share) + _PARTIAL_MARGIN_BYTES)
-            found.append((block, Span(offset, offset + size), Span(offset, offset + wanted)))
-        return found
+        self._stops_early = encoding.compression == "NONE" or (
+            partial_blocks and encoding.compression == "DEFLATE"
+        )
+        height, width = info.block_shape
+        self._samples = 1 if encoding.planar else info.bands
+        self._row_bytes = width * self._samples * np.dtype(info.dtype).itemsize
+        striped = width == info.grid.width
+        stack = max(1, _STACK_BYTES // (height * self._row_bytes)) if striped else 1
+        self._cell_shape = height * stack, width
 
     def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
-        self.notes.append(("read", "blocks"))
-        mosaic = Mosaic(rects, self.info.block_shape)
-        return mosaic.assemble(self._cells(mosaic, bands))
+        self._notes.append(("read", "blocks"))
+        mosaic = Mosaic(rects, self._cell_shape)
+        return mosaic.assemble(self._cells(self._stacks(mosaic, bands), bands))
 
-    def _cells(self, mosaic: Mosaic, bands: Sequence[int]) -> Iterator[Pixels]:
-        spans = self.spans(mosaic, bands)
-        if any(whole.stop > self.version.size for _, whole, _ in spans):
+    def requests(self, rects: Sequence[Rect], bands: Sequence[int]) -> list[Span]:
+        """Return the ranges that `read` would ask a remote store for."""
+        stacks = self._stacks(Mosaic(rects, self._cell_shape), bands)
+        return self._ranges.requests([piece.wanted for stack in stacks for piece in stack])
+
+    def _stacks(self, mosaic: Mosaic, bands: Sequence[int]) -> list[list[_Piece]]:
+        """Return the pieces of each plane of each cell, from top to bottom."""
+        planes = [band - 1 for band in bands] if self._encoding.planar else [0]
+        height = self.info.block_shape[0]
+        cuts = []
+        for (cell_row, col), rows in mosaic.rows.items():
+            top = cell_row * self._cell_shape[0]
+            start, stop = top + rows.start, top + rows.stop
+            block_rows = range(start // height, -(-stop // height))
+            cuts += [(start, stop, [(plane, row, col) for row in block_rows]) for plane in planes]
+        places = iter(self._locate([block for _, _, blocks in cuts for block in blocks]))
+        return [
+            [self._piece(row * height, start, stop, next(places)) for _, row, _ in blocks]
+            for start, stop, blocks in cuts
+        ]
+
+    def _piece(self, top: int, start: int, stop: int, place: Span) -> _Piece:
+        if place.stop > self.version.size:
             raise Undecodable  # The file is cut short.
-        fetched = self.ranges.read([wanted for _, _, wanted in spans])
-        planes = (
-            self._decode(block, whole, data, mosaic.rows[block[1:]])
-            for (block, whole, _), data in zip(spans, fetched, strict=True)
-        )
+        stored_rows = min(self.info.block_shape[0], self.info.grid.height - top)
+        start, stop, wanted = max(0, start - top), min(stored_rows, stop - top), place
+        if self._stops_early and stop < stored_rows:
+            share = stop / stored_rows + _PARTIAL_MARGIN
+            guess = int((place.stop - place.start) * share) + _PARTIAL_MARGIN_BYTES
+            wanted = Span(place.start, min(place.stop, place.start + guess))
+        return _Piece(start, stop, stored_rows, place, wanted)
+
+    def _cells(self, stacks: list[list[_Piece]], bands: Sequence[int]) -> Iterator[Pixels]:
+        fetched = self._ranges.read([piece.wanted for stack in stacks for piece in stack])
+        planes = (self._decode(stack, fetched) for stack in stacks)
         samples = [band - 1 for band in bands]
         every_sample = samples == list(range(self.info.bands))
         for plane in planes:
-            if not self.encoding.planar:
+            if not self._encoding.planar:
                 yield Pixels(plane if every_sample else plane[samples])
             elif len(bands) == 1:
                 yield Pixels(plane)
             else:
                 yield Pixels(np.concatenate([plane, *(next(planes) for _ in bands[1:])]))
 
-    def _stored_rows(self, block: Block) -> int:
-        height = self.info.block_shape[0]
-        return min(height, self.info.grid.height - block.row * height)
+    def _decode(self, stack: list[_Piece], fetched: Iterator[memoryview]) -> NDArray[Any]:
+        parts = [self._expand(piece, next(fetched)) for piece in stack]
+        raw = parts[0] if len(parts) == 1 else b"".join(parts)
+        info = self.info
+        values = codecs.pixels(raw, self._encoding, info.dtype, info.block_shape[1], self._samples)
+        if any(sparse := [piece.place.start == piece.place.stop for piece in stack]):
+            values = values.copy()
+            rows = np.repeat(sparse, [piece.stop - piece.start for piece in stack])
+            values[:, rows] = self._sparse_value()
+        return values
 
-    def _decode(self, block: Block, whole: Span, data: memoryview, rows: range) -> NDArray[Any]:
-        info, encoding = self.info, self.encoding
-        shape = (*info.block_shape, 1 if encoding.planar else info.bands)
-        if whole.start == whole.stop:
-            return np.full((shape[2], len(rows), shape[1]), self._sparse_value(), info.dtype)
-        checked = None if self._stops_early else self._stored_rows(block)
-        try:
-            return codecs.decode(data, encoding, info.dtype, shape, rows, checked_rows=checked)
-        except codecs.Incomplete:
-            if whole.start + len(data) == whole.stop:
-                raise
-        rest = next(self.ranges.read([Span(whole.start + len(data), whole.stop)]))
-        return self._decode(block, whole, memoryview(bytes(data) + rest), rows)
+    def _expand(self, piece: _Piece, data: memoryview) -> memoryview:
+        """Return the decompressed rows of a piece; zeros for a sparse one."""
+        start, stop, stored_rows, place, _ = piece
+        row_bytes, whole = self._row_bytes, not self._stops_early
+        if place.start == place.stop:
+            return memoryview(bytes((stop - start) * row_bytes))
+        size_bytes = (self.info.block_shape[0] if whole else stop) * row_bytes
+        raw = codecs.expand(data, self._encoding.compression, size_bytes, whole=whole)
+        if len(raw) >= (stored_rows if whole else stop) * row_bytes:
+            return raw[start * row_bytes : stop * row_bytes]
+        if place.start + len(data) == place.stop:
+            raise Undecodable
+        rest = next(self._ranges.read([Span(place.start + len(data), place.stop)]))
+        return self._expand(piece, memoryview(bytes(data) + rest))
 
     def _sparse_value(self) -> float:
         nodata = self.info.nodata[0] or 0

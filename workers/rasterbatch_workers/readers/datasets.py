@@ -19,8 +19,9 @@ from rasterbatch_workers.errors import BatchError, ObjectError, Reason
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
-from rasterbatch_workers.readers import geokeys
+from rasterbatch_workers.readers import geokeys, layout
 from rasterbatch_workers.readers.geokeys import KnownCrs
+from rasterbatch_workers.readers.layout import Block, Encoding
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -131,6 +132,13 @@ class GdalRaster:
         if not self.info.has_mask:
             return Pixels(values)
         return Pixels(values, dataset.read_masks(bands, window=window) == 0)
+
+    def encoding(self) -> Encoding | None:
+        """Return the encoding of a raster that the block reader can read, else None."""
+        return self.call(lambda dataset: layout.encoding_of(dataset, self.info, self.head))
+
+    def locate(self, blocks: Sequence[Block]) -> list[Span]:
+        return self.call(lambda dataset: layout.locate(dataset, blocks))
 
     def confirm_version(self) -> None:
         """Raise if a local file changed since it was opened; remote reads check as they go."""

@@ -11,6 +11,7 @@ from rasterio.io import DatasetReader
 
 from rasterbatch_workers.gdal import library
 from rasterbatch_workers.readers.raster import Grid, Info, Version
+from rasterbatch_workers.storage.backend import Span
 
 FORMAT_VERSION = 1
 _COMPRESSIONS = ("NONE", "DEFLATE", "LZW", "ZSTD")
@@ -31,10 +32,8 @@ class Encoding(NamedTuple):
     """Whether each band has blocks of its own."""
 
 
-class Block(NamedTuple):
-    plane: int
-    row: int
-    col: int
+Block = tuple[int, int, int]
+"""Plane, row and column."""
 
 
 class Layout(NamedTuple):
@@ -46,8 +45,9 @@ class Layout(NamedTuple):
     places: NDArray[np.int64]
     """Offset and size by plane, row and column; the size of a sparse block is 0."""
 
-    def locate(self, blocks: Sequence[Block]) -> list[tuple[int, int]]:
-        return [(offset, size) for offset, size in (self.places[b].tolist() for b in blocks)]
+    def locate(self, blocks: Sequence[Block]) -> list[Span]:
+        places = (self.places[block].tolist() for block in blocks)
+        return [Span(offset, offset + size) for offset, size in places]
 
     def to_bytes(self) -> bytes:
         header = [FORMAT_VERSION, self.info, self.version, self.encoding, self.places.shape]
@@ -114,16 +114,14 @@ def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | N
     return encoding
 
 
-def locate(dataset: DatasetReader, blocks: Sequence[Block]) -> list[tuple[int, int]]:
-    """Return the offset and size of each block."""
+def locate(dataset: DatasetReader, blocks: Sequence[Block]) -> list[Span]:
+    """Return the bytes of each block; a sparse one has none."""
     library.complained()
-    places = [
-        (
-            int(dataset.get_tag_item(f"BLOCK_OFFSET_{col}_{row}", "TIFF", plane + 1) or 0),
-            int(dataset.get_tag_item(f"BLOCK_SIZE_{col}_{row}", "TIFF", plane + 1) or 0),
-        )
-        for plane, row, col in blocks
-    ]
+    places = []
+    for plane, row, col in blocks:
+        offset = int(dataset.get_tag_item(f"BLOCK_OFFSET_{col}_{row}", "TIFF", plane + 1) or 0)
+        size = int(dataset.get_tag_item(f"BLOCK_SIZE_{col}_{row}", "TIFF", plane + 1) or 0)
+        places.append(Span(offset, offset + size))
     # A failed lookup answers just as a sparse block does.
     if library.complained():
         raise Undecodable

@@ -9,11 +9,10 @@ from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.messages import Asset, Reading
-from rasterbatch_workers.readers import layout as layouts
 from rasterbatch_workers.readers.blocks import BlockRaster
 from rasterbatch_workers.readers.datasets import GdalRaster
 from rasterbatch_workers.readers.geokeys import KnownCrs
-from rasterbatch_workers.readers.layout import Block, Layout
+from rasterbatch_workers.readers.layout import Layout
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.raster import Raster, Version
 from rasterbatch_workers.storage import sidecars
@@ -131,34 +130,13 @@ class Opener:
         index = asset.layout if own_client and not fetched.copies else None
         if index and (layout := Layout.from_bytes(index)) and layout.version.etag:
             bridge.notes.append(("opened", "index"))
-            return blocks(
-                info=layout.info,
-                version=layout.version,
-                encoding=layout.encoding,
-                locate=layout.locate,
-                ranges=RangeReader(asset.uri, layout.version, b"", bridge),
-            )
+            ranges = RangeReader(asset.uri, layout.version, b"", bridge)
+            return blocks(layout.info, layout.encoding, layout.locate, ranges)
         raster = self.open_dataset(fetched, bridge, files)
-        # For a small file GDAL's loop over the strips beats ours.
-        at_hand = not raster.remote or len(raster.head) == raster.version.size
-        if not own_client or (at_hand and raster.version.size <= settings.COPY_FIRST_BYTES):
+        if not own_client or not (encoding := raster.encoding()):
             return raster
-        encoding = raster.call(
-            lambda dataset: layouts.encoding_of(dataset, raster.info, raster.head)
-        )
-        if encoding is None:
-            return raster
-
-        def locate(wanted: Sequence[Block]) -> list[tuple[int, int]]:
-            return raster.call(lambda dataset: layouts.locate(dataset, wanted))
-
-        return blocks(
-            info=raster.info,
-            version=raster.version,
-            encoding=encoding,
-            locate=locate,
-            ranges=RangeReader(asset.uri, raster.version, raster.head, bridge),
-        )
+        ranges = RangeReader(asset.uri, raster.version, raster.head, bridge)
+        return blocks(raster.info, encoding, raster.locate, ranges)
 
     def open_dataset(
         self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack

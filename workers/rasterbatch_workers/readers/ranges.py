@@ -50,12 +50,12 @@ class RangeReader:
     """Reads one version of one object."""
 
     def __init__(self, uri: str, version: Version, head: bytes, bridge: Bridge) -> None:
-        self._uri, self._version, self._head, self._bridge = uri, version, head, bridge
+        self._uri, self.version, self._head, self._bridge = uri, version, head, bridge
 
     def read(self, spans: Sequence[Span]) -> Iterator[memoryview]:
         """Yield the bytes of each span in turn, with the next wave already on its way."""
-        if not scheme(self._uri):
-            yield from map(self._read_local, spans)
+        if len(self._head) == self.version.size or not scheme(self._uri):
+            yield from map(self._read_at_hand, spans)
             return
         started: deque[Iterator[memoryview]] = deque()
         for wave in waves(spans):
@@ -73,7 +73,7 @@ class RangeReader:
 
     def _start(self, requests: list[Span]) -> Future[list[Body]] | None:
         """Hand a whole wave to the event loop at once, since each hand-over switches threads."""
-        read = partial(self._bridge.store.read, self._uri, etag=self._version.etag)
+        read = partial(self._bridge.store.read, self._uri, etag=self.version.etag)
         return (
             self._bridge.start(lambda: to_the_end([read(span) for span in requests]))
             if requests
@@ -93,11 +93,11 @@ class RangeReader:
                 data = memoryview(bodies[number].data)
                 yield data[start - starts[number] : stop - starts[number]]
 
-    def _read_local(self, span: Span) -> memoryview:
+    def _read_at_hand(self, span: Span) -> memoryview:
         if span.stop <= len(self._head):
             return memoryview(self._head)[span.start : span.stop]
         self._bridge.check()
         body = read_file(self._uri, span)
-        if body.etag != self._version.etag:
+        if body.etag != self.version.etag:
             raise ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
         return memoryview(body.data)

@@ -6,20 +6,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.pixels.values import Mask
 
 Floats = NDArray[np.float64]
 # From this length on, a Python call per segment is cheaper than more passes over all values.
-LONG_SEGMENT = 4096
+_LONG_SEGMENT = 4096
+# A double holds the sum of this many squares of 16-bit integers exactly.
+_EXACT_SQUARES = 2**21
 
 
 class Segments(NamedTuple):
-    """Valid values that lie group by group; no segment is empty."""
+    """Values that lie group by group; no segment is empty."""
 
     values: NDArray[Any]
     weights: Floats | None
     groups: Ints
     starts: Ints
     lengths: Ints
+    valid: Mask | None = None
+    """None where all values are."""
+
+    def only_valid(self) -> "Segments":
+        values, weights, groups, starts, _, valid = self
+        if valid is None:
+            return self
+        lengths = np.add.reduceat(valid.view(np.uint8), starts, dtype=np.int32).astype(np.int64)
+        groups, lengths = groups[lengths > 0], lengths[lengths > 0]
+        kept_weights = None if weights is None else weights[valid]
+        return Segments(values[valid], kept_weights, groups, np.cumsum(lengths) - lengths, lengths)
 
 
 class Moments(NamedTuple):
@@ -30,18 +44,17 @@ class Moments(NamedTuple):
     total: Floats
     squares: Floats
     """The sum of squared distances from the mean, which keeps precision where sum(x^2) does not."""
-    low: NDArray[Any]
-    high: NDArray[Any]
+    low: Floats
+    high: Floats
 
     @classmethod
     def of(cls, segments: Segments) -> "Moments":
-        values, weights, groups, starts, lengths = segments
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        if weights is None and len(values) > LONG_SEGMENT * len(starts):
-            total, squares = np.array(
-                [_sums(values[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
-            ).T
-            return cls(groups, lengths, total, squares, low, high)
+        """Return an entry for each segment that has a valid value."""
+        if segments.weights is None and len(segments.values) > _LONG_SEGMENT * len(segments.starts):
+            return cls._of_long(segments)
+        values, weights, groups, starts, lengths, _ = segments.only_valid()
+        low = np.minimum.reduceat(values, starts).astype(np.float64)
+        high = np.maximum.reduceat(values, starts).astype(np.float64)
         spread = values.astype(np.float64)
         weight = lengths if weights is None else np.add.reduceat(weights, starts)
         total = np.add.reduceat(spread if weights is None else spread * weights, starts)
@@ -51,11 +64,25 @@ class Moments(NamedTuple):
         return cls(groups, weight, total, squares, low, high)
 
     @classmethod
+    def _of_long(cls, segments: Segments) -> "Moments":
+        values, _, groups, starts, lengths, valid = segments
+        kept, entries = [], []
+        for group, start, length in zip(
+            groups.tolist(), starts.tolist(), lengths.tolist(), strict=True
+        ):
+            part = values[start : start + length]
+            if valid is not None:
+                part = part[valid[start : start + length]]
+            if len(part):
+                kept.append(group)
+                entries.append((len(part), *_sums(part), part.min(), part.max()))
+        return cls(np.array(kept, np.int64), *np.array(entries, np.float64).reshape(-1, 5).T)
+
+    @classmethod
     def merge(cls, parts: list["Moments"], groups: int) -> "Moments":
         """Return one entry for each of `groups`; one without values has no weight and NaNs."""
         if len(parts) == 1 and parts[0].groups.tolist() == list(range(groups)):
-            only = parts[0]
-            return only._replace(low=only.low.astype(np.float64), high=only.high.astype(np.float64))
+            return parts[0]
         low, high = np.full((2, groups), np.nan)
         if not parts:
             return cls(np.arange(groups), np.zeros(groups), np.zeros(groups), low.copy(), low, high)
@@ -64,8 +91,8 @@ class Moments(NamedTuple):
         total = np.bincount(every.groups, every.total, groups).astype(np.float64, copy=False)
         apart = every.total / every.weight - (total / weight)[every.groups]
         squares = np.bincount(every.groups, every.squares + every.weight * apart * apart, groups)
-        np.fmin.at(low, every.groups, every.low.astype(np.float64))
-        np.fmax.at(high, every.groups, every.high.astype(np.float64))
+        np.fmin.at(low, every.groups, every.low)
+        np.fmax.at(high, every.groups, every.high)
         return cls(
             np.arange(groups), weight, total, squares.astype(np.float64, copy=False), low, high
         )
@@ -92,7 +119,9 @@ class Moments(NamedTuple):
 
 def _sums(values: NDArray[Any]) -> tuple[float, float]:
     """Return the sum of one segment, and that of its squared distances from the mean."""
-    spread = values.astype(np.float64)
-    total = float(np.einsum("i->", spread))
-    spread -= total / len(spread)
+    spread, count = values.astype(np.float64), len(values)
+    total = float(np.add.reduce(spread))
+    if values.dtype.kind != "f" and values.itemsize <= 2 and count <= _EXACT_SQUARES:
+        return total, (count * int(np.einsum("i,i", spread, spread)) - int(total) ** 2) / count
+    spread -= total / count
     return total, float(np.einsum("i,i", spread, spread))

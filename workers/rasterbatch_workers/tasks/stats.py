@@ -15,7 +15,7 @@ from rasterbatch_workers.pixels.values import Mask, either
 from rasterbatch_workers.readers.raster import Pixels
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
-from rasterbatch_workers.tasks.moments import LONG_SEGMENT, Floats, Moments, Segments
+from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
 
 MERGE_BYTES_PER_VALUE = 100
 
@@ -88,13 +88,15 @@ class Summary:
             only_nan = unknown if unknown is None or hidden is None else unknown & ~hidden
             self._count("nan", only_nan, weights, groups, starts)
         lengths = np.concatenate((starts[1:], [len(values)])) - starts
-        segments = _valid(
-            Segments(values, weights, groups, starts, lengths), either(hidden, unknown)
-        )
-        if len(segments.values):
-            self._moments.append(Moments.of(segments))
-            if self._distributions is not None:
+        invalid = either(hidden, unknown)
+        valid = None if invalid is None else ~invalid
+        segments = Segments(values, weights, groups, starts, lengths, valid)
+        if self._distributions is not None:
+            segments = segments.only_valid()
+            if len(segments.values):
                 self._add_distribution(self._distributions, Distribution.of(segments))
+        if len((moments := Moments.of(segments)).groups):
+            self._moments.append(moments)
 
     def _count(
         self, name: str, mask: Mask | None, weights: Floats | None, groups: Ints, starts: Ints
@@ -135,19 +137,3 @@ class Summary:
         if distribution and "histogram" in self._names:
             histograms = distribution.histograms(self._groups)
         return Statistics(self._scene.names, np.array(columns).T, histograms)
-
-
-def _valid(segments: Segments, invalid: Mask | None) -> Segments:
-    if invalid is None:
-        return segments
-    values, weights, groups, starts, lengths = segments
-    valid = ~invalid
-    if len(values) > LONG_SEGMENT * len(starts):
-        lengths = np.array(
-            [np.count_nonzero(valid[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
-        )
-    else:
-        lengths = np.add.reduceat(valid.view(np.uint8), starts, dtype=np.int32).astype(np.int64)
-    groups, lengths = groups[lengths > 0], lengths[lengths > 0]
-    kept_weights = None if weights is None else weights[valid]
-    return Segments(values[valid], kept_weights, groups, np.cumsum(lengths) - lengths, lengths)

@@ -45,20 +45,19 @@ def describe(raster: GdalRaster, *, index: bool) -> Description:
 
 
 def _layout(raster: GdalRaster) -> bytes | None:
-    encoding = raster.call(lambda dataset: layout.encoding_of(dataset, raster.info, raster.head))
+    encoding = raster.encoding()
     if (
         encoding is None
         or np.prod(counts := layout.block_counts(raster.info, encoding)) > _MAX_INDEXED_BLOCKS
     ):
         return None
-    blocks = [Block(*place) for place in itertools.product(*map(range, counts))]
+    planes, rows, cols = map(range, counts)
     try:
-        places = raster.call(lambda dataset: layout.locate(dataset, blocks))
+        spans = raster.locate(list(itertools.product(planes, rows, cols)))
     except Undecodable:
         return None
-    return Layout(
-        raster.info, raster.version, encoding, np.array(places).reshape(*counts, 2)
-    ).to_bytes()
+    places = np.array([(start, stop - start) for start, stop in spans]).reshape(*counts, 2)
+    return Layout(raster.info, raster.version, encoding, places).to_bytes()
 
 
 class _Cost(NamedTuple):
@@ -84,13 +83,9 @@ def estimate(scene: Scene, placement: Placement, rects: Sequence[Rect]) -> Estim
 
 def _reading_cost(layer: Layer, target: Grid, rects: Sequence[Rect]) -> _Cost:
     raster = layer.raster
-    mosaic = Mosaic(
-        alignment.source_rects(raster.info.grid, target, rects), raster.info.block_shape
-    )
+    rects = alignment.source_rects(raster.info.grid, target, rects)
     if isinstance(raster, BlockRaster):
-        requests = raster.ranges.requests(
-            [span for _, _, span in raster.spans(mosaic, layer.bands)]
-        )
+        requests = raster.requests(rects, layer.bands)
         return _Cost(len(requests), sum(span.stop - span.start for span in requests))
     if (
         not rects
@@ -100,13 +95,14 @@ def _reading_cost(layer: Layer, target: Grid, rects: Sequence[Rect]) -> _Cost:
     ):
         return _Cost(0, 0)
     with contextlib.suppress(Undecodable):
-        return _tiff_cost(raster, alignment.source_rects(raster.info.grid, target, rects), layer)
+        return _tiff_cost(raster, rects, layer)
     # GDAL asks for each stretch of neighbouring blocks, and again for a mask's.
     height, width = raster.info.block_shape
-    share = min(1.0, len(mosaic.rows) * height * width / raster.info.grid.rect.area)
+    blocks = len(Mosaic(rects, (height, width)).rows)
+    share = min(1.0, blocks * height * width / raster.info.grid.rect.area)
     tiled = width < raster.info.grid.width
     stretches = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
-    requests_count = min(stretches, len(mosaic.rows)) * (2 if raster.info.has_mask else 1)
+    requests_count = min(stretches, blocks) * (2 if raster.info.has_mask else 1)
     return _Cost(requests_count, int(raster.version.size * share))
 
 
@@ -120,10 +116,9 @@ def _tiff_cost(raster: GdalRaster, rects: Sequence[Rect], layer: Layer) -> _Cost
     reads: list[Span] = []
     for rect in rects:
         cells = Mosaic([rect], raster.info.block_shape).rows
-        blocks = list({Block(plane, *cell) for cell in cells for plane in planes} - seen)
+        blocks = list({(plane, *cell) for cell in cells for plane in planes} - seen)
         seen.update(blocks)
-        places = raster.call(functools.partial(layout.locate, blocks=blocks))
-        spans = (Span(offset, offset + size) for offset, size in places if size)
+        spans = (span for span in raster.locate(blocks) if span.start < span.stop)
         reads += coalesce(spans, max_gap_bytes=_BLOCK_FRAME_BYTES)
     asked = list(gdal_requests(reads, head_bytes=len(raster.head), size_bytes=raster.version.size))
     return _Cost(len(asked), sum(span.stop - span.start for span in asked))
