@@ -27,8 +27,7 @@ class Entry(NamedTuple):
     """ISO 8601 with a time zone."""
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(NamedTuple):
     """Bytes of an object, with the whole object's size and version."""
 
     data: bytes

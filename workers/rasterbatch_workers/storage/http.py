@@ -2,8 +2,8 @@
 
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 from urllib.request import getproxies
 
 import aiohttp
@@ -19,8 +19,7 @@ _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete":
 _MAX_CONNECTIONS = 512
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     kind: Kind
     uri: str
     headers: dict[str, str]
@@ -42,13 +41,14 @@ class HttpBackend:
         self._session: aiohttp.ClientSession | None = None
         self.ca_bundle: str | None = None
 
-    def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
-        """Return the URL and the headers to send."""
-        return URL(request.uri.replace(" ", "%20"), encoded=request.uri.isascii()), request.headers
-
     async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
         """Send one request and return the body and headers of a successful answer."""
-        url, headers = self.prepare(request)
+        url = URL(request.uri.replace(" ", "%20"), encoded=request.uri.isascii())
+        return await self.exchange(request, url, request.headers, meter)
+
+    async def exchange(
+        self, request: Request, url: URL, headers: Mapping[str, str], meter: Meter
+    ) -> tuple[bytes, Mapping[str, str]]:
         session = self._session or self._connect()
         meter.charge(request.kind, request.expected_bytes)
         try:

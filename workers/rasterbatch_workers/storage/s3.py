@@ -1,5 +1,7 @@
 """S3 over aiohttp, aiobotocore's transport, without the CPU that its client costs per request."""
 
+import functools
+import time
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode
 
@@ -48,29 +50,18 @@ class S3Backend(HttpBackend):
         elif error.reason is Reason.EXPIRED_CREDENTIALS:
             self._expired = used.keys
 
-    def prepare(self, request: Request) -> tuple[URL, dict[str, str]]:
-        access = self.latest_access(request.uri)
-        bucket, key = split_bucket(request.uri)
-        path = "" if request.kind == "list" else quote(key, safe="/~")
-        if access.hosts_virtually(bucket):
-            url = access.endpoint.replace("://", f"://{bucket}.", 1) + "/" + path
-        else:
-            url = f"{access.endpoint}/{quote(bucket, safe='')}" + (f"/{path}" if path else "")
-        url += f"?{request.query}" if request.query else ""
-        headers = dict(request.headers)
-        if access.requester_pays:
-            headers["x-amz-request-payer"] = "requester"
-        if access.keys:
-            headers = signed(request.method, url, headers, request.data, access.keys, access.region)
-        self.ca_bundle = access.ca_bundle if url.startswith("https") else None
-        return URL(url, encoded=True), headers
-
     async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
-        used = await self.access(request.uri)
+        access = await self.access(request.uri)
+        self.ca_bundle = access.ca_bundle if access.endpoint.startswith("https") else None
+        if request.kind == "get":
+            url, headers = _addressed_get(request.uri, access, int(time.time()))
+            headers = headers | request.headers
+        else:
+            url, headers = _addressed(request, access)
         try:
-            return await super().send(request, meter)
+            return await self.exchange(request, url, headers, meter)
         except ObjectError as error:
-            self.learn(error, used)
+            self.learn(error, access)
             raise
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
@@ -105,3 +96,26 @@ class S3Backend(HttpBackend):
             resume = minio.token_after(query["start-after"])
             return await self.list_page(prefix, meter, token=resume, delimited=delimited)
         return page
+
+
+def _addressed(request: Request, access: S3Access) -> tuple[URL, dict[str, str]]:
+    """Return the URL of a request, and its headers with their signature."""
+    bucket, key = split_bucket(request.uri)
+    path = "" if request.kind == "list" else quote(key, safe="/~")
+    if access.hosts_virtually(bucket):
+        url = access.endpoint.replace("://", f"://{bucket}.", 1) + "/" + path
+    else:
+        url = f"{access.endpoint}/{quote(bucket, safe='')}" + (f"/{path}" if path else "")
+    url += f"?{request.query}" if request.query else ""
+    headers = request.headers
+    if access.requester_pays:
+        headers = headers | {"x-amz-request-payer": "requester"}
+    if access.keys:
+        headers = signed(request.method, url, headers, request.data, access.keys, access.region)
+    return URL(url, encoded=True), headers
+
+
+@functools.lru_cache(maxsize=4)
+def _addressed_get(uri: str, access: S3Access, _second: int) -> tuple[URL, dict[str, str]]:
+    """Range and If-Match go unsigned, as with a presigned URL, so ranges can share a signature."""
+    return _addressed(Request("get", uri, {}), access)

@@ -14,11 +14,11 @@ _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 @functools.lru_cache(maxsize=16)
-def _signing_key(secret_key: str, scope: str) -> bytes:
+def _signer(secret_key: str, scope: str) -> hmac.HMAC:
     key = f"AWS4{secret_key}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
-    return key
+    return hmac.new(key, digestmod="sha256")
 
 
 def signed(
@@ -41,9 +41,11 @@ def signed(
     )
     scope = f"{moment[:8]}/{region}/s3/aws4_request"
     text = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
-    signature = hmac.digest(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hex()
+    # `hmac.digest` would set the key up again, and hand the GIL to another thread.
+    signer = _signer(keys.secret_key, scope).copy()
+    signer.update(text.encode())
     covered["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
-        f"SignedHeaders={listed}, Signature={signature}"
+        f"SignedHeaders={listed}, Signature={signer.hexdigest()}"
     )
     return covered
