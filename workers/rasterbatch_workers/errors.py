@@ -59,3 +59,7 @@ class ObjectError(BatchError):
         from rasterbatch_workers.storage.uris import redact
 
         return redact(f"{self.uri}: {self.reason}: {self.detail}")
+
+
+def overwritten(uri: str) -> ObjectError:
+    return ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")

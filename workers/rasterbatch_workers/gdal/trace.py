@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason
+from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import plain_etag, total_size
@@ -138,9 +138,7 @@ class Trace:
         if self._kind != "head" and (self._status == 206 or self._uri.startswith("s3://")):
             self._meter.note(bytes_read=length)
         if self.etag and self._etags.setdefault(self._target, self.etag) != self.etag:
-            self._fail(
-                ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
-            )
+            self._fail(overwritten(self._uri))
 
     def _on_transfer_error(self, step: str, detail: str) -> None:
         if self._refused():

@@ -1,13 +1,13 @@
 """Reading a plain GeoTIFF block by block, without GDAL in the way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.readers import codecs
-from rasterbatch_workers.readers.layout import Block, Encoding, Undecodable
+from rasterbatch_workers.readers.layout import Encoding, Locate, Undecodable
 from rasterbatch_workers.readers.mosaic import Mosaic
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.raster import Info, Pixels, Rect
@@ -18,8 +18,6 @@ _PARTIAL_MARGIN = 0.04
 _PARTIAL_MARGIN_BYTES = 2048
 # Thin strips are stacked up to this size, so that they share the Python work of one cell.
 _STACK_BYTES = 2**19
-
-Locate = Callable[[Sequence[Block]], list[Span]]
 
 
 class _Piece(NamedTuple):

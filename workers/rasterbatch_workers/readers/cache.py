@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import diskcache
 import numpy as np
 
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.errors import InputError, overwritten
 from rasterbatch_workers.geometry.patches import cell_shape
 from rasterbatch_workers.readers.layout import FORMAT_VERSION, info_from_json
 from rasterbatch_workers.readers.mosaic import Cell, Mosaic
@@ -64,7 +64,7 @@ class CachedRaster:
     def _source(self) -> Raster:
         source = self._opener()
         if source.version.etag != self.version.etag:
-            raise ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
+            raise overwritten(self._uri)
         return source
 
     def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:

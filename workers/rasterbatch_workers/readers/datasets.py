@@ -15,13 +15,13 @@ from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import BatchError, ObjectError, Reason
+from rasterbatch_workers.errors import BatchError, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
-from rasterbatch_workers.readers import geokeys, layout
-from rasterbatch_workers.readers.geokeys import KnownCrs
+from rasterbatch_workers.readers import headers, layout
 from rasterbatch_workers.readers.layout import Block, Encoding
+from rasterbatch_workers.readers.precedents import Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -31,7 +31,6 @@ from rasterbatch_workers.storage.uris import redact, scheme, split_bucket
 
 T = TypeVar("T")
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 _STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
@@ -64,10 +63,10 @@ class GdalRaster:
         bridge: Bridge,
         *,
         with_crs: bool,
-        known_crs: KnownCrs | None = None,
+        precedents: Precedents | None = None,
     ) -> None:
         self.asset, self._copies, self._bridge = asset, copies, bridge
-        self._with_crs, self._known_crs = with_crs, known_crs
+        self._with_crs, self._precedents = with_crs, precedents
         self._crs: str | None = None
         self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
         self._files = contextlib.ExitStack()
@@ -88,6 +87,12 @@ class GdalRaster:
     def close(self) -> None:
         self._dataset = None
         self._files.close()
+
+    @property
+    def is_whole_tiff(self) -> bool:
+        """Whether `head` is all that GDAL knows of the raster."""
+        whole = len(self.head) == self.version.size and not self.asset.sidecars
+        return whole and self.head.startswith(headers.SIGNATURES)
 
     def call(self, use: Callable[[Any], T]) -> T:
         """Return `use(dataset)`, repeating it on a fresh dataset as the retry policy allows."""
@@ -144,7 +149,7 @@ class GdalRaster:
         """Raise if a local file changed since it was opened; remote reads check as they go."""
         uri, etag = self.asset.uri, self.version.etag
         if etag and not scheme(uri) and uri not in self._copies and stat_file(uri).etag != etag:
-            raise ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
+            raise overwritten(uri)
 
     def _open(self) -> Any:
         uri, names = self.asset.uri, self.asset.sidecars or ()
@@ -155,7 +160,7 @@ class GdalRaster:
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
         self.head, self.version = first.data, Version(first.size, first.etag, used)
-        is_tiff = self.head.startswith(_TIFF_SIGNATURES)
+        is_tiff = self.head.startswith(headers.SIGNATURES)
         if not uri.lower().endswith(".vrt") and self.head.lstrip().startswith(b"<"):
             # An error page, or a VRT in disguise that would pull in other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
@@ -179,17 +184,15 @@ class GdalRaster:
             library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
-        known, signature = self._known_crs, None
-        if known and is_tiff and len(self.head) == self.version.size and not self.asset.sidecars:
-            signature = geokeys.signature(self.head)
-        self._crs = known.get(signature) if known else None
+        precedents = self._precedents if self._with_crs and self.is_whole_tiff else None
+        self._crs = precedents.crs(self.head) if precedents else None
         reader = DatasetReader if self._with_crs and self._crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
         if dataset.crs is not None:
             self._crs = dataset.crs.to_wkt() or None
-            if known:
-                known.remember(signature, self._crs)
+            if precedents and self._crs:
+                precedents.keep_crs(self.head, self._crs)
         return dataset
 
     def _first_bytes(self, uri: str, size_bytes: int) -> Body:

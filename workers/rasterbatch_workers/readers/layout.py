@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Encoding(NamedTuple):
 
 Block = tuple[int, int, int]
 """Plane, row and column."""
+Locate = Callable[[Sequence[Block]], list[Span]]
 
 
 class Layout(NamedTuple):

@@ -9,14 +9,16 @@ from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.messages import Asset, Reading
+from rasterbatch_workers.readers import headers
 from rasterbatch_workers.readers.blocks import BlockRaster
 from rasterbatch_workers.readers.datasets import GdalRaster
-from rasterbatch_workers.readers.geokeys import KnownCrs
 from rasterbatch_workers.readers.layout import Layout
+from rasterbatch_workers.readers.precedents import Precedents
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.raster import Raster, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.local import read_if_small
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import scheme
 
@@ -43,8 +45,8 @@ class Opener:
     def __init__(self, reading: Reading, *, with_crs: bool, for_user: bool) -> None:
         """`for_user` says that a user's function gets the dataset, and may ask it anything."""
         self._reading = reading
-        self._with_overviews, self._with_crs = for_user, with_crs or bool(reading.cache)
-        self._known_crs = KnownCrs() if self._with_crs and not for_user else None
+        self._for_user, self._with_crs = for_user, with_crs or bool(reading.cache)
+        self._precedents = Precedents()
         self._small: dict[str, bool] = {}
         """By asset name, whether the last object seen fitted in one GET."""
         self._cache: Any = None
@@ -77,7 +79,13 @@ class Opener:
         else:
             small = 0 < asset.size <= settings.COPY_FIRST_BYTES
         # A VRT must stay beside the files that it names.
-        if small and not by_gdal and name in _OWN_CLIENT and not asset.sidecars and not is_vrt(uri):
+        if (
+            small
+            and not by_gdal
+            and name in _OWN_CLIENT
+            and not asset.sidecars
+            and not _is_vrt(uri)
+        ):
             body = await store.read(uri, Span(0, settings.COPY_FIRST_BYTES))
             if len(body.data) == body.size:
                 return Fetched(asset, {uri: body})
@@ -93,7 +101,7 @@ class Opener:
             elif named:
                 # A manifest may name a sidecar that has since been removed.
                 named = await sidecars.existing(store, named)
-        if named and not self._with_overviews:
+        if named and not self._for_user:
             named = tuple(filter(sidecars.changes_results, named))
         if not named and not asset.sidecars:
             return asset
@@ -122,33 +130,50 @@ class Opener:
     def _open(
         self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack, by_gdal: bool
     ) -> Raster:
-        asset = fetched.asset
-        own_client = not by_gdal and scheme(asset.uri) in ("", *_OWN_CLIENT)
+        uri = fetched.asset.uri
+        if by_gdal or scheme(uri) not in ("", *_OWN_CLIENT):
+            return self.open_dataset(fetched, bridge, files)
+        if not scheme(uri) and not fetched.asset.sidecars:
+            fetched = _with_local_copy(fetched)
         blocks = partial(
             BlockRaster, partial_blocks=self._reading.partial_blocks, notes=bridge.notes
         )
-        index = asset.layout if own_client and not fetched.copies else None
-        if index and (layout := Layout.from_bytes(index)) and layout.version.etag:
-            bridge.notes.append(("opened", "index"))
-            ranges = RangeReader(asset.uri, layout.version, b"", bridge)
+        if layout := self._known_layout(fetched):
+            copy = fetched.copies.get(uri)
+            bridge.notes.append(("opened", _way(uri, remote=False) if copy else "index"))
+            ranges = RangeReader(uri, layout.version, copy.data if copy else b"", bridge)
             return blocks(layout.info, layout.encoding, layout.locate, ranges)
         raster = self.open_dataset(fetched, bridge, files)
-        if not own_client or not (encoding := raster.encoding()):
+        if not (encoding := raster.encoding()):
             return raster
-        ranges = RangeReader(asset.uri, raster.version, raster.head, bridge)
+        if fetched.copies and raster.is_whole_tiff and not self._is_unplaced(raster):
+            self._precedents.keep_layout(raster.head, raster.info, encoding, raster.locate)
+        ranges = RangeReader(uri, raster.version, raster.head, bridge)
         return blocks(raster.info, encoding, raster.locate, ranges)
+
+    def _known_layout(self, fetched: Fetched) -> Layout | None:
+        """Return the layout of an object that needs no open: from a file like it, or an index."""
+        asset = fetched.asset
+        if copy := fetched.copies.get(asset.uri):
+            version = Version(copy.size, copy.etag)
+            return None if asset.sidecars else self._precedents.layout(copy.data, version)
+        layout = Layout.from_bytes(asset.layout) if asset.layout else None
+        return layout if layout and layout.version.etag else None
+
+    def _is_unplaced(self, raster: GdalRaster) -> bool:
+        grid = raster.info.grid
+        return grid.transform is None or (self._with_crs and grid.crs is None)
 
     def open_dataset(
         self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack
     ) -> GdalRaster:
         """Return the raster as GDAL opens it, with any sidecars that georeference it."""
         asset, copies = fetched.asset, fetched.copies
+        precedents = None if self._for_user else self._precedents
         raster = files.enter_context(
-            GdalRaster(asset, copies, bridge, with_crs=self._with_crs, known_crs=self._known_crs)
+            GdalRaster(asset, copies, bridge, with_crs=self._with_crs, precedents=precedents)
         )
-        grid = raster.info.grid
-        unplaced = grid.transform is None or (self._with_crs and grid.crs is None)
-        if unplaced and self._reading.sidecars != "listed":
+        if self._is_unplaced(raster) and self._reading.sidecars != "listed":
             known = asset.sidecars or ()
             others = _without(
                 filter(sidecars.changes_results, sidecars.candidates(asset.uri)), known
@@ -162,15 +187,28 @@ class Opener:
                 files.enter_context(raster)
         self._small[asset.name] = raster.version.size <= settings.COPY_FIRST_BYTES
         files.push(lambda failed, *_: None if failed else raster.confirm_version())
-        path = settings.vsi_path(asset.uri) if raster.remote else None
-        way = path.split("/")[1] if path else "copy" if copies else "local"
-        bridge.notes.append(("opened", way))
+        bridge.notes.append(("opened", _way(asset.uri, remote=raster.remote)))
         if raster.version.sidecar_etags:
             bridge.notes.append(("sidecars", "used"))
         return raster
 
 
-def is_vrt(uri: str) -> bool:
+def _with_local_copy(fetched: Fetched) -> Fetched:
+    uri = fetched.asset.uri
+    body = read_if_small(uri, settings.COPY_FIRST_BYTES)
+    # Other formats may need the files beside them.
+    is_tiff = body and body.data.startswith(headers.SIGNATURES)
+    return fetched._replace(copies={uri: body}) if body and is_tiff else fetched
+
+
+def _way(uri: str, *, remote: bool) -> str:
+    """Return how the record names an open; `remote` says that GDAL went to the store."""
+    if remote and (path := settings.vsi_path(uri)):
+        return path.split("/")[1]
+    return "copy" if scheme(uri) else "local"
+
+
+def _is_vrt(uri: str) -> bool:
     return uri.lower().endswith(".vrt")
 
 

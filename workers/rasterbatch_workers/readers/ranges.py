@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.errors import overwritten
 from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.readers.raster import Version
 from rasterbatch_workers.storage.backend import Body, Span
@@ -99,5 +99,5 @@ class RangeReader:
         self._bridge.check()
         body = read_file(self._uri, span)
         if body.etag != self.version.etag:
-            raise ObjectError(self._uri, Reason.CHANGED, "it was overwritten while being read")
+            raise overwritten(self._uri)
         return memoryview(body.data)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
-from rasterbatch_workers.errors import ObjectError, OutputError, Reason
+from rasterbatch_workers.errors import ObjectError, OutputError, Reason, overwritten
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 from rasterbatch_workers.storage.meter import Meter
 
@@ -43,6 +43,17 @@ def read_file(path: str, span: Span | None) -> Body:
     return _translated(path, lambda: _read(path, span))
 
 
+def read_if_small(path: str, most_bytes: int) -> Body | None:
+    """Return a whole file in one version, unless it is too large."""
+    before = stat_file(path)
+    if (before.size or 0) > most_bytes:
+        return None
+    body = read_file(path, None)
+    if body.etag != before.etag:
+        raise overwritten(path)
+    return body
+
+
 def list_folder(folder: str) -> Page:
     """Return all that lies directly in a local folder; a missing folder is empty."""
     try:
@@ -55,9 +66,10 @@ def list_folder(folder: str) -> Page:
 
 def stat_file(path: str) -> Entry:
     """Return the entry of a local file; a folder counts as missing, as it would on S3."""
-    if Path(path).is_dir():
+    status = _translated(path, lambda: os.stat(path))  # noqa: PTH116 (a Path takes longer)
+    if stat.S_ISDIR(status.st_mode):
         raise ObjectError(path, Reason.MISSING, "this is a folder, not a file")
-    return _entry(path, _translated(path, Path(path).stat))
+    return _entry(path, status)
 
 
 def _translated(path: str, call: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self, TypeVar, cast
 
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.errors import ObjectError, Reason, overwritten
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import AccessSource
 from rasterbatch_workers.storage.backend import Backend, Body, Entry, Page, Span
@@ -119,7 +119,7 @@ class Store:
         backend = self.connections.backend(uri)
         body = await self._retrying(lambda: backend.read(uri, span, etag, self.meter))
         if etag and body.etag and body.etag != etag:
-            raise ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
+            raise overwritten(uri)
         return body
 
     async def stat(self, uri: str) -> Entry:
