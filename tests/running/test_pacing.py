@@ -65,10 +65,19 @@ def test_concurrency_rises_until_throughput_stops_rising(latency_s):
     most_per_s, limit, now = 1000, Concurrency(32, 512), 0.0
     for _ in range(20_000):
         now += 1 / min(most_per_s, limit.limit / latency_s)
-        limit.finished(now, was_full=True, workers=1)
+        limit.finished(now, was_full=True, saturated=False, workers=1)
 
     assert 20_000 / now > 0.85 * most_per_s
     assert limit.limit <= max(64, 4 * most_per_s * latency_s)
+
+
+def test_concurrency_holds_while_the_cores_are_busy_even_as_throughput_rises():
+    limit, now = Concurrency(32, 512), 0.0
+    for number in range(5000):
+        now += 1 / (100 + number)  # As when caches warm up.
+        limit.finished(now, was_full=True, saturated=True, workers=1)
+
+    assert limit.limit == 32
 
 
 def test_other_prefixes_keep_their_pace_while_one_is_throttled(bucket, tmp_path):

@@ -19,8 +19,11 @@ class Concurrency:
         self._settling_units = float(self.limit)
         self._trial_was_full = False
 
-    def finished(self, now: float, *, was_full: bool, workers: int) -> None:
-        """Take note of a finished unit; `was_full` says that the limit had held others back."""
+    def finished(self, now: float, *, was_full: bool, saturated: bool, workers: int) -> None:
+        """Take note of a finished unit.
+
+        `was_full` says that the limit had held others back, and `saturated` that no core is idle.
+        """
         if self._settling_units > 0:
             # These units were started under the former limit, or by a worker still warming up.
             self._settling_units -= 1 / workers
@@ -32,10 +35,10 @@ class Concurrency:
         elapsed_s = now - self._trial_start
         if self._trial_units >= self.limit * workers and elapsed_s >= _SHORTEST_TRIAL_S:
             if self._trial_was_full:
-                self._judge(self._trial_units / elapsed_s)
+                self._judge(self._trial_units / elapsed_s, saturated)
             self._trial_start, self._trial_units, self._trial_was_full = now, 0, False
 
-    def _judge(self, rate: float) -> None:
+    def _judge(self, rate: float, saturated: bool) -> None:
         before, self._rate_before = self._rate_before, None
         if before is not None and rate < before * _WORTHWHILE:
             self._trials_to_wait = _TRIALS_BETWEEN_PROBES
@@ -43,7 +46,7 @@ class Concurrency:
                 self._move(max(self._least, self.limit // 2))
         elif self._trials_to_wait:
             self._trials_to_wait -= 1
-        elif self.limit < self._most:
+        elif self.limit < self._most and not saturated:
             self._rate_before = rate
             self._move(min(self._most, self.limit * 2))
 

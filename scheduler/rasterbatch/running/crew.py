@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import pickle
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,6 +19,9 @@ from rasterbatch_workers.storage.access import S3Access
 
 _STOP_WAIT_S = 2.5
 _FAILED_STARTS = 3
+_SATURATED_SHARE = 0.85
+# CPU time is counted in ticks of 10 ms.
+_SHORTEST_MEASURE_S = 0.15
 
 
 def pickled(value: Any) -> bytes:
@@ -40,6 +44,9 @@ class Crew:
         self.listener: Callable[[Link, Report | Died], None] = lambda link, report: None
         self.failure: BaseException | None = None
         self.peak_memory_bytes = 0
+        self.saturated = False
+        """Whether the local workers' cores were busy when last measured."""
+        self._measured = time.monotonic(), 0.0
         self.gdal_version: str | None = None
         self._job: Job | bytes | None = None
         self._access: S3Access | None = None
@@ -105,6 +112,11 @@ class Crew:
                 memory_bytes += process.memory_info().rss
                 cpu_s += sum(process.cpu_times()[:2])
         self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
+        now, (then, cpu_then_s) = time.monotonic(), self._measured
+        if now - then > _SHORTEST_MEASURE_S and self._dask is None:
+            cores = self.resources.cores_each * self.expected
+            self.saturated = cpu_s - cpu_then_s > _SATURATED_SHARE * cores * (now - then)
+            self._measured = now, cpu_s
         return cpu_s
 
     def joined(self, link: Link) -> None:

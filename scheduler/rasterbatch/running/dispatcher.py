@@ -226,7 +226,10 @@ class Dispatcher:
             self._queue.pacers[self._work.lanes[outcome.number]].accepted(now, accepted)
             if flight.unit.limit:
                 self._allowances.finished(outcome.number, usage)
-            self._auto.finished(now, was_full=self._was_full, workers=self._crew.expected)
+            crew = self._crew
+            self._auto.finished(
+                now, was_full=self._was_full, saturated=crew.saturated, workers=crew.expected
+            )
             self._conclude(outcome)
         elif isinstance(error, BudgetSpent) and flight.unit.limit:
             self._allowances.ran_out(outcome.number, flight.unit.limit)
