@@ -7,28 +7,35 @@ import socket
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from rasterbatch_workers.channel import Channel
 from rasterbatch_workers.startup import import_arrow, lean_imports
 
+if TYPE_CHECKING:
+    from rasterbatch_workers.messages import Job
+
 # Outcomes that travel together come back as orders and requests that do, which saves a fifth of
 # the CPU on small objects.
 _LINGER_S = 0.015
 
 
-async def _main(end: socket.socket, with_arrow: bool) -> None:
+async def _main(end: socket.socket) -> None:
     with lean_imports():
         from rasterbatch_workers.service import serve
-    if with_arrow:
+    channel = await Channel.over(end, linger_s=_LINGER_S)
+    await serve(channel.receive, channel.send, _finish_imports)
+    await channel.close()
+
+
+def _finish_imports(job: "Job") -> None:
+    if job.task != "stats":
         import_arrow()
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    channel = await Channel.over(end, linger_s=_LINGER_S)
-    await serve(channel.receive, channel.send)
-    await channel.close()
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -43,9 +50,9 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     gc.disable()  # Imports make many objects and no garbage.
-    descriptor, parent, with_arrow = map(int, sys.argv[1:])
+    descriptor, parent = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    uvloop.run(_main(socket.socket(fileno=descriptor), bool(with_arrow)))
+    uvloop.run(_main(socket.socket(fileno=descriptor)))
     sys.stdout.flush()
     os._exit(0)  # Tearing down GDAL and NumPy takes longer than a small job.

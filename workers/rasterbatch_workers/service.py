@@ -14,7 +14,9 @@ from rasterbatch_workers.worker import Worker
 
 
 async def serve(
-    receive: Callable[[], Awaitable[list[Order]]], send: Callable[[Report], None]
+    receive: Callable[[], Awaitable[list[Order]]],
+    send: Callable[[Report], None],
+    on_job: Callable[[Job], None] = lambda job: None,
 ) -> None:
     """Load the job that comes first, then answer every unit with an outcome.
 
@@ -27,6 +29,7 @@ async def serve(
         job = pickle.loads(first) if isinstance(first, bytes) else first
         assert isinstance(job, Job)
         worker = Worker(job, lambda number: send(Throttled(number)))
+        on_job(job)
     except Exception as error:
         known = isinstance(error, InputError)
         send(InputError(str(error) if known else f"a worker cannot load the job: {error!r}"))

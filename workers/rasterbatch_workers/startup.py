@@ -3,21 +3,24 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 # pyarrow, pyogrio and rasterio import these if they are installed, at 0.2 to 0.4 s each.
 _UNUSED = ("pandas", "geopandas", "boto3")
 
 
-class _Refusal:
+class _Refusal(NamedTuple):
+    names: tuple[str, ...]
+
     def find_spec(self, name: str, *_: object) -> None:
-        if name in _UNUSED:
+        if name in self.names:
             raise ModuleNotFoundError(name=name)
 
 
 @contextlib.contextmanager
-def lean_imports() -> Iterator[None]:
+def lean_imports(names: tuple[str, ...] = _UNUSED) -> Iterator[None]:
     """Make libraries that are imported within believe that their heavy options are absent."""
-    sys.meta_path.insert(0, refusal := _Refusal())
+    sys.meta_path.insert(0, refusal := _Refusal(names))
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ import click
 
 from rasterbatch import logs
 from rasterbatch_workers.errors import BatchError, BudgetSpent, InputError
+from rasterbatch_workers.startup import lean_imports
 
 T = TypeVar("T")
 json_flag = click.option(
@@ -46,7 +47,8 @@ def _complain(error: BatchError) -> None:
 
 def configure_logging() -> None:
     """Log JSON lines, or on a terminal only warnings, as text."""
-    import structlog
+    with lean_imports(("rich",)):
+        import structlog
 
     terminal = sys.stderr.isatty()
     stamps = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]

@@ -1,5 +1,6 @@
 """The commands that take a job: run, plan, tune and manifest."""
 
+import contextlib
 import json
 import sys
 from typing import Any
@@ -28,15 +29,19 @@ def run(options: dict[str, Any], as_json: bool) -> None:
     \b
     rasterbatch run s3://bucket/ndvi --fields farms.gpkg --id-column name --out results
     """
-    from rasterbatch.blocking import block_on
-    from rasterbatch.cli.progress import progress
-    from rasterbatch.commands import run as command
+    from rasterbatch.running.processes import WorkerProcess
 
-    def call() -> rasterbatch.RunRecord:
-        with progress() as observer:
-            return block_on(command.run(Options(**options), observer))
+    # One worker imports its libraries while this process imports its own.
+    with contextlib.nullcontext() if options.get("dask") else WorkerProcess() as spare:
+        from rasterbatch.blocking import block_on
+        from rasterbatch.cli.progress import progress
+        from rasterbatch.commands import run as command
 
-    report(call, as_json, summaries.of_run)
+        def call() -> rasterbatch.RunRecord:
+            with progress() as observer:
+                return block_on(command.run(Options(**options), observer, spare))
+
+        report(call, as_json, summaries.of_run)
 
 
 @job_command(*_JOB, "shard", "sample", "out")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rasterbatch.job import CheckedJob
 from rasterbatch.running.budget import Budget
+from rasterbatch.running.processes import WorkerProcess
 from rasterbatch_workers.storage.access import AccessResolver
 from rasterbatch_workers.storage.store import Connections, Store
 
@@ -16,13 +17,15 @@ class Context:
     budget: Budget
     access: AccessResolver
     connections: Connections
+    spare: WorkerProcess | None
+    """A process that was started ahead of the job."""
 
     def store(self, phase: str, *, reserve: int | None = None) -> Store:
         return Store(self.connections, self.budget.meter(phase, reserve=reserve))
 
 
 @contextlib.asynccontextmanager
-async def connected(job: CheckedJob) -> AsyncIterator[Context]:
+async def connected(job: CheckedJob, spare: WorkerProcess | None = None) -> AsyncIterator[Context]:
     access = AccessResolver(job.s3)
     async with Connections(access) as connections:
-        yield Context(job, Budget(job.limit, job.prices), access, connections)
+        yield Context(job, Budget(job.limit, job.prices), access, connections, spare)

@@ -27,6 +27,7 @@ from rasterbatch.planning.resume import Demand, Remaining
 from rasterbatch.planning.worklist import Planned, WorkList
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
+from rasterbatch.running.processes import WorkerProcess
 from rasterbatch_workers.errors import (
     BatchError,
     BudgetSpent,
@@ -43,12 +44,14 @@ _CLOSING_REQUESTS = 16
 _RECORD_REQUESTS = 2
 
 
-async def run(options: Options, observer: Observer | None = None) -> RunRecord:
+async def run(
+    options: Options, observer: Observer | None = None, spare: WorkerProcess | None = None
+) -> RunRecord:
     """Return the record of a run that went well; any other raises, with the record attached."""
     job = check(options)
     if job.out is None:
         raise InputError("give --out, the folder for the results")
-    async with connected(job) as context:
+    async with connected(job, spare) as context:
         return await _Run(context, job.out, observer).execute()
 
 

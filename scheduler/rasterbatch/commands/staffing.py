@@ -5,13 +5,14 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import psutil
 import pyarrow.compute as pc
 
 from rasterbatch.commands.context import Context
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
-from rasterbatch.job import Capacity
+from rasterbatch.job import Capacity, CheckedJob
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.running import resources
 from rasterbatch.running.breaker import Breaker
@@ -25,7 +26,9 @@ from rasterbatch_workers.storage import sidecars
 SAFETY_NET_REQUESTS = 10
 # Starting a process costs about as much as this many milliseconds of work on each core.
 _SMALL_JOB_MS = 1000
-_UNIT_MS = 5
+_OBJECT_MS = 5
+_MEGABYTE_MS = 4
+_BLOCK_MS = 0.5
 _WINDOW_MS = 0.02
 _CHIP_MS = 2
 # A guess, since the squares of a grid are known only once a raster is open.
@@ -70,12 +73,9 @@ def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
         return Crew(
             resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
         )
-    window_ms = _CHIP_MS if job.task.kind == "chips" else _WINDOW_MS
-    windows_each = _GRID_WINDOWS if job.grid else 1
-    work_ms = (
-        work.members.size * _UNIT_MS + int(work.window_counts.sum()) * windows_each * window_ms
-    )
-    wanted = min(cores, len(work)) if work_ms > _SMALL_JOB_MS else 0
+    wanted = min(cores, len(work))
+    if _work_ms(job, work, has_windows=windows is not None) < _SMALL_JOB_MS:
+        wanted = int(context.spare is not None)
     if job.task.function:
         # Its cost is unknown, and if it crashes it must not take the run with it.
         wanted = min(cores, len(work)) if _can_be_sent(job.task.function) else 0
@@ -88,7 +88,21 @@ def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
         used_bytes=psutil.Process().memory_info().rss,
         fields_bytes=_FIELD_BYTES * len(windows) if windows else 0,
     )
-    return Crew(divided, with_arrow=job.task.kind != "stats")
+    return Crew(divided, spare=context.spare)
+
+
+def _work_ms(job: CheckedJob, work: WorkList, *, has_windows: bool) -> float:
+    """Return a rough CPU time, which need be right only for jobs of about a second."""
+    work = work.take(slice(_SMALL_JOB_MS // _OBJECT_MS))
+    windows = work.window_counts[:, None] * (_GRID_WINDOWS if job.grid else 1)
+    sizes = work.catalog.column("size")
+    megabytes = np.full(work.members.shape, np.nan)
+    if sizes is not None:
+        megabytes.flat = sizes.take(work.members.ravel()).to_numpy() / 1e6
+    # A window costs at most its block, and all of them at most the whole object.
+    reading_ms = np.fmin(megabytes * _MEGABYTE_MS, windows * _BLOCK_MS if has_windows else np.nan)
+    task_ms = windows * (_CHIP_MS if job.task.kind == "chips" else _WINDOW_MS)
+    return float((_OBJECT_MS + np.nan_to_num(reading_ms) + task_ms).sum())
 
 
 def _can_be_sent(function: object) -> bool:

@@ -12,6 +12,7 @@ import psutil
 
 from rasterbatch.running import links
 from rasterbatch.running.links import Died, Link
+from rasterbatch.running.processes import WorkerProcess
 from rasterbatch.running.resources import Resources
 from rasterbatch_workers.errors import BatchError, InputError
 from rasterbatch_workers.messages import Job, Ready, Report, Stop
@@ -37,8 +38,10 @@ def pickled(value: Any) -> bytes:
 class Crew:
     """A Switchboard. Reports go to `listener`, which is called on the event loop."""
 
-    def __init__(self, resources: Resources, dask: Any = None, *, with_arrow: bool = False) -> None:
-        self.resources, self._dask, self._with_arrow = resources, dask, with_arrow
+    def __init__(
+        self, resources: Resources, dask: Any = None, *, spare: WorkerProcess | None = None
+    ) -> None:
+        self.resources, self._dask, self._spare = resources, dask, spare
         self.links: list[Link] = []
         self.closing = False
         self.listener: Callable[[Link, Report | Died], None] = lambda link, report: None
@@ -65,9 +68,11 @@ class Crew:
             ways = [on_dask(self._dask, self)]
         else:
             ways = [
-                links.in_a_process(self, with_arrow=self._with_arrow)
-                for _ in range(self.resources.processes)
+                links.in_a_process(self, None if number else self._spare)
+                for number in range(self.resources.processes)
             ]
+        if self._spare and not self.resources.processes:
+            self._spare.end()
         self._tasks = [asyncio.create_task(way) for way in ways or [links.in_this_process(self)]]
         for task in self._tasks:
             task.add_done_callback(self._ended)
