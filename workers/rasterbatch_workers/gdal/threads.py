@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from rasterbatch_workers.gdal import library, settings, trace
 
 T = TypeVar("T")
 _LOGGING_MODULES = (rasterio._env, rasterio._err)
+# While calls are queued, results wait for each other: every waking of the loop stalls the thread.
+_LINGER_S = 0.01
 
 
 class _Tap:
@@ -113,6 +116,8 @@ class GdalThreads:
         self._calls = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
+        self._results: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
+        self._delivery_due = False
 
     async def run(self, call: Callable[[], T]) -> T:
         """Return the result of `call`, made on one of the threads."""
@@ -151,15 +156,22 @@ class GdalThreads:
                 result = call()
             except BaseException as raised:
                 error = raised
-            with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
-                self._loop.call_soon_threadsafe(_settle, future, result, error)
+            self._results.append((future, result, error))
+        with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
+            if self._calls.empty():
+                self._loop.call_soon_threadsafe(self._deliver)
+            elif not self._delivery_due:
+                self._delivery_due = True
+                self._loop.call_soon_threadsafe(self._loop.call_later, _LINGER_S, self._deliver)
         return True
 
-
-def _settle(future: asyncio.Future[T], result: T, error: BaseException | None) -> None:
-    if future.cancelled():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
+    def _deliver(self) -> None:
+        self._delivery_due = False
+        while self._results:
+            future, result, error = self._results.popleft()
+            if future.cancelled():
+                continue
+            if error is None:
+                future.set_result(result)
+            else:
+                future.set_exception(error)
