@@ -1,7 +1,6 @@
 """`plan`: what a run would do and cost."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -31,7 +30,7 @@ from rasterbatch_workers.storage.uris import scheme
 _DEFAULT_SAMPLE = 64
 _LISTED_AT_ONCE = 2**16
 # The lock, record, ledger and reports of a short run in a remote output folder.
-_UPKEEP_REQUESTS = Counter(list=6, head=1, get=4, put=9, delete=2)
+_UPKEEP = Usage.of(list=6, head=1, get=4, put=9, delete=2)
 
 
 class Cost(TypedDict):
@@ -175,7 +174,7 @@ def _whole_run(context: Context, discovery: Discovery, forecast: Forecast) -> Us
     for phase in ("inputs", "discovery", "checks"):
         usage.add(context.budget.usage(phase))
     if job.out and scheme(job.out):
-        usage.requests.update(_UPKEEP_REQUESTS)
+        usage.add(_UPKEEP)
         saved_listings = 1 if discovery.path == "listing" else 0
         chips = forecast.frames if job.task.kind == "chips" else 0
         usage.requests["put"] += saved_listings + chips

@@ -1,6 +1,6 @@
 """Predicting what a work list costs from a few of its units, each standing for others like it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -112,14 +112,12 @@ class Forecast:
         return self._total("frames")
 
     def reading(self) -> Usage:
-        requests = Counter(get=self._total("get"), head=self._total("head"))
-        return Usage(requests, self._total("bytes"))
+        return Usage.of(self._total("bytes"), get=self._total("get"), head=self._total("head"))
 
     def default_gdal(self) -> Usage:
         """Return the usage of one open per window: a LIST, a header GET, and its ranges."""
         opens = self._total("plain_opens")
-        requests = Counter(list=opens, get=opens + self._total("plain_reads"))
-        return Usage(requests, self._total("bytes"))
+        return Usage.of(self._total("bytes"), list=opens, get=opens + self._total("plain_reads"))
 
     def _total(self, name: str) -> int:
         return round(float(self._sums[name]))

@@ -8,7 +8,6 @@ import os
 import platform
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from datetime import UTC, date, datetime
@@ -263,7 +262,7 @@ class Recorder:
         retries = None
         while usage.retries != retries:
             retries = usage.retries
-            self._add_totals(foreseen=Usage(Counter(put=1)) if folder.remote else None)
+            self._add_totals(foreseen=Usage.of(put=1) if folder.remote else None)
             await folder.write(name, json.dumps(self.record, indent=1).encode())
 
     def _add_totals(self, foreseen: Usage | None) -> None:

@@ -22,7 +22,9 @@ class Budget:
         self._lent = _NOTHING
 
     def usage(self, phase: str) -> Usage:
-        return self.phases.setdefault(phase, Usage())
+        if phase not in self.phases:
+            self.phases[phase] = Usage()
+        return self.phases[phase]
 
     def meter(self, phase: str, *, reserve: int | None = None) -> Meter:
         """Return a meter for the scheduler's own requests, which leaves `reserve` or the usual."""

@@ -1,6 +1,6 @@
 """Turning runs into few rectangles to read and few batches to reduce."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -42,7 +42,8 @@ class Gather:
         return index
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """Pixels that are reduced together. They come in segments, each of one window."""
 
     gathers: list[Gather]
@@ -50,6 +51,19 @@ class Batch(NamedTuple):
     starts: Ints
     weights: tuple[NDArray[np.float32], Ints] | None = None
     """The weight and the length of each run."""
+    _by_bands: dict[int, tuple[Ints, Ints, Ints]] = field(default_factory=dict)
+
+    def segments(self, bands: int, size: int) -> tuple[Ints, Ints, Ints]:
+        """Return group, start and length of each segment, for bands of `size` laid end to end."""
+        if bands not in self._by_bands:
+            band = np.arange(bands)[:, None]
+            groups, starts = (
+                (self.owners * bands + band).ravel(),
+                (self.starts + band * size).ravel(),
+            )
+            stops = np.concatenate((starts[1:], [bands * size]))
+            self._by_bands[bands] = groups, starts, stops - starts
+        return self._by_bands[bands]
 
 
 class Batching(NamedTuple):

@@ -12,7 +12,7 @@ from rasterbatch_workers.messages import Asset, Recipe
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.pixels.formulas import Band, Formula
 from rasterbatch_workers.pixels.values import Calibration, Mask, either
-from rasterbatch_workers.readers.raster import Pixels, Raster, Rect
+from rasterbatch_workers.readers.raster import Info, Pixels, Raster, Rect
 
 
 class Layer(NamedTuple):
@@ -41,23 +41,31 @@ class Scene:
             self._layer(asset, raster, show_all)
             for asset, raster in zip(assets, rasters, strict=True)
         ]
-        finest = min(self.layers, key=lambda layer: alignment.pixel_area(layer.raster.info.grid))
-        self.grid, self.block_shape = finest.raster.info.grid, finest.raster.info.block_shape
         self.uri = assets[0].uri
-        for layer in self.layers:
-            alignment.check_alignable(layer.asset.uri, layer.raster.info.grid, self.grid)
-        self._output_layers = [
-            number for number, layer in enumerate(self.layers) if self._is_output(layer.asset.name)
+        finest = rasters[0].info if self._single else self._finest()
+        self.grid, self.block_shape = finest.grid, finest.block_shape
+        self._output_layers = [n for n, asset in enumerate(assets) if self._is_output(asset.name)]
+        names = [
+            f"b{band}" if self._single else f"{assets[number].name}.b{band}"
+            for number in self._output_layers
+            for band in self.layers[number].bands[: self.layers[number].shown]
         ]
-        self.names = tuple(
-            f"b{band}" if self._single else f"{layer.asset.name}.b{band}"
-            for layer in (self.layers[number] for number in self._output_layers)
-            for band in layer.bands[: layer.shown]
-        ) + tuple(recipe.formulas)
-        infos = (layer.raster.info for layer in self.layers)
-        self.bytes_per_pixel = sum(i.bands * (np.dtype(i.dtype).itemsize + 1) for i in infos)
+        self.names = (*names, *recipe.formulas)
+        self.depth = len(recipe.formulas)
+        self.bytes_per_pixel = 0
         """An upper estimate of what one pixel costs as read, blocks of other bands included."""
-        self.depth = sum(len(layer.bands) for layer in self.layers) + len(recipe.formulas)
+        for layer in self.layers:
+            info = layer.raster.info
+            self.depth += len(layer.bands)
+            self.bytes_per_pixel += info.bands * (np.dtype(info.dtype).itemsize + 1)
+
+    def _finest(self) -> Info:
+        """Return the layer with the smallest pixels, or raise if another cannot be put on them."""
+        infos = [layer.raster.info for layer in self.layers]
+        finest = min(infos, key=lambda info: alignment.pixel_area(info.grid))
+        for layer, info in zip(self.layers, infos, strict=True):
+            alignment.check_alignable(layer.asset.uri, info.grid, finest.grid)
+        return finest
 
     def _is_output(self, name: str) -> bool:
         recipe = self._recipe
@@ -87,7 +95,7 @@ class Scene:
 
     def read(self, rects: Sequence[Rect]) -> Iterator[tuple[Pixels, ...]]:
         """Yield the stored values of every layer, for each rectangle in turn."""
-        return zip(*(self._read_layer(layer, rects) for layer in self.layers), strict=True)
+        return zip(*[self._read_layer(layer, rects) for layer in self.layers], strict=True)
 
     def _read_layer(self, layer: Layer, rects: Sequence[Rect]) -> Iterator[Pixels]:
         alpha, count = layer.raster.info.alpha, len(layer.bands)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -39,10 +39,18 @@ class Limit:
 class Usage:
     """What was spent."""
 
-    requests: Counter[str] = field(default_factory=Counter)
+    requests: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     bytes_read: int = 0
     retries: int = 0
     throttles: int = 0
+
+    @classmethod
+    def of(cls, bytes_read: int = 0, **requests: int) -> "Usage":
+        return cls(defaultdict(int, requests), bytes_read)
+
+    def __reduce__(self) -> tuple[type["Usage"], tuple[object, ...]]:
+        # One travels with every outcome, and the default takes several times as long.
+        return Usage, (self.requests, self.bytes_read, self.retries, self.throttles)
 
     @property
     def total_requests(self) -> int:

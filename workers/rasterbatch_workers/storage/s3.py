@@ -40,7 +40,7 @@ class S3Backend(HttpBackend):
 
     def latest_access(self, uri: str) -> S3Access:
         """Return what `access` last found; safe on any thread."""
-        region = self._regions.get(split_bucket(uri)[0])
+        region = self._regions.get(split_bucket(uri)[0]) if self._regions else None
         return self._latest.in_region(region) if region else self._latest
 
     def learn(self, error: ObjectError, used: S3Access) -> None:

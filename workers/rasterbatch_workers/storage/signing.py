@@ -21,13 +21,18 @@ def _signer(secret_key: str, scope: str) -> hmac.HMAC:
     return hmac.new(key, digestmod="sha256")
 
 
+@functools.lru_cache(maxsize=1)
+def _moment(second: int) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
+
+
 def signed(
     method: str, url: str, headers: dict[str, str], data: bytes | None, keys: Keys, region: str
 ) -> dict[str, str]:
     """Return `headers` with those that authorise the request. `url` must be percent-encoded."""
     protocol, _, host, target = url.split("/", 3)
     path, _, query = target.partition("?")
-    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    moment = _moment(int(time.time()))
     payload = hashlib.sha256(data).hexdigest() if data else _EMPTY_SHA256
     covered = {name.lower(): value for name, value in headers.items()}
     covered["host"] = host.removesuffix(":443" if protocol == "https:" else ":80")

@@ -16,6 +16,8 @@ _PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+@")
 
 def scheme(uri: str) -> str:
     """Return the scheme in lower case, or "" for a path."""
+    if uri.startswith("s3://"):  # Asked several times for every request.
+        return "s3"
     match = _SCHEME.match(uri)
     return match[1].lower() if match else ""
 

@@ -75,8 +75,10 @@ class Moments(NamedTuple):
                 part = part[valid[start : start + length]]
             if len(part):
                 kept.append(group)
-                entries.append((len(part), *_sums(part), part.min(), part.max()))
-        return cls(np.array(kept, np.int64), *np.array(entries, np.float64).reshape(-1, 5).T)
+                low, high = np.minimum.reduce(part), np.maximum.reduce(part)
+                entries.append((len(part), *_sums(part), float(low), float(high)))
+        table = np.array(entries).reshape(-1, 5).T
+        return cls(np.array(kept, np.int64), table[0], table[1], table[2], table[3], table[4])
 
     @classmethod
     def merge(cls, parts: list["Moments"], groups: int) -> "Moments":
@@ -122,6 +124,7 @@ def _sums(values: NDArray[Any]) -> tuple[float, float]:
     spread, count = values.astype(np.float64), len(values)
     total = float(np.add.reduce(spread))
     if values.dtype.kind != "f" and values.itemsize <= 2 and count <= _EXACT_SQUARES:
-        return total, (count * int(np.einsum("i,i", spread, spread)) - int(total) ** 2) / count
+        # Only an exact sum is the same however BLAS orders it.
+        return total, (count * int(spread.dot(spread)) - int(total) ** 2) / count
     spread -= total / count
     return total, float(np.einsum("i,i", spread, spread))

@@ -73,8 +73,7 @@ class Summary:
 
     def add(self, batch: Batch, pixels: Pixels) -> None:
         bands, size = pixels.values.shape
-        band = np.arange(bands)[:, None]
-        groups, starts = (batch.owners * bands + band).ravel(), (batch.starts + band * size).ravel()
+        groups, starts, lengths = batch.segments(bands, size)
         values = pixels.values.ravel()
         hidden = None if pixels.hidden is None else pixels.hidden.ravel()
         weights = None
@@ -87,7 +86,6 @@ class Summary:
             self._count("nodata", hidden, weights, groups, starts)
             only_nan = unknown if unknown is None or hidden is None else unknown & ~hidden
             self._count("nan", only_nan, weights, groups, starts)
-        lengths = np.concatenate((starts[1:], [len(values)])) - starts
         invalid = either(hidden, unknown)
         valid = None if invalid is None else ~invalid
         segments = Segments(values, weights, groups, starts, lengths, valid)
