@@ -88,7 +88,8 @@ def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
         used_bytes=psutil.Process().memory_info().rss,
         fields_bytes=_FIELD_BYTES * len(windows) if windows else 0,
     )
-    return Crew(divided, spare=context.spare)
+    # A function may bring threads of its own.
+    return Crew(divided if job.task.function else resources.pinned(divided), spare=context.spare)
 
 
 def _work_ms(job: CheckedJob, work: WorkList, *, has_windows: bool) -> float:

@@ -68,8 +68,10 @@ class Crew:
             ways = [on_dask(self._dask, self)]
         else:
             ways = [
-                links.in_a_process(self, None if number else self._spare)
-                for number in range(self.resources.processes)
+                links.in_a_process(self, None if number else self._spare, cpu)
+                for number, cpu in enumerate(
+                    self.resources.cpus or [None] * self.resources.processes
+                )
             ]
         if self._spare and not self.resources.processes:
             self._spare.end()

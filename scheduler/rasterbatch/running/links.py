@@ -42,10 +42,12 @@ async def in_this_process(board: Switchboard) -> None:
     await serve(mailbox.take, lambda report: board.heard(link, report))
 
 
-async def in_a_process(board: Switchboard, started: WorkerProcess | None = None) -> None:
+async def in_a_process(board: Switchboard, started: WorkerProcess | None, cpu: int | None) -> None:
     """Run one worker in a process of its own, and in another if that one dies."""
     while not board.closing:
         process, started = started or WorkerProcess(), None
+        if cpu is not None:
+            process.pin(cpu)
         channel = await Channel.over(process.socket)
         try:
             board.joined(link := Link(channel.send, process.pid))

@@ -1,5 +1,6 @@
 """Starting a worker's process. Importing this is quick, so that one can be started first."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -40,6 +41,10 @@ class WorkerProcess:
                 stdout=2,  # What a task prints must not end up in the JSON on standard output.
             )
         self.pid = self._process.pid
+        # Otherwise every thread that wakes pushes the computing one aside, only to await the GIL.
+        with _where_supported():
+            if os.sched_getscheduler(self.pid) == os.SCHED_OTHER:
+                os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
 
     def __enter__(self) -> Self:
         return self
@@ -48,8 +53,17 @@ class WorkerProcess:
         self.end()
         self.socket.close()
 
+    def pin(self, cpu: int) -> None:
+        """Keep the threads on one CPU, where they hand over the GIL with their caches warm."""
+        with _where_supported():
+            os.sched_setaffinity(self.pid, {cpu})
+
     def end(self) -> str:
         """Kill the process if it still runs, and return what ended it."""
         self._process.kill()
         code = self._process.wait()
         return f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+
+
+def _where_supported() -> contextlib.suppress:
+    return contextlib.suppress(AttributeError, OSError)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -31,13 +31,23 @@ class Resources:
     working_bytes_each: int
     units_each: int
     memory_bytes: int
+    cpus: tuple[int, ...] = ()
+    """The CPU of each process, where they are pinned."""
+
+
+def pinned(resources: Resources) -> Resources:
+    """Give each process a CPU, if that leaves none out: runs that overlap then still share all."""
+    cpus = _allowed_cpus()
+    return replace(resources, cpus=cpus) if len(cpus) == resources.processes else resources
+
+
+def _allowed_cpus() -> tuple[int, ...]:
+    return tuple(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()
 
 
 def cores() -> int:
     """Return the cores that this process may use, within a container's quota."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    count = len(_allowed_cpus()) or os.cpu_count() or 1
     quota = _cgroup("cpu.max") or [
         *_cgroup("cpu/cpu.cfs_quota_us"),
         *_cgroup("cpu/cpu.cfs_period_us"),

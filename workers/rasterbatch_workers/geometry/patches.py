@@ -68,7 +68,7 @@ class Batch:
 
 class Batching(NamedTuple):
     patches: list[Rect]
-    """In block order. None of them needs a block that no window needs, give or take a cell."""
+    """In block order, unless few. None needs a block that no window needs, give or take a cell."""
     batches: list[Batch]
     pixels: int
 
@@ -86,11 +86,11 @@ def batch_whole(grid: Grid, block_shape: tuple[int, int], max_pixels: int) -> Ba
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
 
 
-def batch_rects(rects: list[Rect], owners: list[int]) -> Batching:
-    """Return one batch in which each rectangle is a patch."""
+def batch_rects(rects: list[Rect]) -> Batching:
+    """Return one batch in which each rectangle is a window, and a patch."""
     *starts, pixels = accumulate((rect.area for rect in rects), initial=0)
     gathers = [Gather(number) for number in range(len(rects))]
-    return Batching(rects, [Batch(gathers, np.array(owners), np.array(starts))], pixels)
+    return Batching(rects, [Batch(gathers, np.arange(len(rects)), np.array(starts))], pixels)
 
 
 def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:

@@ -41,7 +41,8 @@ class Placement:
 
     @classmethod
     def of_rects(cls, rects: Ints, rows: Rows, grid: Grid) -> "Placement":
-        touching = (clip_rects(rects, grid)[:, 2:] > 0).all(axis=1)
+        corner = rects[:, :2]
+        touching = ((corner < grid[:2]) & (corner + rects[:, 2:] > 0)).all(axis=1)
         rects = rects[touching]
         return cls(
             windows=rows[touching],

@@ -10,7 +10,7 @@ from rasterbatch_workers.geometry import patches
 from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.messages import Rows, WindowTable
-from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.readers.raster import Grid, Rect
 
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
@@ -72,8 +72,8 @@ class Placer:
             return patches.batch_whole(grid, block_shape, max_pixels)
         few = placement.runs is None and len(placement.frames) <= _FEW_RECTS
         if few and placement.sizes.sum() <= max_pixels:
-            order = placement.in_block_order(block_shape)
-            return patches.batch_rects(placement.rects(order, grid), order)
+            frames = placement.frames.tolist()
+            return patches.batch_rects([Rect(*frame).meet(grid.rect) for frame in frames])
         return patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:

@@ -21,7 +21,7 @@ from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers import headers, layout
 from rasterbatch_workers.readers.layout import Block, Encoding
-from rasterbatch_workers.readers.precedents import Precedents
+from rasterbatch_workers.readers.precedents import Answers, Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -36,6 +36,7 @@ _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 _STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
 # Another run in this process may refill GDAL's cache between our clearing it and our open.
 _PROBES = 30
+_LOCAL_HEAD_BYTES = 2**15
 _folder_numbers = itertools.count()
 
 
@@ -66,8 +67,8 @@ class GdalRaster:
         precedents: Precedents | None = None,
     ) -> None:
         self.asset, self._copies, self._bridge = asset, copies, bridge
-        self._with_crs, self._precedents = with_crs, precedents
-        self._crs: str | None = None
+        self._with_crs = with_crs
+        self._precedents = None if asset.sidecars else precedents
         self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
@@ -76,7 +77,14 @@ class GdalRaster:
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
         self.version = Version(0, None)
-        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._crs))
+        self._known = Answers()
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._known))
+        # Only now is it sure that no request failed, and GDAL answered for this very header.
+        if self._precedents and self._known != (
+            answers := Answers(self.info.grid.crs, self.info.has_mask)
+        ):
+            self.confirm_version()
+            self._precedents.keep_answers(self.head, answers)
 
     def __enter__(self) -> Self:
         return self
@@ -87,12 +95,6 @@ class GdalRaster:
     def close(self) -> None:
         self._dataset = None
         self._files.close()
-
-    @property
-    def is_whole_tiff(self) -> bool:
-        """Whether `head` is all that GDAL knows of the raster."""
-        whole = len(self.head) == self.version.size and not self.asset.sidecars
-        return whole and self.head.startswith(headers.SIGNATURES)
 
     def call(self, use: Callable[[Any], T]) -> T:
         """Return `use(dataset)`, repeating it on a fresh dataset as the retry policy allows."""
@@ -184,15 +186,11 @@ class GdalRaster:
             library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
-        precedents = self._precedents if self._with_crs and self.is_whole_tiff else None
-        self._crs = precedents.crs(self.head) if precedents else None
-        reader = DatasetReader if self._with_crs and self._crs is None else _WithoutCrs
+        if self._precedents and is_tiff:
+            self._known = self._precedents.answers(self.head)
+        reader = DatasetReader if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
-        if dataset.crs is not None:
-            self._crs = dataset.crs.to_wkt() or None
-            if precedents and self._crs:
-                precedents.keep_crs(self.head, self._crs)
         return dataset
 
     def _first_bytes(self, uri: str, size_bytes: int) -> Body:
@@ -200,7 +198,7 @@ class GdalRaster:
         if uri in self._copies:
             return self._copies[uri]
         if not scheme(uri):
-            return read_file(uri, Span(0, 16))
+            return read_file(uri, Span(0, min(size_bytes, _LOCAL_HEAD_BYTES)))
         path = settings.vsi_path(uri) or uri
         library.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
         for _ in range(_PROBES):
@@ -243,18 +241,16 @@ def _link(uri: str, size: int) -> bytes:
     ).encode()
 
 
-def _describe(uri: str, dataset: Any, crs: str | None) -> Info:
+def _describe(uri: str, dataset: Any, known: Answers) -> Info:
     dtypes = set(dataset.dtypes)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
         raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")
     dtype = dtypes.pop()
-    transform = tuple(dataset.transform)[:6]
+    c, a, b, f, d, e = dataset.get_transform()
+    transform = a, b, c, d, e, f
+    crs = known.crs if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
-    plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
-    # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
-    if not dtype.endswith("int64"):
-        plain.add(MaskFlags.nodata)
     return Info(
         Grid(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
         dtype,
@@ -263,6 +259,14 @@ def _describe(uri: str, dataset: Any, crs: str | None) -> Info:
         dataset.scales,
         dataset.offsets,
         roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
-        # The public `mask_flag_enums` takes a third as long as the open.
-        not plain.issuperset(dataset._mask_flags()),
+        _has_mask(dataset, dtype) if known.has_mask is None else known.has_mask,
     )
+
+
+def _has_mask(dataset: Any, dtype: str) -> bool:
+    plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
+    # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
+    if not dtype.endswith("int64"):
+        plain.add(MaskFlags.nodata)
+    # The public `mask_flag_enums` takes a third as long as the open.
+    return not plain.issuperset(dataset._mask_flags())

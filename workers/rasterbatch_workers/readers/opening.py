@@ -146,7 +146,7 @@ class Opener:
         raster = self.open_dataset(fetched, bridge, files)
         if not (encoding := raster.encoding()):
             return raster
-        if fetched.copies and raster.is_whole_tiff and not self._is_unplaced(raster):
+        if fetched.copies and not raster.asset.sidecars and not self._is_unplaced(raster):
             self._precedents.keep_layout(raster.head, raster.info, encoding, raster.locate)
         ranges = RangeReader(uri, raster.version, raster.head, bridge)
         return blocks(raster.info, encoding, raster.locate, ranges)

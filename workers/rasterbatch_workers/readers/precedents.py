@@ -1,47 +1,72 @@
-"""What GDAL has said of small TIFF files, kept for the next file with the same header."""
+"""What GDAL has said of TIFF files, kept for the next file with the same tags."""
 
 import math
+from typing import Generic, NamedTuple, TypeVar
 
-from rasterbatch_workers.readers.headers import HeaderReader
+from rasterbatch_workers.readers.headers import Forms, Key
 from rasterbatch_workers.readers.layout import Encoding, Layout, Locate, block_counts
 from rasterbatch_workers.readers.raster import Info, Version
 
+T = TypeVar("T")
 _MOST_KEPT = 2**14
 
 
-class Precedents:
-    """For whole files without sidecars. A worker's threads share it.
+class Answers(NamedTuple):
+    """What takes GDAL longer to find out than the open itself; None where it is not known."""
 
-    Once full it takes no more, which suits a shuffled order better than forgetting would.
-    """
+    crs: str | None = None
+    has_mask: bool | None = None
+
+
+class _Memo(Generic[T]):
+    """Once full it takes no more, which suits a shuffled order better than forgetting would."""
 
     def __init__(self) -> None:
-        self._headers = HeaderReader()
-        self._systems: dict[bytes | None, str] = {}
-        self._rasters: dict[bytes | None, tuple[Info, Encoding]] = {}
+        self._by_digest: dict[bytes | None, T] = {}
 
-    def crs(self, tiff: bytes) -> str | None:
-        """Return the WKT, which takes GDAL three quarters of an open to build."""
-        return self._systems.get(self._headers.read(tiff).crs_key)
+    def get(self, key: Key | None, head: bytes) -> T | None:
+        return self._by_digest.get(key.digest(head)) if key else None
 
-    def keep_crs(self, tiff: bytes, crs: str) -> None:
-        if len(self._systems) < _MOST_KEPT and (key := self._headers.read(tiff).crs_key):
-            self._systems[key] = crs
+    def keep(self, key: Key | None, head: bytes, answer: T | None) -> None:
+        digest = key.digest(head) if key else None
+        if digest and answer is not None and len(self._by_digest) < _MOST_KEPT:
+            self._by_digest[digest] = answer
+
+
+class Precedents:
+    """For files without sidecars, by their first bytes. A worker's threads share it."""
+
+    def __init__(self) -> None:
+        self._forms = Forms()
+        self._systems: _Memo[str] = _Memo()
+        self._masks: _Memo[bool] = _Memo()
+        self._rasters: _Memo[tuple[Info, Encoding]] = _Memo()
+
+    def answers(self, head: bytes) -> Answers:
+        form = self._forms.of(head)
+        return Answers(self._systems.get(form.crs, head), self._masks.get(form.structure, head))
+
+    def keep_answers(self, head: bytes, answers: Answers) -> None:
+        form = self._forms.of(head)
+        self._systems.keep(form.crs, head, answers.crs)
+        self._masks.keep(form.structure, head, answers.has_mask)
 
     def layout(self, tiff: bytes, version: Version) -> Layout | None:
-        _, key, places = self._headers.read(tiff)
-        if places is None or not (known := self._rasters.get(key)):
+        """Return all that is needed to read a whole file without opening it."""
+        form = self._forms.of(tiff)
+        known = self._rasters.get(form.whole, tiff)
+        if known is None or (places := form.places(tiff)) is None:
             return None
         info, encoding = known
         return Layout(info, version, encoding, places.reshape(*block_counts(info, encoding), 2))
 
     def keep_layout(self, tiff: bytes, info: Info, encoding: Encoding, locate: Locate) -> None:
-        _, key, places = self._headers.read(tiff)
-        if places is None or len(self._rasters) >= _MOST_KEPT:
+        form = self._forms.of(tiff)
+        if form.whole is None or (places := form.places(tiff)) is None:
             return
         planes, rows, cols = counts = block_counts(info, encoding)
         offset, size = places[-1].tolist()
         # libtiff cuts a large uncompressed strip into blocks that the file does not list.
         as_listed = math.prod(counts) == len(places)
         if as_listed and locate([(planes - 1, rows - 1, cols - 1)]) == [(offset, offset + size)]:
-            self._rasters[key] = info, encoding
+            self._rasters.keep(form.whole, tiff, (info, encoding))
