@@ -8,8 +8,8 @@ from rasterio.session import DummySession
 from rasterio.transform import from_origin
 
 import rasterbatch
-from rasterbatch_workers.readers.headers import HeaderReader
-from tests.support.rasters import geotiff, noise, rows
+from rasterbatch_workers.readers.headers import Forms
+from tests.support.rasters import TILED, geotiff, large, noise, rows
 
 LAYOUTS = {
     "one tile": {"tiled": True, "blockxsize": 32, "blockysize": 32, "compress": "lzw"},
@@ -22,8 +22,10 @@ def image(seed, *, edit=None, dtype="uint16", **profile):
     pixels = noise(seed, (2, 32, 32), dtype)
     pixels[:, :seed], pixels[:, :, :2] = 7, 8
     data = geotiff(pixels, **{"nodata": 7} | profile)
-    if edit is None:
-        return data
+    return edited(data, edit) if edit else data
+
+
+def edited(data, edit):
     with rasterio.Env(session=DummySession()), MemoryFile() as file:
         file.write(data)
         with rasterio.open(file.name, "r+") as raster:
@@ -33,38 +35,41 @@ def image(seed, *, edit=None, dtype="uint16", **profile):
 
 def described(data):
     with rasterio.Env(session=DummySession()), MemoryFile(data) as file, file.open() as raster:
-        structure = raster.tags(ns="IMAGE_STRUCTURE")
+        structure = raster.tags(ns="IMAGE_STRUCTURE") | {"LAYOUT": None}
         return raster.profile, raster.scales, raster.colorinterp, raster.mask_flag_enums, structure
+
+
+def key_of(forms, data):
+    form = forms.of(data)
+    return form.whole and form.whole.digest(data)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_dates_of_a_field_share_a_key_but_not_their_blocks(layout):
-    reader = HeaderReader()
-
     def dated(day):
         return lambda raster: raster.update_tags(TIFFTAG_DATETIME=f"2024:05:0{day} 10:00:00")
 
-    headers = [reader.read(image(day, edit=dated(day), **LAYOUTS[layout])) for day in (1, 2, 3)]
+    forms, files = Forms(), [image(day, edit=dated(day), **LAYOUTS[layout]) for day in (1, 2, 3)]
 
-    assert headers[0].raster_key
-    assert len({header.raster_key for header in headers}) == 1
-    assert len({header.places.tobytes() for header in headers}) == 3
+    assert key_of(forms, files[0])
+    assert len({key_of(forms, data) for data in files}) == 1
+    assert len({forms.of(data).places(data).tobytes() for data in files}) == 3
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "overviews"])
 def test_no_change_to_a_header_keeps_the_key_and_alters_the_raster(layout):
-    data, reader = image(1, **LAYOUTS[layout]), HeaderReader()
-    header, expected = reader.read(data), described(data)
+    cog = geotiff(noise(0, (1, 300, 300)), driver="COG", blocksize=128)
+    data, forms = image(1, **LAYOUTS[layout]) if layout in LAYOUTS else cog, Forms()
+    key, expected, size_bytes = key_of(forms, data), described(data), forms.of(data).size_bytes
     unnoticed = 0
 
-    for position in range(header.places[:, 0].min()):
-        changed = bytearray(data)
-        changed[position] ^= 1
-        if reader.read(bytes(changed)).raster_key == header.raster_key:
+    for position in range(size_bytes):
+        changed = data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+        if key_of(forms, changed) == key:
             unnoticed += 1
-            assert described(bytes(changed)) == expected, position
+            assert described(changed) == expected, position
 
-    assert 0 < unnoticed < 20 * len(header.places) + 100
+    assert 0 < unnoticed < size_bytes / 3
 
 
 @pytest.mark.parametrize("local", [False, True])
@@ -112,3 +117,26 @@ def test_a_damaged_file_fails_although_one_like_it_was_read(bucket, tmp_path):
     failures = rows(tmp_path, "failures")
     assert [(row["uri"], row["reason"]) for row in failures] == [(uri, "corrupt") for uri in uris]
     assert len(rows(tmp_path)) == 6 * 2
+
+
+@pytest.mark.parametrize("reader", ["auto", "gdal"])
+def test_a_large_file_keeps_its_mask_among_others_that_have_none(bucket, tmp_path, reader):
+    def masked(raster):
+        raster.write_mask(np.indices(raster.shape)[0] < 100)
+
+    def with_overviews(edit):
+        def both(raster):
+            raster.build_overviews([2, 4])
+            edit(raster)
+
+        return edited(geotiff(large(), **TILED), both)
+
+    plain = with_overviews(lambda raster: None)
+    bucket.put_many([f"plain-{number}.tif" for number in range(6)], plain)
+    uri = bucket.put("masked.tif", with_overviews(masked))
+
+    rasterbatch.run(bucket.uri(), out=tmp_path, concurrency=1, reader=reader, seed=1)
+
+    counts = {row["uri"]: row["count"] for row in rows(tmp_path)}
+    assert counts.pop(uri) == 100 * 1024
+    assert list(counts.values()) == [1024 * 1024] * 6

@@ -56,6 +56,24 @@ def test_a_manifest_costs_no_list_and_at_most_ten_probes(bucket, tmp_path, reade
     assert record["discovery"]["requests"]["get"] == 1
 
 
+@READERS
+def test_the_first_read_shrinks_only_while_objects_of_unknown_size_are_large(
+    bucket, tmp_path, reader
+):
+    bucket.put_many([f"{number}.tif" for number in range(60)], geotiff(large(), **TILED))
+    uris = [bucket.uri(f"{number}.tif") for number in range(60)]
+    job = {"manifest": uris, "windows": [{"col_off": 900, "row_off": 900, "width": 1, "height": 1}]}
+    order = [unit["uri"] for unit in rasterbatch.list_units(**job)]
+    bucket.put(order[40].rpartition("/")[2], geotiff(np.ones((1, 901, 901), "uint8")))
+
+    rasterbatch.run(**job, out=tmp_path, reader=reader, concurrency=1)
+
+    firsts = [get.range[1] for get in bucket.log() if get.range and get.range[0] == 0]
+    assert firsts[:41] == [2**18] * 32 + [2**14] * 9
+    assert firsts[-18:] == [2**18] * 18
+    assert [row["count"] for row in rows(tmp_path)] == [1] * 60
+
+
 def test_a_large_object_is_opened_through_vsis3(bucket, tmp_path):
     bucket.put("a.tif", geotiff(large(), **TILED))
 

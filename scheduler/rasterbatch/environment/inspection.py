@@ -48,7 +48,8 @@ async def inspect(store: Store, uri: str) -> Structure:
     )
 
     def describe() -> Structure:
-        with GdalRaster(asset, {}, bridge, with_crs=False) as raster:
+        first = settings.header_bytes(size)
+        with GdalRaster(asset, {}, bridge, with_crs=False, first_read_bytes=first) as raster:
             return raster.call(lambda dataset: _structure(raster, dataset, beside))
 
     try:

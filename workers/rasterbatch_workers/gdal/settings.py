@@ -81,7 +81,11 @@ def header_bytes(size: int | None) -> int:
         return UNKNOWN_SIZE_HEADER_BYTES
     # A header holds about 20 bytes per block, and a compressed block is rarely under 80 kB.
     wanted = size + 1 if size <= COPY_FIRST_BYTES else min(max(size // 4096, 2**15), 2**20)
-    return -(-wanted // CHUNK_BYTES) * CHUNK_BYTES
+    return whole_chunks(wanted)
+
+
+def whole_chunks(size_bytes: int) -> int:
+    return -(-size_bytes // CHUNK_BYTES) * CHUNK_BYTES
 
 
 def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:

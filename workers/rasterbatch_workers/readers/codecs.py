@@ -4,12 +4,12 @@ from typing import Any, cast
 
 import imagecodecs
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib
 from numpy.typing import NDArray
 
 from rasterbatch_workers.readers.layout import Encoding, Undecodable
 
-_CODEC_ERRORS = (RuntimeError, ValueError, cast("type[Exception]", isal_zlib.error))
+_CODEC_ERRORS = (RuntimeError, ValueError, cast("type[Exception]", igzip_lib.IsalError))
 
 
 def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) -> memoryview:
@@ -21,7 +21,8 @@ def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) 
         if compression == "DEFLATE" and whole:
             return memoryview(imagecodecs.deflate_decode(data, out=size_bytes))
         if compression == "DEFLATE":
-            return memoryview(isal_zlib.decompressobj().decompress(data, size_bytes))
+            inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+            return memoryview(inflater.decompress(data, size_bytes))
         if compression == "LZW":
             return memoryview(imagecodecs.lzw_decode(data, out=size_bytes))
         if compression == "ZSTD":

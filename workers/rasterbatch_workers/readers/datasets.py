@@ -21,7 +21,7 @@ from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers import headers, layout
 from rasterbatch_workers.readers.layout import Block, Encoding
-from rasterbatch_workers.readers.precedents import Answers, Precedents
+from rasterbatch_workers.readers.precedents import Answers, Header, Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -64,10 +64,11 @@ class GdalRaster:
         bridge: Bridge,
         *,
         with_crs: bool,
+        first_read_bytes: int,
         precedents: Precedents | None = None,
     ) -> None:
         self.asset, self._copies, self._bridge = asset, copies, bridge
-        self._with_crs = with_crs
+        self._with_crs, self._first_read_bytes = with_crs, first_read_bytes
         self._precedents = None if asset.sidecars else precedents
         self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
         self._files = contextlib.ExitStack()
@@ -77,14 +78,14 @@ class GdalRaster:
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
         self.version = Version(0, None)
+        self.header: Header | None = None
         self._known = Answers()
         self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._known))
-        # Only now is it sure that no request failed, and GDAL answered for this very header.
-        if self._precedents and self._known != (
-            answers := Answers(self.info.grid.crs, self.info.has_mask)
-        ):
+        answers = Answers(self.info.grid.crs, self.info.has_mask)
+        # Only now is it sure that no request failed, and that GDAL answered for this very header.
+        if self._precedents and self.header and answers != self._known:
             self.confirm_version()
-            self._precedents.keep_answers(self.head, answers)
+            self._precedents.keep_answers(self.header, answers)
 
     def __enter__(self) -> Self:
         return self
@@ -158,7 +159,7 @@ class GdalRaster:
         if uri.startswith("s3://") and self.remote:
             self._access = self._bridge.store.connections.s3.latest_access(uri)
             library.set_options(settings.s3_options(self._access, split_bucket(uri)[0]))
-        first = self._first_bytes(uri, settings.header_bytes(self.asset.size))
+        first = self._first_bytes(uri, self._first_read_bytes)
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
         self.head, self.version = first.data, Version(first.size, first.etag, used)
@@ -187,7 +188,8 @@ class GdalRaster:
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
         if self._precedents and is_tiff:
-            self._known = self._precedents.answers(self.head)
+            self.header = self._precedents.header(self.head)
+            self._known = self._precedents.answers(self.header)
         reader = DatasetReader if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)

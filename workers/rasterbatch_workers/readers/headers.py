@@ -70,6 +70,8 @@ class Form(NamedTuple):
     """For that and where the raster is."""
     arrays: tuple[tuple[str, int, int], ...] = ()
     """Type, length and position of the blocks' offsets and of their sizes."""
+    size_bytes: int | None = None
+    """Where the last value of the last page ends."""
 
     def places(self, tiff: bytes) -> NDArray[np.int64] | None:
         """Return the offset and size of each block, where they can be taken at their word."""
@@ -152,6 +154,7 @@ def _form_of(head: bytes) -> Form:
         ),
         whole=Key.of(told, counted=counted),
         arrays=tuple((sizes.byteorder + t.dataformat[-1], t.count, t.valueoffset) for t in blocks),
+        size_bytes=max(tag.valueoffset + tag.valuebytecount for tag in every),
     )
 
 

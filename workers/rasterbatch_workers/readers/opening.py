@@ -12,6 +12,7 @@ from rasterbatch_workers.messages import Asset, Reading
 from rasterbatch_workers.readers import headers
 from rasterbatch_workers.readers.blocks import BlockRaster
 from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.hunches import Hunches
 from rasterbatch_workers.readers.layout import Layout
 from rasterbatch_workers.readers.precedents import Precedents
 from rasterbatch_workers.readers.ranges import RangeReader
@@ -47,8 +48,7 @@ class Opener:
         self._reading = reading
         self._for_user, self._with_crs = for_user, with_crs or bool(reading.cache)
         self._precedents = Precedents()
-        self._small: dict[str, bool] = {}
-        """By asset name, whether the last object seen fitted in one GET."""
+        self._hunches = Hunches()
         self._cache: Any = None
         if reading.cache:
             from rasterbatch_workers.readers.cache import open_cache
@@ -74,10 +74,7 @@ class Opener:
                 current = Version(size, etag, tuple(entry.etag for entry in entries[1:]))
                 layout = asset.layout if asset.etag == etag else None
                 return Fetched(asset._replace(size=size, layout=layout), {}, current)
-        if asset.size is None:
-            small = self._small.get(asset.name, False)
-        else:
-            small = 0 < asset.size <= settings.COPY_FIRST_BYTES
+        small = self._hunches.is_small(asset)
         # A VRT must stay beside the files that it names.
         if (
             small
@@ -146,19 +143,23 @@ class Opener:
         raster = self.open_dataset(fetched, bridge, files)
         if not (encoding := raster.encoding()):
             return raster
-        if fetched.copies and not raster.asset.sidecars and not self._is_unplaced(raster):
-            self._precedents.keep_layout(raster.head, raster.info, encoding, raster.locate)
+        if fetched.copies and raster.header and not self._is_unplaced(raster):
+            self._precedents.keep_layout(raster.header, raster.info, encoding, raster.locate)
         ranges = RangeReader(uri, raster.version, raster.head, bridge)
         return blocks(raster.info, encoding, raster.locate, ranges)
 
     def _known_layout(self, fetched: Fetched) -> Layout | None:
-        """Return the layout of an object that needs no open: from a file like it, or an index."""
+        """Return the layout of an object that needs no open: from an index, or a file like it."""
         asset = fetched.asset
-        if copy := fetched.copies.get(asset.uri):
-            version = Version(copy.size, copy.etag)
-            return None if asset.sidecars else self._precedents.layout(copy.data, version)
+        copy = fetched.copies.get(asset.uri)
         layout = Layout.from_bytes(asset.layout) if asset.layout else None
-        return layout if layout and layout.version.etag else None
+        # Without a copy, it is the reads that notice a stale index.
+        if layout and layout.version.etag and (not copy or copy.etag == layout.version.etag):
+            return layout
+        if not copy or asset.sidecars:
+            return None
+        header = self._precedents.header(copy.data)
+        return self._precedents.layout(header, Version(copy.size, copy.etag))
 
     def _is_unplaced(self, raster: GdalRaster) -> bool:
         grid = raster.info.grid
@@ -169,10 +170,13 @@ class Opener:
     ) -> GdalRaster:
         """Return the raster as GDAL opens it, with any sidecars that georeference it."""
         asset, copies = fetched.asset, fetched.copies
-        precedents = None if self._for_user else self._precedents
-        raster = files.enter_context(
-            GdalRaster(asset, copies, bridge, with_crs=self._with_crs, precedents=precedents)
+        opened = partial(
+            GdalRaster,
+            with_crs=self._with_crs,
+            first_read_bytes=self._hunches.first_read_bytes(asset),
+            precedents=None if self._for_user else self._precedents,
         )
+        raster = files.enter_context(opened(asset, copies, bridge))
         if self._is_unplaced(raster) and self._reading.sidecars != "listed":
             known = asset.sidecars or ()
             others = _without(
@@ -183,9 +187,9 @@ class Opener:
                 asset = asset._replace(sidecars=(*known, *found))
                 if copies:
                     copies = bridge.wait(lambda: self._copy_all(asset, bridge.store))
-                raster = GdalRaster(asset, copies, bridge, with_crs=self._with_crs)
-                files.enter_context(raster)
-        self._small[asset.name] = raster.version.size <= settings.COPY_FIRST_BYTES
+                raster = files.enter_context(opened(asset, copies, bridge))
+        header_bytes = raster.header.form.size_bytes if raster.header else None
+        self._hunches.saw(asset, raster.version.size, header_bytes)
         files.push(lambda failed, *_: None if failed else raster.confirm_version())
         bridge.notes.append(("opened", _way(asset.uri, remote=raster.remote)))
         if raster.version.sidecar_etags:

@@ -3,12 +3,17 @@
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from rasterbatch_workers.readers.headers import Forms, Key
+from rasterbatch_workers.readers.headers import Form, Forms, Key
 from rasterbatch_workers.readers.layout import Encoding, Layout, Locate, block_counts
 from rasterbatch_workers.readers.raster import Info, Version
 
 T = TypeVar("T")
 _MOST_KEPT = 2**14
+
+
+class Header(NamedTuple):
+    head: bytes
+    form: Form
 
 
 class Answers(NamedTuple):
@@ -42,31 +47,34 @@ class Precedents:
         self._masks: _Memo[bool] = _Memo()
         self._rasters: _Memo[tuple[Info, Encoding]] = _Memo()
 
-    def answers(self, head: bytes) -> Answers:
-        form = self._forms.of(head)
+    def header(self, head: bytes) -> Header:
+        return Header(head, self._forms.of(head))
+
+    def answers(self, header: Header) -> Answers:
+        head, form = header
         return Answers(self._systems.get(form.crs, head), self._masks.get(form.structure, head))
 
-    def keep_answers(self, head: bytes, answers: Answers) -> None:
-        form = self._forms.of(head)
+    def keep_answers(self, header: Header, answers: Answers) -> None:
+        head, form = header
         self._systems.keep(form.crs, head, answers.crs)
         self._masks.keep(form.structure, head, answers.has_mask)
 
-    def layout(self, tiff: bytes, version: Version) -> Layout | None:
-        """Return all that is needed to read a whole file without opening it."""
-        form = self._forms.of(tiff)
-        known = self._rasters.get(form.whole, tiff)
-        if known is None or (places := form.places(tiff)) is None:
+    def layout(self, header: Header, version: Version) -> Layout | None:
+        """Return all that is needed to read a file without opening it."""
+        head, form = header
+        known = self._rasters.get(form.whole, head)
+        if known is None or (places := form.places(head)) is None:
             return None
         info, encoding = known
         return Layout(info, version, encoding, places.reshape(*block_counts(info, encoding), 2))
 
-    def keep_layout(self, tiff: bytes, info: Info, encoding: Encoding, locate: Locate) -> None:
-        form = self._forms.of(tiff)
-        if form.whole is None or (places := form.places(tiff)) is None:
+    def keep_layout(self, header: Header, info: Info, encoding: Encoding, locate: Locate) -> None:
+        head, form = header
+        if form.whole is None or (places := form.places(head)) is None:
             return
         planes, rows, cols = counts = block_counts(info, encoding)
         offset, size = places[-1].tolist()
         # libtiff cuts a large uncompressed strip into blocks that the file does not list.
         as_listed = math.prod(counts) == len(places)
         if as_listed and locate([(planes - 1, rows - 1, cols - 1)]) == [(offset, offset + size)]:
-            self._rasters.keep(form.whole, tiff, (info, encoding))
+            self._rasters.keep(form.whole, head, (info, encoding))
