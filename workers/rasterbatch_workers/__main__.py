@@ -17,15 +17,11 @@ from rasterbatch_workers.startup import import_arrow, lean_imports
 if TYPE_CHECKING:
     from rasterbatch_workers.messages import Job
 
-# Outcomes that travel together come back as orders and requests that do, which saves a fifth of
-# the CPU on small objects.
-_LINGER_S = 0.015
-
 
 async def _main(end: socket.socket) -> None:
     with lean_imports():
         from rasterbatch_workers.service import serve
-    channel = await Channel.over(end, linger_s=_LINGER_S)
+    channel = await Channel.over(end)
     await serve(channel.receive, channel.send, _finish_imports)
     await channel.close()
 

@@ -9,22 +9,20 @@ _LENGTH_BYTES = 8
 
 
 class Channel:
-    """One end of a socket pair. Messages that are sent close together travel together."""
+    """One end of a socket pair. Messages sent in one turn of the loop travel together."""
 
-    def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, linger_s: float
-    ) -> None:
-        self._reader, self._writer, self._linger_s = reader, writer, linger_s
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
         self._outbox: list[Any] = []
 
     @classmethod
-    async def over(cls, end: socket.socket, *, linger_s: float = 0) -> "Channel":
-        return cls(*await asyncio.open_connection(sock=end, limit=2**22), linger_s)
+    async def over(cls, end: socket.socket) -> "Channel":
+        return cls(*await asyncio.open_connection(sock=end, limit=2**22))
 
     def send(self, message: Any) -> None:
         """Queue a message. What is unsent is bounded by the units that the scheduler lets run."""
         if not self._outbox:
-            asyncio.get_running_loop().call_later(self._linger_s, self._flush)
+            asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
 
     def _flush(self) -> None:

@@ -21,8 +21,9 @@ from rasterbatch_workers.gdal import library, settings, trace
 
 T = TypeVar("T")
 _LOGGING_MODULES = (rasterio._env, rasterio._err)
-# While calls are queued, results wait for each other: every waking of the loop stalls the thread.
-_LINGER_S = 0.01
+# Results wait this long for those still to come. They then travel together, and come back as
+# orders and requests that do, which saves a fifth of the CPU on small objects.
+_LINGER_S = 0.015
 
 
 class _Tap:
@@ -158,7 +159,7 @@ class GdalThreads:
                 error = raised
             self._results.append((future, result, error))
         with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
-            if self._calls.empty():
+            if len(self._results) >= self._unfinished:
                 self._loop.call_soon_threadsafe(self._deliver)
             elif not self._delivery_due:
                 self._delivery_due = True
