@@ -101,7 +101,7 @@ class BlockRaster:
         every_sample = samples == list(range(self.info.bands))
         for plane in planes:
             if not self._encoding.planar:
-                yield Pixels(plane if every_sample else plane[samples])
+                yield Pixels(plane if every_sample else np.array([plane[each] for each in samples]))
             elif len(bands) == 1:
                 yield Pixels(plane)
             else:

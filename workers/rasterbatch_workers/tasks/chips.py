@@ -6,13 +6,12 @@ import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from rasterio.io import DatasetWriter, MemoryFile
 
-from rasterbatch_workers.gdal import library
 from rasterbatch_workers.pixels.scene import Scene, hide
 from rasterbatch_workers.pixels.values import Calibration, either
 from rasterbatch_workers.readers.raster import Pixels
+from rasterbatch_workers.tasks import geotiffs
+from rasterbatch_workers.tasks.geotiffs import Profile
 from rasterbatch_workers.tasks.window import Frame
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
@@ -61,7 +60,14 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
         hidden = hidden | np.isnan(values)
     values = np.where(hidden, values.dtype.type(nodata or 0), values)
     valid = ~hidden.any(axis=0)
-    return _geotiff(frame, scene.names, values, valid, nodata, calibration), int(valid.sum())
+    profile = Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
+    if calibration and calibration.rescales:
+        count = len(values)
+        profile = profile._replace(
+            scales=calibration.scales[:count], offsets=calibration.offsets[:count]
+        )
+    mask = valid if nodata is None and not valid.all() else None
+    return geotiffs.encode(profile, frame.transform, values, mask), int(np.count_nonzero(valid))
 
 
 def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | None:
@@ -76,42 +82,3 @@ def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | No
         and nodata == int(nodata)
     )
     return nodata if usable else None
-
-
-def _geotiff(
-    frame: Frame,
-    names: tuple[str, ...],
-    values: NDArray[Any],
-    valid: NDArray[np.bool_],
-    nodata: float | None,
-    calibration: Calibration | None,
-) -> bytes:
-    count, height, width = values.shape
-    with MemoryFile() as file:
-        with DatasetWriter(
-            file.name,
-            "w",
-            driver="GTiff",
-            width=width,
-            height=height,
-            count=count,
-            dtype=values.dtype.name,
-            crs=frame.crs,
-            transform=frame.transform,
-            nodata=nodata,
-            compress="deflate",
-            zlevel=1,
-            predictor=3 if values.dtype.kind == "f" else 2,
-            # GDAL would take the last of four byte bands for alpha.
-            photometric="minisblack",
-            tiled=min(width, height) > 512,
-            bigtiff="if_safer",
-        ) as chip:
-            chip.descriptions = names
-            if calibration and calibration.rescales:
-                chip.scales, chip.offsets = calibration.scales[:count], calibration.offsets[:count]
-            chip.write(values)
-            if nodata is None and not valid.all():
-                library.set_options({"GDAL_TIFF_INTERNAL_MASK": "YES"})
-                chip.write_mask(valid)
-        return bytes(file.getbuffer())

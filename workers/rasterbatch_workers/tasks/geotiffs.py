@@ -1,0 +1,99 @@
+"""Writing small GeoTIFFs: GDAL encodes what many share once, and tifffile writes each file."""
+
+import functools
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+from affine import Affine
+from numpy.typing import NDArray
+from rasterio.io import DatasetWriter, MemoryFile
+
+# The GeoKey directory with its numbers and texts, and GDAL's tags for metadata and nodata.
+_SHARED_TAGS = (34735, 34736, 34737, 42112, 42113)
+_PIXEL_SCALE, _TIE_POINT, _TRANSFORMATION = 33550, 33922, 34264
+_LARGEST_STRIPED = 512
+_TILE = (256, 256)
+_STRIP_BYTES = 2**16
+_BIGTIFF_BYTES = 2**31
+
+_Tag = tuple[Any, ...]
+
+
+class Profile(NamedTuple):
+    """All of a file but its pixels and where they lie."""
+
+    crs: str | None
+    dtype: str
+    names: tuple[str, ...]
+    nodata: float | None
+    scales: tuple[float, ...] = ()
+    offsets: tuple[float, ...] = ()
+
+
+def encode(
+    profile: Profile, transform: Affine, values: NDArray[Any], mask: NDArray[np.bool_] | None
+) -> bytes:
+    """Return a file of bands x rows x columns, with an internal mask where one is given."""
+    import tifffile
+
+    count, height, width = values.shape
+    shared: dict[str, Any] = {
+        "compression": "zlib",
+        "compressionargs": {"level": 1},
+        "tile": _TILE if min(width, height) > _LARGEST_STRIPED else None,
+        "rowsperstrip": max(1, _STRIP_BYTES // values[:, 0].nbytes),
+        "metadata": None,
+        "software": False,
+        "maxworkers": 1,
+    }
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file, bigtiff=values.nbytes > _BIGTIFF_BYTES) as writer:
+        writer.write(
+            values[0] if count == 1 else values.transpose(1, 2, 0),
+            photometric="minisblack",
+            planarconfig=None if count == 1 else "contig",
+            extrasamples=[0] * (count - 1) or None,  # Unspecified, so that none passes for alpha.
+            predictor=not profile.dtype.endswith("int64"),
+            extratags=[*_shared_tags(profile), *_placement_tags(transform)],
+            **shared,
+        )
+        if mask is not None:
+            writer.write(mask, photometric="mask", subfiletype=tifffile.FILETYPE.MASK, **shared)
+    return file.getvalue()
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_tags(profile: Profile) -> list[_Tag]:
+    """Return the tags that GDAL writes for a profile."""
+    import tifffile
+
+    with MemoryFile() as file:
+        with DatasetWriter(
+            file.name,
+            "w",
+            driver="GTiff",
+            width=1,
+            height=1,
+            count=len(profile.names),
+            dtype=profile.dtype,
+            crs=profile.crs,
+            # On a north-up grid with heights, GDAL would put scale and offset in the placement.
+            transform=Affine.scale(2),
+            nodata=profile.nodata,
+            photometric="minisblack",
+        ) as sample:
+            sample.descriptions = profile.names
+            if profile.scales:
+                sample.scales, sample.offsets = profile.scales, profile.offsets
+        with tifffile.TiffFile(io.BytesIO(file.read())) as tiff:
+            return [tag.astuple() for tag in tiff.pages.first.tags if tag.code in _SHARED_TAGS]
+
+
+def _placement_tags(transform: Affine) -> list[_Tag]:
+    a, b, c, d, e, f = transform.a, transform.b, transform.c, transform.d, transform.e, transform.f
+    if b == d == 0 and e < 0:
+        numbers = {_PIXEL_SCALE: [a, -e, 0], _TIE_POINT: [0, 0, 0, c, f, 0]}
+    else:
+        numbers = {_TRANSFORMATION: [a, b, 0, c, d, e, 0, f, 0, 0, 0, 0, 0, 0, 0, 1]}
+    return [(code, "d", len(values), values, False) for code, values in numbers.items()]
