@@ -169,7 +169,7 @@ class Options:
         None,
         "reading",
         "N",
-        "Worker processes; 0 works in this one. Default: one per core, none for a small job.",
+        "Worker processes; 0 works in this one. Default: one per core, fewer for a small job.",
     )
     memory: int | str | None = _option(
         None,

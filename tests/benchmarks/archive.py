@@ -58,6 +58,11 @@ class Archive:
             "small", links, f"{count:,} four-band files of 150 kB, whole", header_bytes=2**18
         )
 
+    def singles(self, count: int) -> Workload:
+        links = {f"{_field_id(n)}/{day(0)}_sr.tif": self._image(n) for n in range(count)}
+        text = f"{count:,} four-band files of 150 kB, no two on one grid, whole"
+        return self._workload("singles", links, text, header_bytes=2**18)
+
     def deliveries(self, count: int) -> Workload:
         links = {}
         for n in range(count):

@@ -56,7 +56,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--repeat", type=int, help="runs per contender; default: 3 for reading, mostly 1 elsewhere")
     add("--latency-ms", type=float, default=30.0, help="where a suite does not set its own")
     default_folder = Path(tempfile.gettempdir(), "rasterbatch-benchmarks")
-    add("--work-dir", type=Path, default=default_folder, help="keeps 1.2 GB of generated data")
+    add("--work-dir", type=Path, default=default_folder, help="keeps 2.4 GB of generated data")
     add("--workload", action="append", default=[], help="only this one, as named in the titles")
     add("--contender", action="append", default=[], help="only this one, as named in the tables")
     add("--rasterstats", action="store_true", help="add this slow peer to the fields workload")

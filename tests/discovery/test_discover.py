@@ -1,4 +1,5 @@
 import json
+import os
 from datetime import UTC, datetime
 
 import pytest
@@ -117,3 +118,19 @@ def test_a_table_of_assets_is_narrowed_to_the_wanted_ones():
     assert names(find(manifest=manifest, assets=("sr",))) == ["sr"]
     with pytest.raises(InputError, match="the asset nir; the assets are sr, udm"):
         find(manifest=manifest, assets=("nir",))
+
+
+def test_a_folder_is_no_manifest_and_no_reason_to_list(tmp_path):
+    (tmp_path / "a.tif").touch()
+
+    with pytest.raises(InputError, match="it is a folder"):
+        find(source=str(tmp_path), manifest=str(tmp_path))
+
+
+def test_a_name_that_is_not_utf8_is_refused_only_if_selected(tmp_path):
+    for name in (b"a.tif", b"caf\xe9.tif"):
+        (tmp_path / os.fsdecode(name)).touch()
+
+    assert names(find(source=str(tmp_path), glob="a*")) == ["a.tif"]
+    with pytest.raises(InputError, match=r"not UTF-8, such as .*caf"):
+        find(source=str(tmp_path))

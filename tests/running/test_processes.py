@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rasterbatch
+from rasterbatch.running.resources import cores
 from tests.support import chaos
 from tests.support.rasters import TILED, cli, command, geotiff, large, noise, records, rows
 
@@ -30,12 +32,13 @@ def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-def start(*arguments):
+def start(*arguments, cpus=None):
     # A shell that runs the tests in the background ignores SIGINT, and children inherit that.
     former = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        return subprocess.Popen(command(*arguments), **quiet)
+        confined = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
+        return subprocess.Popen([*confined, *command(*arguments)], **quiet)
     finally:
         signal.signal(signal.SIGINT, former)
 
@@ -143,6 +146,35 @@ def test_a_worker_that_is_killed_costs_only_a_retry(bucket, tmp_path):
 
     assert (len(rows(tmp_path)), bucket.counts()["get"]) == (30, 34)
     assert records(tmp_path)[0]["requests_are_lower_bound"]
+
+
+@pytest.mark.skipif(not shutil.which("taskset"), reason="pinning needs Linux")
+@pytest.mark.parametrize(("extra", "pinned"), [(0, True), (1, False)])
+def test_workers_are_pinned_only_where_each_cpu_gets_one(bucket, tmp_path, extra, pinned):
+    cpus = psutil.Process().cpu_affinity()[:2]
+    count = len(cpus) + extra
+    bucket.put_many([f"{index}.tif" for index in range(count)], geotiff(noise()))
+    bucket.fault("stall", times=count)
+
+    with start("run", bucket.uri(), "--out", tmp_path, "--processes", count, cpus=cpus) as process:
+        wait_until(lambda: bucket.counts()["get"] == count)
+        found = sorted(child.cpu_affinity() for child in psutil.Process(process.pid).children())
+        process.terminate()
+
+    assert found == ([[cpu] for cpu in cpus] if pinned else [cpus] * count)
+
+
+def test_a_few_objects_get_processes_only_if_they_are_large(tmp_path):
+    paths = [tmp_path / name for name in ("a.tif", "b.tif")]
+    for path in paths:
+        path.write_bytes(geotiff(noise()))
+
+    def processes(size):
+        manifest = [{"uri": str(path), "size": size} for path in paths]
+        record = rasterbatch.run(manifest=manifest, out=tmp_path / str(size))
+        return record["settings"]["processes"]
+
+    assert (processes(10**6), processes(10**9)) == (0, min(2, cores()))
 
 
 class TestCallers:

@@ -32,7 +32,8 @@ def run(options: dict[str, Any], as_json: bool) -> None:
     from rasterbatch.running.processes import WorkerProcess
 
     # One worker imports its libraries while this process imports its own.
-    with contextlib.nullcontext() if options.get("dask") else WorkerProcess() as spare:
+    unwanted = options.get("dask") or options.get("memory") or str(options.get("processes")) == "0"
+    with contextlib.nullcontext() if unwanted else WorkerProcess() as spare:
         from rasterbatch.blocking import block_on
         from rasterbatch.cli.progress import progress
         from rasterbatch.commands import run as command

@@ -22,7 +22,7 @@ from rasterbatch.manifests.reconcile import refresh
 from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList, plan_work
 from rasterbatch.records.record import Failure, Requests
-from rasterbatch.records.recorder import failure_of, requests_of
+from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
 from rasterbatch_workers.messages import Description, Outcome, WindowTable
@@ -70,7 +70,7 @@ async def build(options: Options) -> BuiltManifest:
         cost_usd=usage.cost_usd(job.prices),
     )
     if failures:
-        example = "{uri}: {reason}: {message}".format_map(failures[0])
+        example = in_one_line(failures[0])
         error = RunFailed(
             f"{len(failures)} object(s) could not be opened, such as {example}; "
             "the manifest has no footprints for them"

@@ -1,7 +1,7 @@
 """Whether a run that went through its whole work list has succeeded."""
 
 from rasterbatch.records.record import RunRecord
-from rasterbatch.records.recorder import Recorder
+from rasterbatch.records.recorder import Recorder, in_one_line
 from rasterbatch_workers.errors import RunFailed
 
 
@@ -12,7 +12,7 @@ def _considered(record: RunRecord) -> int:
 
 def _example(record: RunRecord, *, missing: bool) -> str:
     failure = next(each for each in record["failures"] if (each["reason"] == "missing") == missing)
-    return "{uri}: {reason}: {message}".format_map(failure).partition("\n")[0]
+    return in_one_line(failure)
 
 
 def allowed_missing(max_missing: float, objects: int) -> float:

@@ -10,7 +10,7 @@ from rasterbatch.discovery.patterns import Pattern, has_raster_extension
 from rasterbatch.discovery.scans import scan
 from rasterbatch.discovery.scope import Scope
 from rasterbatch.discovery.sidecars import are_sidecars, attach_sidecars
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.storage.backend import Entry
 from rasterbatch_workers.storage.sidecars import candidates, existing
 from rasterbatch_workers.storage.store import Store
@@ -80,6 +80,8 @@ class _Sieve:
     def catalog(self) -> Catalog:
         rasters = pa.concat_tables([*self._rasters, self._take_waiting()])
         found = self._select(rasters)
+        if not scheme(self._pattern.root):
+            _check_names(found.objects["uri"])
         objects = attach_sidecars(found.objects, pa.concat_tables(self._sidecars))
         return Catalog(objects, found.carried)
 
@@ -94,10 +96,18 @@ class _Sieve:
         return self._pattern.select(Catalog(files, {}), rasters_only=True)
 
 
+def _check_names(paths: pa.ChunkedArray) -> None:
+    if len(odd := paths.filter(pc.match_substring(paths, "\\udc"))):
+        raise InputError(
+            f"the names of {len(odd)} file(s) are not UTF-8, such as {odd[0]}; "
+            "rename them, or leave them out with --glob"
+        )
+
+
 def _table(entries: list[Entry]) -> pa.Table:
     uris, sizes, etags, times = zip(*entries, strict=True) if entries else [()] * 4
-    # A local name that is not UTF-8 must not stop the listing; if selected, it fails as missing.
-    encoded = [uri.encode(errors="replace") for uri in uris]
+    # A local name that is not UTF-8 matters only if it is selected.
+    encoded = [uri.encode(errors="backslashreplace") for uri in uris]
     exact_times = pa.array(times, pa.string()).cast(pa.timestamp("ns", "UTC"))
     columns = (encoded, sizes, etags, exact_times.cast(COLUMNS["modified"], safe=False))
     return pa.table(list(columns), pa.schema((name, COLUMNS[name]) for name in Entry._fields))

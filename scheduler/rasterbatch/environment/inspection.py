@@ -39,7 +39,11 @@ async def inspect(store: Store, uri: str) -> Structure:
     """Return a raster's structure, for an open and one HEAD per possible file; no LIST."""
     size = (await store.stat(uri)).size
     if settings.vsi_path(uri) is None:
-        raise ObjectError(uri, Reason.UNSUITABLE, "GDAL has no driver for this store")
+        raise ObjectError(
+            uri,
+            Reason.UNSUITABLE,
+            "GDAL cannot reach it: its store has no driver, or its key has ./ or ../ in it",
+        )
     beside = await sidecars.existing(store, sidecars.candidates(uri))
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
     bridge, threads = (

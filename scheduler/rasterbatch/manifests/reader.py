@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ from rasterbatch.manifests.keys import read_keys, repeats
 from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.uris import redact, scheme
 
 _FILE_NAME = re.compile(r"/|\.\w+\W*$")
 # Markup, binary data, or a row of several cells.
@@ -58,6 +59,8 @@ async def read_manifest(store: Store, selection: Selection) -> Manifest:
 async def _load(store: Store, selection: Selection) -> Manifest | Inventory | None:
     if not isinstance(selection.manifest, str):
         return await asyncio.to_thread(_from_memory, selection)
+    if not scheme(selection.manifest) and await asyncio.to_thread(Path(selection.manifest).is_dir):
+        raise InputError("it is a folder; name one file")
     body = await unless_missing(store.read(selection.manifest))
     return await asyncio.to_thread(_from_bytes, body.data, selection) if body else None
 

@@ -56,6 +56,10 @@ def failure_of(error: ObjectError) -> Failure:
     return Failure(uri=redact(error.uri), reason=error.reason.value, message=redact(error.detail))
 
 
+def in_one_line(failure: Failure) -> str:
+    return "{uri}: {reason}: {message}".format_map(failure).partition("\n")[0]
+
+
 def stated_options(options: Options) -> tuple[dict[str, Any], list[str]]:
     """Return the options that are not at their defaults, and the names of those in memory."""
     stated, in_memory = {}, []

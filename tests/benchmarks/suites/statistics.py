@@ -37,16 +37,17 @@ class Condition:
 
 
 CASES = {
-    "small": Case(objects=8_000, rasterio=24, async_geotiff=48),
+    "small": Case(objects=16_000, rasterio=24, async_geotiff=48),
+    "singles": Case(objects=8_000, rasterio=24),
     "fields": Case(objects=96, rasterio=24, exactextract=4, rasterstats=24),
     "parcels": Case(objects=16, rasterio=4, exactextract=1, strategy="raster-sequential"),
-    "points": Case(objects=1_500, rasterio=32, async_geotiff=32),
+    "points": Case(objects=3_000, rasterio=32, async_geotiff=32),
 }
 _SHARE_FOR_CONDITIONS = 0.125
 
 
 def reading(setup: Setup) -> Iterator[Contest]:
-    """Workloads small, fields, parcels and points, beside every peer."""
+    """Workloads small, singles, fields, parcels and points, beside every peer."""
     with nginx.serve(setup.archive.served, latency_ms=setup.latency_ms) as server:
         for name in setup.wanted(CASES):
             case = CASES[name]
@@ -82,7 +83,7 @@ def conditions(setup: Setup) -> Iterator[Contest]:
         with nginx.serve(
             archive.served, latency_ms=condition.latency_ms, bytes_per_s=condition.bytes_per_s
         ) as server:
-            for name in setup.wanted(CASES):
+            for name in setup.wanted(name for name in CASES if name != "singles"):
                 case = CASES[name]
                 workload = _workload(
                     archive, name, setup.scaled(case.objects * _SHARE_FOR_CONDITIONS)
