@@ -53,7 +53,7 @@ def test_the_dates_of_a_field_share_a_key_but_not_their_blocks(layout):
 
     assert key_of(forms, files[0])
     assert len({key_of(forms, data) for data in files}) == 1
-    assert len({forms.of(data).places(data).tobytes() for data in files}) == 3
+    assert len({forms.of(data).listed_blocks(data).tobytes() for data in files}) == 3
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "overviews"])
@@ -70,6 +70,15 @@ def test_no_change_to_a_header_keeps_the_key_and_alters_the_raster(layout):
             assert described(changed) == expected, position
 
     assert 0 < unnoticed < size_bytes / 3
+
+
+def test_a_head_that_may_hide_a_further_page_has_no_key():
+    data = image(1, **LAYOUTS["one tile"])
+    whole = Forms().of(data)
+
+    keyed = [size for size in range(whole.size_bytes + 1) if Forms().of(data[:size]).structure]
+
+    assert keyed == [whole.size_bytes]
 
 
 @pytest.mark.parametrize("local", [False, True])

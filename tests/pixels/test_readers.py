@@ -1,12 +1,16 @@
 """Both readers give the pixels that rasterio gives, in as few requests as they promise."""
 
 import functools
+import io
 import itertools
 import random
+import struct
+import zlib
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import tifffile
 from rasterio.io import MemoryFile
 
 import rasterbatch
@@ -183,6 +187,72 @@ def test_odd_nodata_values_hide_what_gdal_hides(bucket, tmp_path, reader):
     }
 
     assert_windows_match(bucket, upload(bucket, files), [(0, 0, 3, 1)], tmp_path, reader=reader)
+
+
+def tiff_with(pixels, tags, **options):
+    """Return a file with tags that GDAL would not write."""
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels, extratags=tags, metadata=None, **options)
+    return file.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize("level", ["stat", "index"])
+def test_reversed_bits_and_odd_sparse_blocks_are_read_as_gdal_reads_them(bucket, tmp_path, level):
+    pixels = noise(shape=(32, 32), dtype="uint8")
+    # tifffile refuses to write FillOrder, so the tag before it in order is renumbered.
+    entry, fill_order = (struct.pack("<HHI", code, 3, 1) for code in (265, 266))
+    plain = tiff_with(pixels, [(265, "H", 1, 2, False)])
+    tiles = {"shape": (32, 32), "dtype": "uint8", "tile": (16, 16), "compression": "zlib"}
+    files = {
+        "reversed.tif": plain.replace(entry, fill_order),
+        "sparse.tif": tiff_with(
+            iter([pixels[:16, :16], None, None, pixels[16:, 16:]]),
+            [(42113, "s", 0, "300", False)],
+            **tiles,
+        ),
+    }
+    upload(bucket, files)
+    manifest = tmp_path / "manifest.parquet"
+    rasterbatch.build_manifest(bucket.uri(), out=manifest, level=level, processes=0)
+
+    record = assert_windows_match(bucket, files, [(0, 0, 32, 32)], tmp_path, manifest=manifest)
+
+    assert record["read"] == {"gdal": 2}
+
+
+def test_a_block_that_inflates_to_noise_is_corrupt_although_gdal_reads_it(bucket, tmp_path):
+    data = geotiff(noise(shape=(1, 64, 64)), compress="deflate", blockysize=64)
+    with MemoryFile(data) as file, file.open() as raster:
+        offset = int(raster.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", 1))
+    too_long = zlib.compress(bytes(3 * 64 * 64))
+    for name, stream in {"padded": too_long, "garbled": too_long[:-4] + bytes(4)}.items():
+        bucket.put(f"{name}.tif", data[:offset] + stream + data[offset + len(stream) :])
+
+    with pytest.raises(rasterbatch.RunFailed):
+        run(bucket.uri(), tmp_path)
+
+    assert [(row["uri"], row["max"]) for row in rows(tmp_path)] == [(bucket.uri("padded.tif"), 0)]
+    assert [row["reason"] for row in rows(tmp_path, "failures")] == ["corrupt"]
+
+
+def test_strips_between_the_windows_are_not_fetched(bucket, tmp_path):
+    data = geotiff(noise(shape=(1, 1000, 2000)), blockysize=1, compress="deflate")
+    rects = [(5, row, 2, 2) for row in range(20, 1000, 60)]
+
+    record = assert_windows_match(bucket, upload(bucket, {"a.tif": data}), rects, tmp_path)
+
+    assert record["bytes_read"] < len(data) / 15
+
+
+def test_a_few_windows_side_by_side_cost_gdal_one_request(bucket, tmp_path):
+    bucket.put("a.tif", geotiff(large(), **TILED))
+    rects = [(col, 600, 2, 2) for col in range(900, 0, -128)]
+
+    found = run(bucket.uri(), tmp_path, windows=windows(rects), reader="gdal")
+
+    assert [row["count"] for row in found] == [4] * len(rects)
+    assert bucket.counts()["get"] == 2
 
 
 def ranges_read(bucket):

@@ -9,21 +9,25 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-import uvloop
-
-from rasterbatch_workers.channel import Channel
 from rasterbatch_workers.startup import import_arrow, lean_imports
 
 if TYPE_CHECKING:
     from rasterbatch_workers.messages import Job
 
 
-async def _main(end: socket.socket) -> None:
+def _work(end: socket.socket) -> None:
     with lean_imports():
+        import uvloop
+
+        from rasterbatch_workers.channel import Channel
         from rasterbatch_workers.service import serve
-    channel = await Channel.over(end)
-    await serve(channel.receive, channel.send, _finish_imports)
-    await channel.close()
+
+    async def talk() -> None:
+        channel = await Channel.over(end)
+        await serve(channel.receive, channel.send, _finish_imports)
+        await channel.close()
+
+    uvloop.run(talk())
 
 
 def _finish_imports(job: "Job") -> None:
@@ -49,6 +53,6 @@ if __name__ == "__main__":
     descriptor, parent = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    uvloop.run(_main(socket.socket(fileno=descriptor)))
+    _work(socket.socket(fileno=descriptor))
     sys.stdout.flush()
     os._exit(0)  # Tearing down GDAL and NumPy takes longer than a small job.

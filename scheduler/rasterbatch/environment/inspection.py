@@ -10,7 +10,6 @@ from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers.datasets import GdalRaster
-from rasterbatch_workers.readers.layout import encoding_of
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.uris import redact
@@ -54,7 +53,8 @@ async def inspect(store: Store, uri: str) -> Structure:
     def describe() -> Structure:
         first = settings.header_bytes(size)
         with GdalRaster(asset, {}, bridge, with_crs=False, first_read_bytes=first) as raster:
-            return raster.call(lambda dataset: _structure(raster, dataset, beside))
+            plain = raster.encoding() is not None
+            return raster.call(lambda dataset: _structure(raster, dataset, beside, plain=plain))
 
     try:
         return await threads.run(describe)
@@ -63,7 +63,9 @@ async def inspect(store: Store, uri: str) -> Structure:
         await asyncio.gather(bridge.drain(), threads.close(timeout_s=1))
 
 
-def _structure(raster: GdalRaster, dataset: Any, beside: tuple[str, ...]) -> Structure:
+def _structure(
+    raster: GdalRaster, dataset: Any, beside: tuple[str, ...], *, plain: bool
+) -> Structure:
     info = raster.info
     rows, columns = info.block_shape
     return Structure(
@@ -77,7 +79,7 @@ def _structure(raster: GdalRaster, dataset: Any, beside: tuple[str, ...]) -> Str
         compression=dataset.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "NONE"),
         overviews=len(dataset.overviews(1)),
         header_bytes=_header_bytes(dataset),
-        block_reader=encoding_of(dataset, info, raster.head) is not None,
+        block_reader=plain,
         sidecars=[redact(uri) for uri in beside],
     )
 

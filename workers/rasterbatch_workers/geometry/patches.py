@@ -11,6 +11,8 @@ from rasterbatch_workers.geometry.runs import Ints, Runs, group_starts, ragged_r
 from rasterbatch_workers.readers.raster import Grid, Rect
 
 _MIN_CELL_SIDE = 64
+# So few take no memory to speak of, and longer to work out than to use.
+_FEW_SEGMENTS = 16
 _FIRST = np.zeros(1, np.int64)
 
 
@@ -51,19 +53,18 @@ class Batch:
     starts: Ints
     weights: tuple[NDArray[np.float32], Ints] | None = None
     """The weight and the length of each run."""
-    _by_bands: dict[int, tuple[Ints, Ints, Ints]] = field(default_factory=dict)
+    _kept: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = field(default_factory=dict)
 
     def segments(self, bands: int, size: int) -> tuple[Ints, Ints, Ints]:
         """Return group, start and length of each segment, for bands of `size` laid end to end."""
-        if bands not in self._by_bands:
-            band = np.arange(bands)[:, None]
-            groups, starts = (
-                (self.owners * bands + band).ravel(),
-                (self.starts + band * size).ravel(),
-            )
-            stops = np.concatenate((starts[1:], [bands * size]))
-            self._by_bands[bands] = groups, starts, stops - starts
-        return self._by_bands[bands]
+        if kept := self._kept.get((bands, size)):
+            return kept
+        band = np.arange(bands)[:, None]
+        groups, starts = (self.owners * bands + band).ravel(), (self.starts + band * size).ravel()
+        segments = groups, starts, np.concatenate((starts[1:], [bands * size])) - starts
+        if len(starts) <= _FEW_SEGMENTS:
+            self._kept[bands, size] = segments
+        return segments
 
 
 class Batching(NamedTuple):
@@ -84,6 +85,20 @@ def batch_whole(grid: Grid, block_shape: tuple[int, int], max_pixels: int) -> Ba
         for left in range(0, grid.width, width)
     ]
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
+
+
+def are_scattered(rects: list[Rect], block_shape: tuple[int, int], max_pixels: int) -> bool:
+    """Return whether `batch_runs` would make each rectangle a patch, and all of them one batch."""
+    height, width = cell_shape(block_shape, max_pixels)
+    cells = {(rect.row_off // height, rect.col_off // width) for rect in rects}
+    return (
+        len(cells) == len(rects)
+        and not any((row, col + 1) in cells for row, col in cells)
+        and all(
+            top % height + h <= height and left % width + w <= width for left, top, w, h in rects
+        )
+        and sum(rect.area for rect in rects) <= max_pixels // 4
+    )
 
 
 def batch_rects(rects: list[Rect]) -> Batching:

@@ -70,10 +70,10 @@ class Placer:
     ) -> Batching:
         if self.table.whole:
             return patches.batch_whole(grid, block_shape, max_pixels)
-        few = placement.runs is None and len(placement.frames) <= _FEW_RECTS
-        if few and placement.sizes.sum() <= max_pixels:
-            frames = placement.frames.tolist()
-            return patches.batch_rects([Rect(*frame).meet(grid.rect) for frame in frames])
+        if placement.runs is None and len(placement.frames) <= _FEW_RECTS:
+            rects = [Rect(*frame).meet(grid.rect) for frame in placement.frames.tolist()]
+            if patches.are_scattered(rects, block_shape, max_pixels):
+                return patches.batch_rects(rects)
         return patches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:

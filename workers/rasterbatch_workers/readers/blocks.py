@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.readers import codecs
-from rasterbatch_workers.readers.layout import Encoding, Locate, Undecodable
+from rasterbatch_workers.readers.layout import Encoding, Locate, Undecodable, sparse_value
 from rasterbatch_workers.readers.mosaic import Mosaic
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.raster import Info, Pixels, Rect
@@ -21,8 +22,9 @@ _STACK_BYTES = 2**19
 
 
 class _Piece(NamedTuple):
-    """The rows that are wanted of one block."""
+    """The rows that are wanted of one block, whose first row is the raster's row `top`."""
 
+    top: int
     start: int
     stop: int
     stored_rows: int
@@ -68,14 +70,17 @@ class BlockRaster:
         return self._ranges.requests([piece.wanted for stack in stacks for piece in stack])
 
     def _stacks(self, mosaic: Mosaic, bands: Sequence[int]) -> list[list[_Piece]]:
-        """Return the pieces of each plane of each cell, from top to bottom."""
+        """Return the needed pieces of each plane of each cell, from top to bottom."""
         planes = [band - 1 for band in bands] if self._encoding.planar else [0]
         height = self.info.block_shape[0]
+        needed: set[int] = set()
+        for rect in mosaic.rects:
+            needed.update(_block_rows(rect.row_off, rect.row_off + rect.height, height))
         cuts = []
         for (cell_row, col), rows in mosaic.rows.items():
             top = cell_row * self._cell_shape[0]
             start, stop = top + rows.start, top + rows.stop
-            block_rows = range(start // height, -(-stop // height))
+            block_rows = [row for row in _block_rows(start, stop, height) if row in needed]
             cuts += [(start, stop, [(plane, row, col) for row in block_rows]) for plane in planes]
         places = iter(self._locate([block for _, _, blocks in cuts for block in blocks]))
         return [
@@ -92,7 +97,7 @@ class BlockRaster:
             share = stop / stored_rows + _PARTIAL_MARGIN
             guess = int((place.stop - place.start) * share) + _PARTIAL_MARGIN_BYTES
             wanted = Span(place.start, min(place.stop, place.start + guess))
-        return _Piece(start, stop, stored_rows, place, wanted)
+        return _Piece(top, start, stop, stored_rows, place, wanted)
 
     def _cells(self, stacks: list[list[_Piece]], bands: Sequence[int]) -> Iterator[Pixels]:
         fetched = self._ranges.read([piece.wanted for stack in stacks for piece in stack])
@@ -108,24 +113,35 @@ class BlockRaster:
                 yield Pixels(np.concatenate([plane, *(next(planes) for _ in bands[1:])]))
 
     def _decode(self, stack: list[_Piece], fetched: Iterator[memoryview]) -> NDArray[Any]:
-        parts = [self._expand(piece, next(fetched)) for piece in stack]
+        """Return the rows from the first piece to the last, filled in where none is stored."""
+        stored, parts = [], []
+        for piece, data in zip(stack, fetched, strict=False):
+            if piece.place.start < piece.place.stop:
+                stored.append(piece)
+                parts.append(self._expand(piece, data))
+        dtype, width = self.info.dtype, self.info.block_shape[1]
         raw = parts[0] if len(parts) == 1 else b"".join(parts)
-        info = self.info
-        values = codecs.pixels(raw, self._encoding, info.dtype, info.block_shape[1], self._samples)
-        if any(sparse := [piece.place.start == piece.place.stop for piece in stack]):
-            values = values.copy()
-            rows = np.repeat(sparse, [piece.stop - piece.start for piece in stack])
-            values[:, rows] = self._sparse_value()
-        return values
+        values = codecs.pixels(raw, self._encoding, dtype, width, self._samples) if parts else None
+        first = stack[0].top + stack[0].start
+        shape = self._samples, stack[-1].top + stack[-1].stop - first, width
+        if values is not None and values.shape == shape:
+            return values
+        filled = np.full(shape, sparse_value(self.info) if stored != stack else 0, dtype)
+        rows = [p.top + row - first for p in stored for row in range(p.start, p.stop)]
+        if rows:
+            filled[:, rows] = values
+        return filled
 
     def _expand(self, piece: _Piece, data: memoryview) -> memoryview:
-        """Return the decompressed rows of a piece; zeros for a sparse one."""
-        start, stop, stored_rows, place, _ = piece
+        """Return the decompressed rows of a piece."""
+        _, start, stop, stored_rows, place, _ = piece
         row_bytes, whole = self._row_bytes, not self._stops_early
-        if place.start == place.stop:
-            return memoryview(bytes((stop - start) * row_bytes))
         size_bytes = (self.info.block_shape[0] if whole else stop) * row_bytes
-        raw = codecs.expand(data, self._encoding.compression, size_bytes, whole=whole)
+        try:
+            raw = codecs.expand(data, self._encoding.compression, size_bytes, whole=whole)
+        except codecs.Garbled:
+            detail = f"the block at byte {place.start} is damaged"
+            raise ObjectError(self._ranges.uri, Reason.CORRUPT, detail) from None
         if len(raw) >= (stored_rows if whole else stop) * row_bytes:
             return raw[start * row_bytes : stop * row_bytes]
         if place.start + len(data) == place.stop:
@@ -133,9 +149,6 @@ class BlockRaster:
         rest = next(self._ranges.read([Span(place.start + len(data), place.stop)]))
         return self._expand(piece, memoryview(bytes(data) + rest))
 
-    def _sparse_value(self) -> float:
-        nodata = self.info.nodata[0] or 0
-        # GDAL fills with the TIFF's own nodata, which a sidecar may have overridden.
-        if self.version.sidecar_etags or (nodata % 1 and "int" in self.info.dtype):
-            raise Undecodable
-        return nodata
+
+def _block_rows(start: int, stop: int, block_height: int) -> range:
+    return range(start // block_height, -(-stop // block_height))

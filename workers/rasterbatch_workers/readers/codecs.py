@@ -1,5 +1,7 @@
 """Turning the bytes of blocks into pixels, with library codecs."""
 
+import contextlib
+import zlib
 from typing import Any, cast
 
 import imagecodecs
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 from rasterbatch_workers.readers.layout import Encoding, Undecodable
 
 _CODEC_ERRORS = (RuntimeError, ValueError, cast("type[Exception]", igzip_lib.IsalError))
+
+
+class Garbled(Exception):
+    """A damaged DEFLATE stream that overflows its block, which GDAL would read as noise."""
 
 
 def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) -> memoryview:
@@ -28,8 +34,23 @@ def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) 
         if compression == "ZSTD":
             return memoryview(imagecodecs.zstd_decode(data, out=size_bytes))
     except _CODEC_ERRORS as error:
+        if compression == "DEFLATE" and whole and _is_garbled(data, size_bytes):
+            raise Garbled from error
         raise Undecodable from error
     return data
+
+
+def _is_garbled(data: bytes | memoryview, size_bytes: int) -> bool:
+    inflater = zlib.decompressobj()
+    try:
+        if len(inflater.decompress(data, size_bytes)) < size_bytes:
+            return False
+    except zlib.error:
+        return False  # GDAL notices this itself.
+    with contextlib.suppress(zlib.error):
+        while inflater.decompress(inflater.unconsumed_tail, size_bytes) and not inflater.eof:
+            pass
+    return not inflater.eof
 
 
 def pixels(

@@ -20,8 +20,9 @@ from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers import headers, layout
+from rasterbatch_workers.readers.headers import Forms, Header
 from rasterbatch_workers.readers.layout import Block, Encoding
-from rasterbatch_workers.readers.precedents import Answers, Header, Precedents
+from rasterbatch_workers.readers.precedents import Answers, Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
@@ -143,10 +144,11 @@ class GdalRaster:
 
     def encoding(self) -> Encoding | None:
         """Return the encoding of a raster that the block reader can read, else None."""
-        return self.call(lambda dataset: layout.encoding_of(dataset, self.info, self.head))
+        header = self.header or Header(self.head, Forms().of(self.head))
+        return self.call(lambda dataset: layout.encoding_of(dataset, self.info, header))
 
     def locate(self, blocks: Sequence[Block]) -> list[Span]:
-        return self.call(lambda dataset: layout.locate(dataset, blocks))
+        return self.call(lambda dataset: layout.locate(dataset, self.info, blocks))
 
     def confirm_version(self) -> None:
         """Raise if a local file changed since it was opened; remote reads check as they go."""

@@ -5,17 +5,16 @@ blocks lie. tifffile finds the tags; their values are compared as bytes, and lef
 """
 
 import hashlib
-import io
 import itertools
-import logging
 import struct
-import threading
 from collections.abc import Callable, Container, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rasterbatch_workers.readers.tiffs import parsed
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GEO_KEYS = (34735, 34736, 34737)
@@ -24,6 +23,7 @@ _PLACEMENT = (33550, 33922, 34264)
 _BLOCK_OFFSETS, _BLOCK_SIZES = (273, 324), (279, 325)
 _REMARKS = (270, 305, 306)  # ImageDescription, Software and DateTime.
 _SUB_PAGES = (330,)
+_FILL_ORDER = 266
 _MOST_PAGES = 16
 _FORMS_KEPT = 4
 
@@ -63,6 +63,7 @@ class Form(NamedTuple):
     tables: tuple[bytes, ...]
     excerpt: _Excerpt
     """Takes the tables from a file, without the values that stand in them."""
+    fill_order: int | None = None
     crs: Key | None = None
     structure: Key | None = None
     """For all that GDAL says of a raster, except where it and its blocks are."""
@@ -73,7 +74,7 @@ class Form(NamedTuple):
     size_bytes: int | None = None
     """Where the last value of the last page ends."""
 
-    def places(self, tiff: bytes) -> NDArray[np.int64] | None:
+    def listed_blocks(self, tiff: bytes) -> NDArray[np.int64] | None:
         """Return the offset and size of each block, where they can be taken at their word."""
         try:
             places = np.array([np.frombuffer(tiff, *array) for array in self.arrays], np.int64).T
@@ -81,6 +82,11 @@ class Form(NamedTuple):
             return None
         # libtiff makes up a value for some zeros, and takes others for sparse blocks.
         return places if places.min(initial=1) > 0 else None
+
+
+class Header(NamedTuple):
+    head: bytes
+    form: Form
 
 
 _UNKNOWN = Form((), lambda head: ())
@@ -102,49 +108,30 @@ class Forms:
             form = _form_of(head)
         except Exception:  # GDAL will say what is wrong with the file, if anything is.
             return _UNKNOWN
-        self._forms = (form, *self._forms[: _FORMS_KEPT - 1])
+        if form.tables:
+            self._forms = (form, *self._forms[: _FORMS_KEPT - 1])
         return form
 
 
-class _Muffler(threading.local):
-    """Drops the warnings that tifffile logs for us, since it is GDAL that judges a file."""
-
-    active = False
-
-    def filter(self, _: logging.LogRecord) -> bool:
-        return not self.active
-
-
-_muffler = _Muffler()
-logging.getLogger("tifffile").addFilter(_muffler)
-
-
-def _pages(head: bytes) -> tuple[list[Any], Any]:
-    """Return the pages within reach, and the sizes of the fields in this kind of TIFF."""
-    import tifffile
-
-    _muffler.active = True
-    try:
-        with tifffile.TiffFile(io.BytesIO(head), is_ome=False) as file:
-            return list(itertools.islice(file.pages, _MOST_PAGES)), file.tiff
-    finally:
-        _muffler.active = False
-
-
 def _form_of(head: bytes) -> Form:
-    pages, sizes = _pages(head)
-    parts = [slice(2 * sizes.offsetsize)]
-    for page in pages:
-        parts += _table(head, page, sizes)
+    with parsed(head) as file:
+        pages, sizes = list(itertools.islice(file.pages, _MOST_PAGES)), file.tiff
+    fill_order = int(pages[0].fillorder)
+    # tifffile passes over the tags whose values are out of reach.
+    lengths = (struct.unpack_from(sizes.tagnoformat, head, page.offset)[0] for page in pages)
+    if any(length != len(page.tags) for length, page in zip(lengths, pages, strict=True)):
+        return _UNKNOWN._replace(fill_order=fill_order)
+    parts = [slice(2 * sizes.offsetsize), *(part for page in pages for part in _table(page, sizes))]
     first, *others = (list(page.tags.values()) for page in pages)
     every = [*first, *itertools.chain(*others)]
     excerpt = itemgetter(*parts)
-    form = Form(excerpt(head), excerpt)
+    form = Form(excerpt(head), excerpt, fill_order)
     if geo_keys := _among(first, _GEO_KEYS):
         form = form._replace(crs=Key.of(geo_keys, counted=_among(first, _PLACEMENT)))
     blocks = [*_among(first, _BLOCK_OFFSETS), *_among(first, _BLOCK_SIZES)]
     # A page that is out of reach may be a mask.
-    if any(head[parts[-1]]) or _among(every, _SUB_PAGES) or len(blocks) != 2:
+    is_last_page = head[parts[-1]] == bytes(sizes.offsetsize)
+    if not is_last_page or _among(every, _SUB_PAGES) or len(blocks) != 2:
         return form
     counted = _among(every, _BLOCK_OFFSETS + _BLOCK_SIZES)
     told = [tag for tag in every if tag.code not in _BLOCK_OFFSETS + _BLOCK_SIZES + _REMARKS]
@@ -158,16 +145,15 @@ def _form_of(head: bytes) -> Form:
     )
 
 
-def _table(head: bytes, page: Any, sizes: Any) -> list[slice]:
+def _table(page: Any, sizes: Any) -> list[slice]:
     """Return the parts of a page's table: its length, its entries, and where the next page is."""
     tags = sorted(page.tags.values(), key=lambda tag: tag.offset)
-    if struct.unpack_from(sizes.tagnoformat, head, page.offset) != (len(tags),):
-        raise ValueError("tifffile has passed over a tag")
     parts = [slice(page.offset, tags[0].offset)]
     for tag in tags:
         stop = tag.offset + sizes.tagsize
         holds_value = tag.offset < tag.valueoffset < stop
-        parts.append(slice(tag.offset, tag.valueoffset if holds_value else stop))
+        varies = holds_value and tag.code != _FILL_ORDER
+        parts.append(slice(tag.offset, tag.valueoffset if varies else stop))
     return [*parts, slice(stop, stop + sizes.offsetsize)]
 
 

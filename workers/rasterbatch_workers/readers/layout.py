@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from rasterio.io import DatasetReader
+from rasterio.windows import Window
 
 from rasterbatch_workers.gdal import library
+from rasterbatch_workers.readers.headers import Header
 from rasterbatch_workers.readers.raster import Grid, Info, Version
 from rasterbatch_workers.storage.backend import Span
 
@@ -89,7 +91,7 @@ def block_counts(info: Info, encoding: Encoding) -> tuple[int, int, int]:
     return planes, -(-info.grid.height // height), -(-info.grid.width // width)
 
 
-def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | None:
+def encoding_of(dataset: DatasetReader, info: Info, header: Header) -> Encoding | None:
     """Return the encoding of a raster on the allow-list, else None."""
     if dataset.driver != "GTiff" or info.has_mask:
         return None
@@ -97,7 +99,7 @@ def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | N
     encoding = Encoding(
         structure.get("COMPRESSION", "NONE"),
         int(structure.get("PREDICTOR", 1)),
-        "<" if head.startswith(b"II") else ">",
+        "<" if header.head.startswith(b"II") else ">",
         structure.get("INTERLEAVE") == "BAND",
     )
     if (
@@ -106,6 +108,8 @@ def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | N
         or encoding.compression not in _COMPRESSIONS
         or encoding.predictor not in ((1, 2, 3) if info.dtype.startswith("float") else (1, 2))
         or dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", 1)
+        # GDAL does not say if the bits of each byte are reversed. A codec would notice.
+        or header.form.fill_order not in ((1,) if encoding.compression == "NONE" else (1, None))
     ):
         return None
     # GDAL shows a tall file that is one strip as rows, which are not blocks in the file.
@@ -115,7 +119,15 @@ def encoding_of(dataset: DatasetReader, info: Info, head: bytes) -> Encoding | N
     return encoding
 
 
-def locate(dataset: DatasetReader, blocks: Sequence[Block]) -> list[Span]:
+def sparse_value(info: Info) -> float:
+    """Return what the blocks hold that a file leaves out."""
+    nodata = info.nodata[0] or 0
+    if nodata % 1 and "int" in info.dtype:
+        raise Undecodable
+    return nodata
+
+
+def locate(dataset: DatasetReader, info: Info, blocks: Sequence[Block]) -> list[Span]:
     """Return the bytes of each block; a sparse one has none."""
     library.complained()
     places = []
@@ -126,4 +138,15 @@ def locate(dataset: DatasetReader, blocks: Sequence[Block]) -> list[Span]:
     # A failed lookup answers just as a sparse block does.
     if library.complained():
         raise Undecodable
+    sparse = (block for block, (start, stop) in zip(blocks, places, strict=True) if start == stop)
+    if block := next(sparse, None):
+        _check_sparse_value(dataset, info, block)
     return places
+
+
+def _check_sparse_value(dataset: DatasetReader, info: Info, block: Block) -> None:
+    """GDAL fills with the TIFF's own nodata, even where that is overridden or out of range."""
+    (plane, row, col), (height, width) = block, info.block_shape
+    pixel = dataset.read(plane + 1, window=Window(col * width, row * height, 1, 1))
+    if not np.array_equal(pixel, np.full_like(pixel, sparse_value(info)), equal_nan=True):
+        raise Undecodable

@@ -13,7 +13,7 @@ class Mosaic:
     """Which cells a sequence of rectangles needs, and for how long."""
 
     def __init__(self, rects: Sequence[Rect], cell_shape: tuple[int, int]) -> None:
-        self._rects, self._cell_shape = rects, cell_shape
+        self.rects, self._cell_shape = rects, cell_shape
         self._last_use: dict[Cell, int] = {}
         self.rows: dict[Cell, range] = {}
         """The rows wanted of each cell, counted within it, in order of first use."""
@@ -36,7 +36,7 @@ class Mosaic:
         """Yield each rectangle, given the wanted rows of each cell in the order of `rows`."""
         height, width = self._cell_shape
         held: dict[Cell, tuple[Rect, Pixels]] = {}
-        for number, rect in enumerate(self._rects):
+        for number, rect in enumerate(self.rects):
             parts = []
             for cell in self._cells(rect):
                 if cell not in held:

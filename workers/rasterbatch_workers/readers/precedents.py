@@ -3,17 +3,12 @@
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from rasterbatch_workers.readers.headers import Form, Forms, Key
+from rasterbatch_workers.readers.headers import Forms, Header, Key
 from rasterbatch_workers.readers.layout import Encoding, Layout, Locate, block_counts
 from rasterbatch_workers.readers.raster import Info, Version
 
 T = TypeVar("T")
 _MOST_KEPT = 2**14
-
-
-class Header(NamedTuple):
-    head: bytes
-    form: Form
 
 
 class Answers(NamedTuple):
@@ -63,14 +58,14 @@ class Precedents:
         """Return all that is needed to read a file without opening it."""
         head, form = header
         known = self._rasters.get(form.whole, head)
-        if known is None or (places := form.places(head)) is None:
+        if known is None or (places := form.listed_blocks(head)) is None:
             return None
         info, encoding = known
         return Layout(info, version, encoding, places.reshape(*block_counts(info, encoding), 2))
 
     def keep_layout(self, header: Header, info: Info, encoding: Encoding, locate: Locate) -> None:
         head, form = header
-        if form.whole is None or (places := form.places(head)) is None:
+        if form.whole is None or (places := form.listed_blocks(head)) is None:
             return
         planes, rows, cols = counts = block_counts(info, encoding)
         offset, size = places[-1].tolist()

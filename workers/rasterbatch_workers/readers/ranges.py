@@ -50,11 +50,11 @@ class RangeReader:
     """Reads one version of one object."""
 
     def __init__(self, uri: str, version: Version, head: bytes, bridge: Bridge) -> None:
-        self._uri, self.version, self._head, self._bridge = uri, version, head, bridge
+        self.uri, self.version, self._head, self._bridge = uri, version, head, bridge
 
     def read(self, spans: Sequence[Span]) -> Iterator[memoryview]:
         """Yield the bytes of each span in turn, with the next wave already on its way."""
-        if len(self._head) == self.version.size or not scheme(self._uri):
+        if len(self._head) == self.version.size or not scheme(self.uri):
             yield from map(self._read_at_hand, spans)
             return
         started: deque[Iterator[memoryview]] = deque()
@@ -68,12 +68,12 @@ class RangeReader:
 
     def requests(self, spans: Sequence[Span]) -> list[Span]:
         """Return the ranges that `read` would ask a remote store for."""
-        groups = waves(spans) if scheme(self._uri) else ()
+        groups = waves(spans) if scheme(self.uri) else ()
         return [span for wave in groups for span in requests_for(wave, len(self._head))]
 
     def _start(self, requests: list[Span]) -> Future[list[Body]] | None:
         """Hand a whole wave to the event loop at once, since each hand-over switches threads."""
-        read = partial(self._bridge.store.read, self._uri, etag=self.version.etag)
+        read = partial(self._bridge.store.read, self.uri, etag=self.version.etag)
         return (
             self._bridge.start(lambda: to_the_end([read(span) for span in requests]))
             if requests
@@ -97,7 +97,7 @@ class RangeReader:
         if span.stop <= len(self._head):
             return memoryview(self._head)[span.start : span.stop]
         self._bridge.check()
-        body = read_file(self._uri, span)
+        body = read_file(self.uri, span)
         if body.etag != self.version.etag:
-            raise overwritten(self._uri)
+            raise overwritten(self.uri)
         return memoryview(body.data)

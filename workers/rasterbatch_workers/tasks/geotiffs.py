@@ -9,6 +9,8 @@ from affine import Affine
 from numpy.typing import NDArray
 from rasterio.io import DatasetWriter, MemoryFile
 
+from rasterbatch_workers.readers.tiffs import parsed
+
 # The GeoKey directory with its numbers and texts, and GDAL's tags for metadata and nodata.
 _SHARED_TAGS = (34735, 34736, 34737, 42112, 42113)
 _PIXEL_SCALE, _TIE_POINT, _TRANSFORMATION = 33550, 33922, 34264
@@ -66,8 +68,6 @@ def encode(
 @functools.lru_cache(maxsize=256)
 def _shared_tags(profile: Profile) -> list[_Tag]:
     """Return the tags that GDAL writes for a profile."""
-    import tifffile
-
     with MemoryFile() as file:
         with DatasetWriter(
             file.name,
@@ -86,7 +86,7 @@ def _shared_tags(profile: Profile) -> list[_Tag]:
             sample.descriptions = profile.names
             if profile.scales:
                 sample.scales, sample.offsets = profile.scales, profile.offsets
-        with tifffile.TiffFile(io.BytesIO(file.read())) as tiff:
+        with parsed(file.read()) as tiff:
             return [tag.astuple() for tag in tiff.pages.first.tags if tag.code in _SHARED_TAGS]
 
 
