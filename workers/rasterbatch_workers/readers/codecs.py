@@ -15,7 +15,7 @@ _CODEC_ERRORS = (RuntimeError, ValueError, cast("type[Exception]", igzip_lib.Isa
 
 
 class Garbled(Exception):
-    """A damaged DEFLATE stream that overflows its block, which GDAL would read as noise."""
+    """A damaged DEFLATE stream that yet fills its block, which GDAL may pass off as pixels."""
 
 
 def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) -> memoryview:
