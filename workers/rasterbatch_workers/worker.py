@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 
 from rasterbatch_workers.bridge import Abandoned, Bridge
+from rasterbatch_workers.cpus import allowed_cpus
 from rasterbatch_workers.errors import BatchError, InputError, ObjectError, Reason
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.groups import to_the_end
@@ -39,7 +40,10 @@ class Worker:
         self._connections = Connections(self._current_access)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
-        self._cores = threading.Semaphore(job.reading.cores)
+        # On a single CPU the kernel has threads take turns, and does it more cheaply.
+        self._cores = threading.Semaphore(
+            MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
+        )
         self._performer = Performer(job)
         counts_only = job.task == "stats" and job.windows.wkb is None
         self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from rasterbatch.job import Capacity
+from rasterbatch_workers.cpus import allowed_cpus
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.messages import MAX_UNITS
 
@@ -37,17 +38,13 @@ class Resources:
 
 def pinned(resources: Resources) -> Resources:
     """Give each process a CPU, if that leaves none out: runs that overlap then still share all."""
-    cpus = _allowed_cpus()
+    cpus = allowed_cpus()
     return replace(resources, cpus=cpus) if len(cpus) == resources.processes else resources
-
-
-def _allowed_cpus() -> tuple[int, ...]:
-    return tuple(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()
 
 
 def cores() -> int:
     """Return the cores that this process may use, within a container's quota."""
-    count = len(_allowed_cpus()) or os.cpu_count() or 1
+    count = len(allowed_cpus()) or os.cpu_count() or 1
     quota = _cgroup("cpu.max") or [
         *_cgroup("cpu/cpu.cfs_quota_us"),
         *_cgroup("cpu/cpu.cfs_period_us"),

@@ -69,19 +69,22 @@ class Form(NamedTuple):
     """For all that GDAL says of a raster, except where it and its blocks are."""
     whole: Key | None = None
     """For that and where the raster is."""
-    arrays: tuple[tuple[str, int, int], ...] = ()
-    """Type, length and position of the blocks' offsets and of their sizes."""
+    arrays: tuple[tuple[str, int], ...] = ()
+    """The `struct` format and the position of the blocks' offsets and of their sizes."""
     size_bytes: int | None = None
     """Where the last value of the last page ends."""
 
     def listed_blocks(self, tiff: bytes) -> NDArray[np.int64] | None:
         """Return the offset and size of each block, where they can be taken at their word."""
         try:
-            places = np.array([np.frombuffer(tiff, *array) for array in self.arrays], np.int64).T
-        except ValueError:
+            offsets, sizes = [struct.unpack_from(layout, tiff, at) for layout, at in self.arrays]
+        except struct.error:
             return None
+        both = offsets + sizes
         # libtiff makes up a value for some zeros, and takes others for sparse blocks.
-        return places if places.min(initial=1) > 0 else None
+        if not (len(offsets) == len(sizes) > 0 and 0 < min(both) <= max(both) < len(tiff)):
+            return None
+        return np.array([offsets, sizes], np.int64).T
 
 
 class Header(NamedTuple):
@@ -140,7 +143,9 @@ def _form_of(head: bytes) -> Form:
             (t for t in told if t.code not in _GEO_KEYS + _PLACEMENT), counted=counted
         ),
         whole=Key.of(told, counted=counted),
-        arrays=tuple((sizes.byteorder + t.dataformat[-1], t.count, t.valueoffset) for t in blocks),
+        arrays=tuple(
+            (f"{sizes.byteorder}{t.count}{t.dataformat[-1]}", t.valueoffset) for t in blocks
+        ),
         size_bytes=max(tag.valueoffset + tag.valuebytecount for tag in every),
     )
 
