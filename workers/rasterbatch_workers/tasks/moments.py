@@ -13,6 +13,8 @@ Floats = NDArray[np.float64]
 _LONG_SEGMENT = 4096
 # A double holds the sum of this many squares of 16-bit integers exactly.
 _EXACT_SQUARES = 2**21
+# OpenBLAS spreads a longer product over threads, which spin against the other workers.
+_BLAS_PIECE = 10_000
 
 
 class Segments(NamedTuple):
@@ -125,6 +127,8 @@ def _sums(values: NDArray[Any]) -> tuple[float, float]:
     total = float(np.add.reduce(spread))
     if values.dtype.kind != "f" and values.itemsize <= 2 and count <= _EXACT_SQUARES:
         # Only an exact sum is the same however BLAS orders it.
-        return total, (count * int(spread.dot(spread)) - int(total) ** 2) / count
+        pieces = [spread[start : start + _BLAS_PIECE] for start in range(0, count, _BLAS_PIECE)]
+        squares = sum([int(piece.dot(piece)) for piece in pieces])
+        return total, (count * squares - int(total) ** 2) / count
     spread -= total / count
     return total, float(np.einsum("i,i", spread, spread))
