@@ -34,23 +34,27 @@ def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) 
         if compression == "ZSTD":
             return memoryview(imagecodecs.zstd_decode(data, out=size_bytes))
     except _CODEC_ERRORS as error:
-        if compression == "DEFLATE" and whole and _is_garbled(data, size_bytes):
-            raise Garbled from error
+        if compression == "DEFLATE" and whole:
+            return _start_of_overlong(data, size_bytes)
         raise Undecodable from error
     return data
 
 
-def _is_garbled(data: bytes | memoryview, size_bytes: int) -> bool:
+def _start_of_overlong(data: bytes | memoryview, size_bytes: int) -> memoryview:
+    """Return the block from a stream that holds more, whose end GDAL would leave unwritten."""
     inflater = zlib.decompressobj()
     try:
-        if len(inflater.decompress(data, size_bytes)) < size_bytes:
-            return False
-    except zlib.error:
-        return False  # GDAL notices this itself.
+        block = inflater.decompress(data, size_bytes)
+    except zlib.error as error:
+        raise Undecodable from error
+    if len(block) < size_bytes:
+        raise Undecodable
     with contextlib.suppress(zlib.error):
         while inflater.decompress(inflater.unconsumed_tail, size_bytes) and not inflater.eof:
             pass
-    return not inflater.eof
+    if not inflater.eof:
+        raise Garbled
+    return memoryview(block)
 
 
 def pixels(
