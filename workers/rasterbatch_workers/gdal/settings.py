@@ -91,7 +91,9 @@ def whole_chunks(size_bytes: int) -> int:
 def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
     """Return the options that send GDAL where botocore goes; they hold no secret."""
     protocol, _, host = access.endpoint.partition("://")
-    return {
+    # Importing rasterio sets this one, which GDAL then prefers to CURL_CA_BUNDLE.
+    trust = {"GDAL_CURL_CA_BUNDLE": access.ca_bundle} if access.ca_bundle else {}
+    return trust | {
         # GDAL ignores AWS_ENDPOINT_URL, and takes a scheme here only from 3.11.
         "AWS_S3_ENDPOINT": host,
         "AWS_HTTPS": "YES" if protocol == "https" else "NO",
@@ -100,7 +102,7 @@ def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
         "AWS_DEFAULT_REGION": access.region,
         "AWS_REQUEST_PAYER": "requester" if access.requester_pays else "",
         "AWS_NO_SIGN_REQUEST": "NO" if access.keys else "YES",
-    } | ({"CURL_CA_BUNDLE": access.ca_bundle} if access.ca_bundle else {})
+    }
 
 
 @functools.lru_cache(maxsize=8)

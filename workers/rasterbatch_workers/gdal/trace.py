@@ -81,7 +81,7 @@ class Trace:
     def hear(self, message: str) -> None:
         """Take in one of GDAL's debug messages."""
         category, _, text = message.partition(": ")
-        if category == "CURL_INFO_HEADER_IN":
+        if category == "CURL_INFO_HEADER_IN" and self._target:
             self._on_header(text.strip())
         elif category == "CURL_INFO_HEADER_OUT":
             self._on_request(text)
@@ -112,6 +112,9 @@ class Trace:
 
     def _on_request(self, text: str) -> None:
         method, _, rest = text.partition(" ")
+        if method == "CONNECT":  # It ends at the proxy, and its answer is not the store's.
+            self._target = ""
+            return
         self._target = rest.partition(" ")[0]
         self._kind = "head" if method == "HEAD" else "list" if _LISTING.match(text) else "get"
         self._status, self._headers = 0, {}
@@ -145,8 +148,7 @@ class Trace:
             return
         if step == "GetFileSize" and self._status == 200 and not self._uri.startswith("s3://"):
             return  # GDAL sizes a presigned URL with a GET that it hangs up on.
-        if self._shut and not self._target:
-            self._fail(BudgetSpent())
+        if self._target:
+            self._fail(ObjectError(self._uri, Reason.UNAVAILABLE, redact(detail)))
         else:
-            reason = Reason.UNAVAILABLE if self._target else Reason.UNREACHABLE
-            self._fail(ObjectError(self._uri, reason, redact(detail)))
+            self._fail(BudgetSpent() if self._shut else retry.unreachable(self._uri, detail))

@@ -1,9 +1,11 @@
 """The one S3 configuration that every client uses."""
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rasterbatch_workers.errors import InputError
@@ -115,14 +117,22 @@ class AccessResolver:
         if endpoint and not endpoint.startswith(("http://", "https://")):
             raise ValueError(f"the endpoint {endpoint!r} must start with http:// or https://")
         style = (session.get_config_variable("s3") or {}).get("addressing_style", "auto")
+        endpoint = endpoint or await _aws_endpoint(session, region)
         return S3Access(
-            endpoint=(endpoint or await _aws_endpoint(session, region)).rstrip("/"),
+            endpoint=endpoint.rstrip("/"),
             region=region,
             virtual_hosting=style == "virtual" or (style == "auto" and not endpoint),
             requester_pays=options.requester_pays,
             keys=await self._current_keys(),
-            ca_bundle=session.get_config_variable("ca_bundle"),
+            ca_bundle=_ca_bundle(session) if endpoint.startswith("https:") else None,
         )
+
+
+def _ca_bundle(session: Any) -> str | None:
+    path = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or None
+    if path and not Path(path).is_file():
+        raise ValueError(f"the certificate bundle {path} is not a file")
+    return path
 
 
 async def _aws_endpoint(session: Any, region: str) -> str:

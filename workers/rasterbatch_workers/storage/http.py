@@ -58,13 +58,17 @@ class HttpBackend:
                 headers=headers,
                 data=request.data,
                 allow_redirects=self.follows_redirects,
+                proxy=self.proxy(url),
             ) as response:
                 if response.history:
                     meter.count(request.kind, len(response.history))
                 data = await response.read()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             meter.count(request.kind, -1)
-            raise ObjectError(request.uri, Reason.UNREACHABLE, redact(str(error))) from None
+            raise retry.unreachable(request.uri, str(error)) from None
+        except aiohttp.ClientHttpProxyError as error:
+            meter.count(request.kind, -1)
+            raise retry.unreachable(request.uri, f"the proxy said HTTP {error.status}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             # aiohttp's own text can quote the request's headers.
             detail = f"the transfer broke off ({type(error).__name__})"
@@ -74,6 +78,10 @@ class HttpBackend:
             raise retry.classify(request.uri, response.status, response.headers, text)
         meter.note(bytes_read=len(data))
         return data, response.headers
+
+    def proxy(self, url: URL) -> str | None:
+        """Return None, since a redirect may need another: aiohttp looks each hop's up."""
+        return None
 
     def _connect(self) -> aiohttp.ClientSession:
         trust = ssl.create_default_context(cafile=self.ca_bundle) if self.ca_bundle else True
@@ -88,7 +96,7 @@ class HttpBackend:
             auto_decompress=False,
             read_bufsize=2**22,
             # Looking proxies up costs a thread switch per request.
-            trust_env=bool(getproxies().keys() - {"no"}),
+            trust_env=self.follows_redirects and bool(getproxies().keys() - {"no"}),
         )
         # aiohttp would silently repeat a request on a dropped connection, uncounted.
         self._session._retry_connection = False

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.uris import redact
 
 CONNECT_TIMEOUT_S = 5
 STALL_TIMEOUT_S = 15
@@ -73,6 +74,13 @@ def classify(uri: str, status: int, headers: Mapping[str, str], body: str) -> Ob
     # Only the code is quoted: the rest of an S3 error can echo the access key and the token.
     detail = f"HTTP {status} {code}".strip()
     return ObjectError(uri, reason, f"{detail}; {_REMEDIES[code]}" if code in _REMEDIES else detail)
+
+
+def unreachable(uri: str, detail: str) -> ObjectError:
+    """Return the error for a connection that could not be made."""
+    if uri.startswith("s3://") and "certificate" in detail:
+        detail += "; for a private authority, set AWS_CA_BUNDLE"
+    return ObjectError(uri, Reason.UNREACHABLE, redact(detail))
 
 
 def _element(name: str, xml: str) -> str:

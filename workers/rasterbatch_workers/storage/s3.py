@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode
+from urllib.request import getproxies, proxy_bypass
 
 from yarl import URL
 
@@ -31,6 +32,7 @@ class S3Backend(HttpBackend):
         self._regions: dict[str, str] = {}
         self._expired: Keys | None = None
         self._is_minio = False
+        self._proxies = functools.cache(_proxy)
 
     async def access(self, uri: str) -> S3Access:
         """Return the access to the bucket of `uri`, with what earlier failures taught."""
@@ -52,7 +54,7 @@ class S3Backend(HttpBackend):
 
     async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
         access = await self.access(request.uri)
-        self.ca_bundle = access.ca_bundle if access.endpoint.startswith("https") else None
+        self.ca_bundle = access.ca_bundle
         if request.kind == "get":
             url, headers = _addressed_get(request.uri, access, int(time.time()))
             headers = headers | request.headers
@@ -63,6 +65,9 @@ class S3Backend(HttpBackend):
         except ObjectError as error:
             self.learn(error, access)
             raise
+
+    def proxy(self, url: URL) -> str | None:
+        return self._proxies(url.scheme, url.raw_authority)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         return await self.list_page(folder, meter, token=token, delimited=True)
@@ -96,6 +101,12 @@ class S3Backend(HttpBackend):
             resume = minio.token_after(query["start-after"])
             return await self.list_page(prefix, meter, token=resume, delimited=delimited)
         return page
+
+
+def _proxy(scheme: str, authority: str) -> str | None:
+    """aiohttp's own search would also add a login from .netrc, which a signature rules out."""
+    proxy = None if proxy_bypass(authority) else getproxies().get(scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _addressed(request: Request, access: S3Access) -> tuple[URL, dict[str, str]]:
