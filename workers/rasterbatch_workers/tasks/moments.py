@@ -11,8 +11,8 @@ from rasterbatch_workers.pixels.values import Mask
 Floats = NDArray[np.float64]
 # From this length on, a Python call per segment is cheaper than more passes over all values.
 _LONG_SEGMENT = 4096
-# A double holds the sum of this many squares of 16-bit integers exactly.
-_EXACT_SQUARES = 2**21
+# As doubles, so many values stay in the processor's cache from one pass to the next.
+_CACHED_VALUES = 2**16
 # OpenBLAS spreads a longer product over threads, which spin against the other workers.
 _BLAS_PIECE = 10_000
 
@@ -39,7 +39,7 @@ class Segments(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """One entry per segment, or after `merge` per group."""
+    """Entries for parts of groups, or after `merge` one for each group."""
 
     groups: Ints
     weight: NDArray[Any]
@@ -51,7 +51,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, segments: Segments) -> "Moments":
-        """Return an entry for each segment that has a valid value."""
+        """Return entries for the segments that have a valid value."""
         if segments.weights is None and len(segments.values) > _LONG_SEGMENT * len(segments.starts):
             return cls._of_long(segments)
         values, weights, groups, starts, lengths, _ = segments.only_valid()
@@ -69,16 +69,15 @@ class Moments(NamedTuple):
     def _of_long(cls, segments: Segments) -> "Moments":
         values, _, groups, starts, lengths, valid = segments
         kept, entries = [], []
-        for group, start, length in zip(
-            groups.tolist(), starts.tolist(), lengths.tolist(), strict=True
-        ):
-            part = values[start : start + length]
-            if valid is not None:
-                part = part[valid[start : start + length]]
-            if len(part):
-                kept.append(group)
-                low, high = np.minimum.reduce(part), np.maximum.reduce(part)
-                entries.append((len(part), *_sums(part), float(low), float(high)))
+        stops = (starts + lengths).tolist()
+        for group, start, stop in zip(groups.tolist(), starts.tolist(), stops, strict=True):
+            for first in range(start, stop, _CACHED_VALUES):
+                stretch = slice(first, min(stop, first + _CACHED_VALUES))
+                part = values[stretch] if valid is None else values[stretch][valid[stretch]]
+                if len(part):
+                    kept.append(group)
+                    low, high = np.minimum.reduce(part), np.maximum.reduce(part)
+                    entries.append((len(part), *_sums(part), float(low), float(high)))
         table = np.array(entries).reshape(-1, 5).T
         return cls(np.array(kept, np.int64), table[0], table[1], table[2], table[3], table[4])
 
@@ -122,11 +121,11 @@ class Moments(NamedTuple):
 
 
 def _sums(values: NDArray[Any]) -> tuple[float, float]:
-    """Return the sum of one segment, and that of its squared distances from the mean."""
+    """Return the sum of `values`, and that of their squared distances from the mean."""
     spread, count = values.astype(np.float64), len(values)
     total = float(np.add.reduce(spread))
-    if values.dtype.kind != "f" and values.itemsize <= 2 and count <= _EXACT_SQUARES:
-        # Only an exact sum is the same however BLAS orders it.
+    if values.dtype.kind != "f" and values.itemsize <= 2:
+        # Doubles hold these sums exactly, so BLAS may add in any order and nothing cancels.
         pieces = [spread[start : start + _BLAS_PIECE] for start in range(0, count, _BLAS_PIECE)]
         squares = sum([int(piece.dot(piece)) for piece in pieces])
         return total, (count * squares - int(total) ** 2) / count
