@@ -88,6 +88,15 @@ def test_a_new_field_elsewhere_opens_nothing(bucket, archive, tmp_path):
     assert [row["id"] for row in rows(tmp_path, "untouched_fields.parquet")] == ["b", "c"]
 
 
+def test_a_field_whose_raster_failed_is_not_said_to_touch_none(bucket, tmp_path):
+    bucket.put("a.tif", "not a raster")
+
+    with pytest.raises(rasterbatch.RunFailed) as failure:
+        rasterbatch.run(bucket.uri(), out=tmp_path, **fields(a=A))
+
+    assert "touch no raster that could be read" in str(failure.value.record["warnings"])
+
+
 # Shrinking a series of runs takes minutes.
 @settings(
     max_examples=12,

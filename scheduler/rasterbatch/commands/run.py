@@ -208,7 +208,8 @@ class _Run:
             {"untouched": count, "untouched_file": uri if count else None}
         )
         if count and knows_all:
-            message = f"{count} of {len(windows)} window(s) touch no raster; {uri} has their ids"
+            which = "raster" if sound else "raster that could be read"
+            message = f"{count} of {len(windows)} window(s) touch no {which}; {uri} has their ids"
             self._recorder.warn("untouched_fields", message)
 
 
