@@ -1,15 +1,18 @@
 """A small file goes unopened only where GDAL would say of it what it said of another."""
 
+import io
+
 import numpy as np
 import pytest
 import rasterio
+import tifffile
 from rasterio.io import MemoryFile
 from rasterio.session import DummySession
 from rasterio.transform import from_origin
 
 import rasterbatch
-from rasterbatch_workers.readers.headers import Forms
-from tests.support.rasters import TILED, geotiff, large, noise, rows
+from rasterbatch_workers.readers.headers import Header
+from tests.support.rasters import TILED, edited, geotiff, large, noise, rows
 
 LAYOUTS = {
     "one tile": {"tiled": True, "blockxsize": 32, "blockysize": 32, "compress": "lzw"},
@@ -25,22 +28,14 @@ def image(seed, *, edit=None, dtype="uint16", **profile):
     return edited(data, edit) if edit else data
 
 
-def edited(data, edit):
-    with rasterio.Env(session=DummySession()), MemoryFile() as file:
-        file.write(data)
-        with rasterio.open(file.name, "r+") as raster:
-            edit(raster)
-        return bytes(file.getbuffer())
-
-
 def described(data):
     with rasterio.Env(session=DummySession()), MemoryFile(data) as file, file.open() as raster:
         structure = raster.tags(ns="IMAGE_STRUCTURE") | {"LAYOUT": None}
         return raster.profile, raster.scales, raster.colorinterp, raster.mask_flag_enums, structure
 
 
-def key_of(forms, data):
-    form = forms.of(data)
+def key_of(data):
+    form = Header.of(data).form
     return form.whole and form.whole.digest(data)
 
 
@@ -49,23 +44,23 @@ def test_the_dates_of_a_field_share_a_key_but_not_their_blocks(layout):
     def dated(day):
         return lambda raster: raster.update_tags(TIFFTAG_DATETIME=f"2024:05:0{day} 10:00:00")
 
-    forms, files = Forms(), [image(day, edit=dated(day), **LAYOUTS[layout]) for day in (1, 2, 3)]
+    files = [image(day, edit=dated(day), **LAYOUTS[layout]) for day in (1, 2, 3)]
 
-    assert key_of(forms, files[0])
-    assert len({key_of(forms, data) for data in files}) == 1
-    assert len({forms.of(data).listed_blocks(data).tobytes() for data in files}) == 3
+    assert key_of(files[0])
+    assert len({key_of(data) for data in files}) == 1
+    assert len({Header.of(data).form.listed_blocks(data).tobytes() for data in files}) == 3
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "overviews"])
 def test_no_change_to_a_header_keeps_the_key_and_alters_the_raster(layout):
     cog = geotiff(noise(0, (1, 300, 300)), driver="COG", blocksize=128)
-    data, forms = image(1, **LAYOUTS[layout]) if layout in LAYOUTS else cog, Forms()
-    key, expected, size_bytes = key_of(forms, data), described(data), forms.of(data).size_bytes
+    data = image(1, **LAYOUTS[layout]) if layout in LAYOUTS else cog
+    key, expected, size_bytes = key_of(data), described(data), Header.of(data).form.size_bytes
     unnoticed = 0
 
     for position in range(size_bytes):
         changed = data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
-        if key_of(forms, changed) == key:
+        if key_of(changed) == key:
             unnoticed += 1
             assert described(changed) == expected, position
 
@@ -73,12 +68,21 @@ def test_no_change_to_a_header_keeps_the_key_and_alters_the_raster(layout):
 
 
 def test_a_head_that_may_hide_a_further_page_has_no_key():
+    data = image(1, edit=lambda raster: raster.write_mask(True), **LAYOUTS["one tile"])
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        mask_at = file.pages[1].offset
+
+    assert Header.of(data).form.structure
+    assert Header.of(data[:mask_at]).form.structure is None
+
+
+def test_a_head_that_is_cut_short_has_no_key():
     data = image(1, **LAYOUTS["one tile"])
-    whole = Forms().of(data)
+    size_bytes = Header.of(data).form.size_bytes
 
-    keyed = [size for size in range(whole.size_bytes + 1) if Forms().of(data[:size]).structure]
+    keyed = [size for size in range(size_bytes + 1) if key_of(data[:size])]
 
-    assert keyed == [whole.size_bytes]
+    assert keyed == [size_bytes]
 
 
 @pytest.mark.parametrize("local", [False, True])

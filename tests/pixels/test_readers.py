@@ -15,7 +15,7 @@ from rasterio.io import MemoryFile
 
 import rasterbatch
 from tests.pixels.oracle import run, summary, summary_of
-from tests.support.rasters import TILED, fields, geotiff, large, noise, rows, square
+from tests.support.rasters import TILED, edited, fields, geotiff, large, noise, rows, square
 
 DTYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES += ["float32", "float64"]
@@ -106,6 +106,23 @@ def test_every_plain_layout_gives_rasterios_pixels_and_masks(bucket, tmp_path, w
 
     assert record["read"] == {"gdal" if way == "gdal" else "blocks": 60}
     assert record["opened"] == {"index" if way == "index" else "vsis3": 60}
+
+
+@pytest.mark.usefixtures("no_copies")
+def test_the_floating_point_predictor_is_undone_in_every_layout(bucket, tmp_path):
+    values = np.random.default_rng(0).normal(0, 1000, (3, 110, 150))
+    layouts = itertools.product(["float32", "float64"], ["little", "big"], ["pixel", "band"])
+    options = {"compress": "zstd", "predictor": 3}
+    files = {
+        f"{dtype}-{order}-{way}.tif": geotiff(
+            values.astype(dtype), endianness=order, interleave=way, **options
+        )
+        for dtype, order, way in layouts
+    }
+
+    record = assert_windows_match(bucket, upload(bucket, files), RECTS, tmp_path)
+
+    assert record["read"] == {"blocks": 8}
 
 
 @pytest.mark.usefixtures("no_copies")
@@ -219,6 +236,17 @@ def test_reversed_bits_and_odd_sparse_blocks_are_read_as_gdal_reads_them(bucket,
     record = assert_windows_match(bucket, files, [(0, 0, 32, 32)], tmp_path, manifest=manifest)
 
     assert record["read"] == {"gdal": 2}
+
+
+def test_an_uncompressed_file_goes_to_gdal_if_its_bit_order_is_out_of_reach(bucket, tmp_path):
+    plain = geotiff(large())
+    # GDAL moves a table of tags that has grown to the end of the file.
+    files = {"a.tif": plain, "b.tif": edited(plain, lambda raster: raster.update_tags(crop="rye"))}
+    upload(bucket, files)
+
+    record = assert_windows_match(bucket, files, [(500, 900, 32, 32)], tmp_path)
+
+    assert record["read"] == {"blocks": 1, "gdal": 1}
 
 
 def test_a_block_that_inflates_to_noise_is_corrupt_although_gdal_reads_it(bucket, tmp_path):

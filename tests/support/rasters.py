@@ -42,6 +42,14 @@ def geotiff(pixels, **profile):
         return file.read()
 
 
+def edited(data, edit):
+    with rasterio.Env(session=DummySession()), MemoryFile() as file:
+        file.write(data)
+        with rasterio.open(file.name, "r+") as raster:
+            edit(raster)
+        return bytes(file.getbuffer())
+
+
 def square(col, row, size):
     """The field that covers exactly these pixels of the default grid."""
     left, top = WEST + col * PIXEL, NORTH - row * PIXEL

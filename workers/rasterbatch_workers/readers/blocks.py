@@ -27,7 +27,9 @@ class _Piece(NamedTuple):
     top: int
     start: int
     stop: int
-    stored_rows: int
+    decoded_rows: int
+    """All that the block stores, unless decoding `stops_early`."""
+    stops_early: bool
     place: Span
     wanted: Span
     """The part of `place` that should hold the rows."""
@@ -49,7 +51,7 @@ class BlockRaster:
         self.info, self.version = info, ranges.version
         self._encoding, self._locate, self._ranges, self._notes = encoding, locate, ranges, notes
         # Uncompressed blocks have no checksum to give up.
-        self._stops_early = encoding.compression == "NONE" or (
+        self._may_stop_early = encoding.compression == "NONE" or (
             partial_blocks and encoding.compression == "DEFLATE"
         )
         height, width = info.block_shape
@@ -73,6 +75,7 @@ class BlockRaster:
         """Return the needed pieces of each plane of each cell, from top to bottom."""
         planes = [band - 1 for band in bands] if self._encoding.planar else [0]
         height = self.info.block_shape[0]
+        # A stack of strips can have some between its windows that none of them needs.
         needed: set[int] = set()
         for rect in mosaic.rects:
             needed.update(_block_rows(rect.row_off, rect.row_off + rect.height, height))
@@ -92,12 +95,13 @@ class BlockRaster:
         if place.stop > self.version.size:
             raise Undecodable  # The file is cut short.
         stored_rows = min(self.info.block_shape[0], self.info.grid.height - top)
-        start, stop, wanted = max(0, start - top), min(stored_rows, stop - top), place
-        if self._stops_early and stop < stored_rows:
-            share = stop / stored_rows + _PARTIAL_MARGIN
-            guess = int((place.stop - place.start) * share) + _PARTIAL_MARGIN_BYTES
-            wanted = Span(place.start, min(place.stop, place.start + guess))
-        return _Piece(top, start, stop, stored_rows, place, wanted)
+        start, stop = max(0, start - top), min(stored_rows, stop - top)
+        if stop == stored_rows or not self._may_stop_early:
+            return _Piece(top, start, stop, stored_rows, False, place, place)
+        share = stop / stored_rows + _PARTIAL_MARGIN
+        guess = int((place.stop - place.start) * share) + _PARTIAL_MARGIN_BYTES
+        wanted = Span(place.start, min(place.stop, place.start + guess))
+        return _Piece(top, start, stop, stop, True, place, wanted)
 
     def _cells(self, stacks: list[list[_Piece]], bands: Sequence[int]) -> Iterator[Pixels]:
         fetched = self._ranges.read([piece.wanted for stack in stacks for piece in stack])
@@ -134,16 +138,17 @@ class BlockRaster:
 
     def _expand(self, piece: _Piece, data: memoryview) -> memoryview:
         """Return the decompressed rows of a piece."""
-        _, start, stop, stored_rows, place, _ = piece
-        row_bytes, whole = self._row_bytes, not self._stops_early
-        size_bytes = (self.info.block_shape[0] if whole else stop) * row_bytes
+        row_bytes, compression, place = self._row_bytes, self._encoding.compression, piece.place
         try:
-            raw = codecs.expand(data, self._encoding.compression, size_bytes, whole=whole)
+            if piece.stops_early:
+                raw = codecs.expand_start(data, compression, piece.stop * row_bytes)
+            else:
+                raw = codecs.expand(data, compression, self.info.block_shape[0] * row_bytes)
         except codecs.Garbled:
             detail = f"the block at byte {place.start} is damaged"
             raise ObjectError(self._ranges.uri, Reason.CORRUPT, detail) from None
-        if len(raw) >= (stored_rows if whole else stop) * row_bytes:
-            return raw[start * row_bytes : stop * row_bytes]
+        if len(raw) >= piece.decoded_rows * row_bytes:
+            return raw[piece.start * row_bytes : piece.stop * row_bytes]
         if place.start + len(data) == place.stop:
             raise Undecodable
         rest = next(self._ranges.read([Span(place.start + len(data), place.stop)]))

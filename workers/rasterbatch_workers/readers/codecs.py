@@ -11,36 +11,40 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.readers.layout import Encoding, Undecodable
 
-_CODEC_ERRORS = (RuntimeError, ValueError, cast("type[Exception]", igzip_lib.IsalError))
+_ZLIB_HEADER_BYTES = 2
+_DECODERS = {"DEFLATE": "deflate_decode", "LZW": "lzw_decode", "ZSTD": "zstd_decode"}
+"""By name, since imagecodecs loads each codec's library when it is first asked for."""
 
 
 class Garbled(Exception):
     """A damaged DEFLATE stream that yet fills its block, which GDAL may pass off as pixels."""
 
 
-def expand(data: memoryview, compression: str, size_bytes: int, *, whole: bool) -> memoryview:
-    """Return up to `size_bytes` of a block, decompressed.
-
-    Unless `whole`, decoding stops there, so `data` may be cut short and its checksum goes unread.
-    """
+def expand(data: memoryview, compression: str, size_bytes: int) -> memoryview:
+    """Return up to `size_bytes` of a whole block, decompressed."""
+    if compression == "NONE":
+        return data
     try:
-        if compression == "DEFLATE" and whole:
-            return memoryview(imagecodecs.deflate_decode(data, out=size_bytes))
+        return memoryview(getattr(imagecodecs, _DECODERS[compression])(data, out=size_bytes))
+    except (RuntimeError, ValueError) as error:
         if compression == "DEFLATE":
-            inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-            return memoryview(inflater.decompress(data, size_bytes))
-        if compression == "LZW":
-            return memoryview(imagecodecs.lzw_decode(data, out=size_bytes))
-        if compression == "ZSTD":
-            return memoryview(imagecodecs.zstd_decode(data, out=size_bytes))
-    except _CODEC_ERRORS as error:
-        if compression == "DEFLATE" and whole:
             return _start_of_overlong(data, size_bytes)
         raise Undecodable from error
-    return data
 
 
-def _start_of_overlong(data: bytes | memoryview, size_bytes: int) -> memoryview:
+def expand_start(data: memoryview, compression: str, size_bytes: int) -> memoryview:
+    """As `expand`, for NONE or DEFLATE, where `data` may be cut short and has no checksum."""
+    if compression == "NONE":
+        return data
+    # Without its zlib header, isal works out no checksum that nobody would read.
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE)
+    try:
+        return memoryview(inflater.decompress(data[_ZLIB_HEADER_BYTES:], size_bytes))
+    except cast("type[Exception]", igzip_lib.IsalError) as error:
+        raise Undecodable from error
+
+
+def _start_of_overlong(data: memoryview, size_bytes: int) -> memoryview:
     """Return the block from a stream that holds more, whose end GDAL would leave unwritten."""
     inflater = zlib.decompressobj()
     try:
@@ -62,17 +66,23 @@ def pixels(
 ) -> NDArray[Any]:
     """Return whole decompressed rows as samples x rows x columns."""
     native = np.dtype(dtype)
-    stored = np.frombuffer(raw, native.newbyteorder(encoding.byte_order)).reshape(
-        -1, width, samples
-    )
-    restored: NDArray[Any]
+    values = np.frombuffer(raw, native.newbyteorder(encoding.byte_order))
+    stored = values.reshape(-1, width, samples)
     if encoding.predictor == 3:
-        # The bytes of each row are stored most significant first, whatever the file's order.
-        restored = imagecodecs.floatpred_decode(stored.view(native), axis=1)
-    elif encoding.predictor == 2:
+        stored = _from_byte_planes(stored)
+    restored = stored.astype(native, copy=False)
+    if encoding.predictor == 2:
         # TIFF takes differences of the bit patterns, for floats too.
-        bits = stored.astype(native, copy=False).view(f"u{native.itemsize}")
+        bits = restored.view(f"u{native.itemsize}")
         restored = imagecodecs.delta_decode(bits, axis=1).view(native)
-    else:
-        restored = stored.astype(native, copy=False)
     return restored.transpose(2, 0, 1)
+
+
+def _from_byte_planes(stored: NDArray[Any]) -> NDArray[Any]:
+    """Undo predictor 3; `floatpred_decode` takes over twice as long on a single band."""
+    rows, _, samples = stored.shape
+    differences = stored.view(np.uint8).reshape(rows, -1, samples)
+    planes = imagecodecs.delta_decode(differences, axis=1).reshape(rows, stored.itemsize, -1)
+    # A row starts with the most significant byte of each value, whatever the file's order.
+    joined = np.stack([planes[:, byte] for byte in reversed(range(stored.itemsize))], axis=-1)
+    return joined.view(stored.dtype.newbyteorder("<")).reshape(stored.shape)

@@ -20,7 +20,7 @@ from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers import headers, layout
-from rasterbatch_workers.readers.headers import Forms, Header
+from rasterbatch_workers.readers.headers import Header
 from rasterbatch_workers.readers.layout import Block, Encoding
 from rasterbatch_workers.readers.precedents import Answers, Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
@@ -144,7 +144,7 @@ class GdalRaster:
 
     def encoding(self) -> Encoding | None:
         """Return the encoding of a raster that the block reader can read, else None."""
-        header = self.header or Header(self.head, Forms().of(self.head))
+        header = self.header or Header.of(self.head)
         return self.call(lambda dataset: layout.encoding_of(dataset, self.info, header))
 
     def locate(self, blocks: Sequence[Block]) -> list[Span]:
@@ -190,7 +190,7 @@ class GdalRaster:
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
         if self._precedents and is_tiff:
-            self.header = self._precedents.header(self.head)
+            self.header = Header.of(self.head)
             self._known = self._precedents.answers(self.header)
         reader = DatasetReader if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)

@@ -7,6 +7,7 @@ blocks lie. tifffile finds the tags; their values are compared as bytes, and lef
 import hashlib
 import itertools
 import struct
+from collections import deque
 from collections.abc import Callable, Container, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -25,7 +26,6 @@ _REMARKS = (270, 305, 306)  # ImageDescription, Software and DateTime.
 _SUB_PAGES = (330,)
 _FILL_ORDER = 266
 _MOST_PAGES = 16
-_FORMS_KEPT = 4
 
 _Excerpt = Callable[[bytes], tuple[bytes, ...]]
 
@@ -88,32 +88,28 @@ class Form(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A file's first bytes, and where its tags are in them."""
+
     head: bytes
     form: Form
 
+    @classmethod
+    def of(cls, head: bytes) -> "Header":
+        for form in tuple(_latest_forms):  # A copy, since other threads add to them.
+            if form.excerpt(head) == form.tables:
+                return cls(head, form)
+        try:
+            form = _form_of(head) if head.startswith(SIGNATURES) else _UNKNOWN
+        except Exception:  # GDAL will say what is wrong with the file, if anything is.
+            form = _UNKNOWN
+        if form.tables:
+            _latest_forms.appendleft(form)
+        return cls(head, form)
+
 
 _UNKNOWN = Form((), lambda head: ())
-
-
-class Forms:
-    """Keeps the latest forms, which spare most files the parsing. A worker's threads share it."""
-
-    def __init__(self) -> None:
-        self._forms: tuple[Form, ...] = ()
-
-    def of(self, head: bytes) -> Form:
-        for form in self._forms:
-            if form.excerpt(head) == form.tables:
-                return form
-        if not head.startswith(SIGNATURES):
-            return _UNKNOWN
-        try:
-            form = _form_of(head)
-        except Exception:  # GDAL will say what is wrong with the file, if anything is.
-            return _UNKNOWN
-        if form.tables:
-            self._forms = (form, *self._forms[: _FORMS_KEPT - 1])
-        return form
+_latest_forms: deque[Form] = deque(maxlen=4)
+"""They spare most files the parsing."""
 
 
 def _form_of(head: bytes) -> Form:

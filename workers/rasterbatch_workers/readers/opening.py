@@ -158,8 +158,7 @@ class Opener:
             return layout
         if not copy or asset.sidecars:
             return None
-        header = self._precedents.header(copy.data)
-        return self._precedents.layout(header, Version(copy.size, copy.etag))
+        return self._precedents.layout(headers.Header.of(copy.data), Version(copy.size, copy.etag))
 
     def _is_unplaced(self, raster: GdalRaster) -> bool:
         grid = raster.info.grid

@@ -3,7 +3,7 @@
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from rasterbatch_workers.readers.headers import Forms, Header, Key
+from rasterbatch_workers.readers.headers import Header, Key
 from rasterbatch_workers.readers.layout import Encoding, Layout, Locate, block_counts
 from rasterbatch_workers.readers.raster import Info, Version
 
@@ -37,13 +37,9 @@ class Precedents:
     """For files without sidecars, by their first bytes. A worker's threads share it."""
 
     def __init__(self) -> None:
-        self._forms = Forms()
         self._systems: _Memo[str] = _Memo()
         self._masks: _Memo[bool] = _Memo()
         self._rasters: _Memo[tuple[Info, Encoding]] = _Memo()
-
-    def header(self, head: bytes) -> Header:
-        return Header(head, self._forms.of(head))
 
     def answers(self, header: Header) -> Answers:
         head, form = header
