@@ -53,6 +53,7 @@ class Contest:
     title: str
     contenders: Sequence[Contender]
     endpoint: str | None = None
+    ca_bundle: Path | None = None
     watch: Callable[[], AbstractContextManager[Figures]] = lambda: nullcontext({})
     """Wraps each run, and afterwards holds what the server saw of it."""
     check: Callable[[Mapping[str, Path]], str] | None = None
@@ -61,7 +62,8 @@ class Contest:
 
     @property
     def env(self) -> dict[str, str]:
-        return {"AWS_ENDPOINT_URL": self.endpoint} if self.endpoint else {}
+        values = {"AWS_ENDPOINT_URL": self.endpoint, "AWS_CA_BUNDLE": self.ca_bundle}
+        return {name: str(value) for name, value in values.items() if value}
 
 
 @dataclass(slots=True)

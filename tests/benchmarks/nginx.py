@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
+import trustme
+
 from tests.benchmarks.measurement import Figures, traffic_figures
 from tests.support.processes import accepts_connections, free_port, running
 
@@ -29,12 +32,13 @@ http {{
     tcp_nopush on;
     keepalive_requests 1000000;
     server {{
-        listen 127.0.0.1:{port} backlog=4096;
+        listen 127.0.0.1:{port} backlog=4096 {tls};
         location / {{ {sleep} echo_exec /_files$uri; }}
         location /_files/ {{ internal; alias "{root}/"; {limit} }}
     }}
 }}
 """
+_TLS = "ssl; ssl_certificate server.pem; ssl_certificate_key server.pem"
 _BUCKET_ONLY = re.compile(r"/[^/?]+/?(\?.*)?")
 
 
@@ -42,6 +46,7 @@ _BUCKET_ONLY = re.compile(r"/[^/?]+/?(\?.*)?")
 class Nginx:
     endpoint: str
     access_log: Path
+    ca_bundle: Path | None
 
     @contextmanager
     def watch(self) -> Iterator[Figures]:
@@ -60,7 +65,9 @@ class Nginx:
 
 
 @contextmanager
-def serve(root: Path, *, latency_ms: float, bytes_per_s: int | None = None) -> Iterator[Nginx]:
+def serve(
+    root: Path, *, latency_ms: float, bytes_per_s: int | None = None, https: bool = False
+) -> Iterator[Nginx]:
     """Serve the subfolders of `root` as buckets, with an optional limit per connection."""
     program = shutil.which("nginx", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if not program:
@@ -75,6 +82,7 @@ def serve(root: Path, *, latency_ms: float, bytes_per_s: int | None = None) -> I
             for module in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         ),
         port=port,
+        tls=_TLS if https else "",
         root=root,
         sleep=f"echo_sleep {latency_ms / 1000:.3f};" if latency_ms else "",
         # nginx pauses only between chunks; with large ones, most answers would go at full speed.
@@ -83,9 +91,20 @@ def serve(root: Path, *, latency_ms: float, bytes_per_s: int | None = None) -> I
     with tempfile.TemporaryDirectory(prefix="nginx-") as name:
         folder = Path(name)
         (folder / "nginx.conf").write_text(config)
+        ca_bundle = _certify(folder) if https else None
         command = [program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]
         with running(command, log=folder / "error.log", is_ready=lambda: accepts_connections(port)):
-            yield Nginx(f"http://127.0.0.1:{port}", folder / "access.log")
+            protocol = "https" if https else "http"
+            yield Nginx(f"{protocol}://127.0.0.1:{port}", folder / "access.log", ca_bundle)
+
+
+def _certify(folder: Path) -> Path:
+    """Write the server's certificate, and return a bundle of the usual size that trusts it."""
+    authority, bundle = trustme.CA(), folder / "bundle.pem"
+    issued = authority.issue_cert("127.0.0.1")
+    issued.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    bundle.write_bytes(Path(certifi.where()).read_bytes() + authority.cert_pem.bytes())
+    return bundle
 
 
 def _load_echo_module(program: str) -> str:

@@ -17,8 +17,11 @@ def open_raster(uri: str) -> DatasetReader:
 
 def run_in_threads(job: Job, work: Callable[[str], Iterable[Row]], uris: list[str]) -> None:
     """Call `work` on every URI, in the job's processes and threads, and write the rows."""
+    protocol, _, host = os.environ["AWS_ENDPOINT_URL"].partition("://")
+    if protocol == "https":
+        os.environ.update(AWS_HTTPS="YES", GDAL_CURL_CA_BUNDLE=os.environ["AWS_CA_BUNDLE"])
     os.environ.update(
-        AWS_S3_ENDPOINT=os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"),
+        AWS_S3_ENDPOINT=host,
         GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR",
         GDAL_INGESTED_BYTES_AT_OPEN=str(job.header_bytes),
         # The default is too small to hold every thread's header until it is read.

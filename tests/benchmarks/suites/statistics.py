@@ -32,6 +32,7 @@ class Case:
 class Condition:
     latency_ms: float
     bytes_per_s: int | None = None
+    https: bool = False
     striped: bool = False
     local: bool = False
 
@@ -68,11 +69,12 @@ def reading(setup: Setup) -> Iterator[Contest]:
 
 
 def conditions(setup: Setup) -> Iterator[Contest]:
-    """The same, smaller: at 100 ms, with limited bandwidth, on strips and on local disk."""
+    """The same, smaller: at 100 ms, with limited bandwidth, over HTTPS, on strips and on disk."""
     usual_ms = setup.latency_ms
     variations = {
         "100 ms": Condition(latency_ms=100),
         "10 MB/s per connection": Condition(latency_ms=usual_ms, bytes_per_s=10_000_000),
+        "HTTPS": Condition(latency_ms=usual_ms, https=True),
         "striped files": Condition(latency_ms=usual_ms, striped=True),
         "local disk": Condition(latency_ms=0, local=True),
     }
@@ -81,7 +83,10 @@ def conditions(setup: Setup) -> Iterator[Contest]:
         # A limited connection waits about as long again for a block as for its first byte.
         wait_ms = condition.latency_ms * (2 if condition.bytes_per_s else 1)
         with nginx.serve(
-            archive.served, latency_ms=condition.latency_ms, bytes_per_s=condition.bytes_per_s
+            archive.served,
+            latency_ms=condition.latency_ms,
+            bytes_per_s=condition.bytes_per_s,
+            https=condition.https,
         ) as server:
             for name in setup.wanted(name for name in CASES if name != "singles"):
                 case = CASES[name]
@@ -94,6 +99,7 @@ def conditions(setup: Setup) -> Iterator[Contest]:
                     title=f"{name}: {workload.description}, {label}",
                     contenders=[script, *_readers(workload)],
                     endpoint=server.endpoint,
+                    ca_bundle=server.ca_bundle,
                     watch=server.watch,
                     check=agreement.same_rows,
                 )
