@@ -127,3 +127,35 @@ def test_a_signed_query_never_reaches_a_message(bucket):
         load(f"{bucket.endpoint}/{bucket.name}/gone.csv?X-Amz-Signature=secret")
 
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("last", ["south", '"south', '"south"'])
+def test_a_stray_quote_never_swallows_rows(tmp_path, last):
+    text = f'col_off,row_off,width,height,note\n0,0,1,1,"north\n0,0,2,2,{last}\n'
+
+    with pytest.raises(InputError, match="""the quote that opens '"north' is never closed"""):
+        load(saved(tmp_path / "w.csv", text))
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_a_quoted_cell_may_span_lines(tmp_path, separator):
+    text = 'note,col_off,row_off,width,height\n"a\n""b""" ,0,0,1,1\n5" wide,0,0,2,"2"'
+
+    windows = load(saved(tmp_path / "w.csv", text.replace(",", separator)))
+
+    assert windows.attributes["note"].to_pylist() == ['a\n"b"', '5" wide']
+
+
+@pytest.mark.parametrize("padding", ["", "x"])
+def test_a_long_first_row_is_read_whatever_its_alphabet(tmp_path, padding):
+    name = padding + "é" * 40_000
+
+    assert load(saved(tmp_path / "w.csv", f"{HEADER}{name},0,0,1,1")).ids.to_pylist() == [name]
+
+
+def test_a_json_column_of_mixed_types_is_text_however_long_the_file(tmp_path):
+    ids = [*range(30_000), *(f"w{n}" for n in range(30_000))]
+
+    windows = load(saved(tmp_path / "w.json", [ROWS[0] | {"id": each} for each in ids]))
+
+    assert windows.ids.to_pylist() == list(map(str, ids))

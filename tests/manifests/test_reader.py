@@ -23,6 +23,7 @@ FORMS = {
     "gzip": gzip.compress("\n".join(URIS).encode()),
     "json lines": "\n".join(f'{{"href": "{uri}"}}' for uri in URIS),
     "csv": "Delivery\nn;URL\n" + "\n".join(f"1;{uri}" for uri in URIS),
+    "csv from pandas": pd.DataFrame({"Key": KEYS, "type": "file"}).to_csv(),
     "csv without a header": "\n".join(f'"{key}"' for key in KEYS),
     "bucket and key": pa.table({"Bucket": ["bkt"] * 2, "Key": KEYS}),
     "landsat path": pa.table({"path": [198, 199], "key": KEYS}),
@@ -135,3 +136,11 @@ def test_footprints_become_degrees_split_at_the_antimeridian(tmp_path):
 def test_a_corrupt_manifest_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=f"^manifest .*m.json: .*{re.escape(cause)}"):
         read(saved(tmp_path / "m.json", content))
+
+
+def test_a_centre_point_is_not_taken_for_a_footprint():
+    shapes = [shapely.Point(5, 52), shapely.box(5, 52, 6, 53)]
+
+    catalog = read(geopandas.GeoDataFrame({"uri": URIS}, geometry=shapes, crs=4326)).catalog
+
+    assert catalog.objects["geometry"].is_valid().to_pylist() == [False, True]

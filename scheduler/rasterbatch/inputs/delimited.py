@@ -19,6 +19,7 @@ SEPARATORS = ",;\t|"
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?")
 _HEAD_BYTES = 2**16
 _HEAD_LINES = 50
+_NOT_ASCII = bytes(range(128, 256))
 # A row must fit in a block, and a WKT cell can be large.
 _BLOCK_BYTES = 2**24
 
@@ -32,7 +33,9 @@ class Header:
 
 
 def first_lines(data: bytes) -> list[str]:
-    return [decode(line) for line in data[:_HEAD_BYTES].splitlines()[:_HEAD_LINES]]
+    # Cutting a character in two would make good UTF-8 look bad.
+    head = data[:_HEAD_BYTES].rstrip(_NOT_ASCII) if len(data) > _HEAD_BYTES else data
+    return [decode(line) for line in head.splitlines()[:_HEAD_LINES]]
 
 
 def find_header(data: bytes, known: Collection[str]) -> Header | None:
@@ -49,7 +52,8 @@ def find_header(data: bytes, known: Collection[str]) -> Header | None:
         return len(plain & {plain_name(name) for name in header.names})
 
     # A title such as "Path" names a column too, but has fewer cells than the header.
-    best = max(headers, key=lambda h: (score(h), sum(map(bool, h.names))), default=None)
+    # The first cell is not counted, because pandas leaves it empty above its index.
+    best = max(headers, key=lambda h: (score(h), sum(map(bool, h.names[1:]))), default=None)
     return best if best and score(best) else None
 
 
@@ -88,7 +92,21 @@ def read_delimited(data: bytes, header: Header) -> pa.Table:
             f"{len(positions)} are expected; complete or remove it, and put quotes around values "
             f"that hold {header.separator!r}"
         ) from None
+    if any(pc.any(pc.match_substring_regex(c, "[\r\n]")).as_py() for c in table.columns):
+        _check_quotes(data[start:], header.separator)
     return _data_rows(pa.table([_trimmed(column) for column in table.columns], header.names))
+
+
+def _check_quotes(rows: bytes, separator: str) -> None:
+    """Refuse a stray quote, after which the parser takes the rows that follow for one cell."""
+    inside_cell = rb"[^%b\r\n]" % separator.encode()
+    quoted = rb'(?<!%b)"(?:[^"]+|"")*+(?P<closed>" *(?!%b))?' % (inside_cell, inside_cell)
+    for cell in re.finditer(quoted, rows):
+        if not cell["closed"] and len(lines := cell[0].splitlines()) > 1:
+            raise InputError(
+                f"the quote that opens {decode(lines[0])!r:.300} is never closed; "
+                "close it, or remove it"
+            )
 
 
 def _data_rows(table: pa.Table) -> pa.Table:

@@ -89,7 +89,12 @@ def from_delimited(data: bytes, header: Header) -> Table:
 
 def from_json(batches: Iterable[list[Any]], known: Collection[str]) -> Table:
     tables = [_from_values(batch, known) for batch in batches]
-    return Table(_tidied(pa.concat_tables(tables, promote_options="permissive")))
+    try:
+        table = pa.concat_tables(tables, promote_options="permissive")
+    except (pa.ArrowTypeError, pa.ArrowInvalid):
+        # A column changes its type between batches, and `as_column` must see all of it.
+        table = from_records([row for part in tables for row in part.to_pylist()])
+    return Table(_tidied(table))
 
 
 def from_memory(value: Any, known: Collection[str]) -> Table:

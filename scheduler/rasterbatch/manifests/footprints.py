@@ -47,9 +47,10 @@ def _in_degrees(shapes: Geometries, crs: Any) -> Geometries:
 
 
 def _doubtful(shapes: Geometries) -> list[int]:
-    """Return the rows that are not in degrees, or have an edge that could run either way round."""
+    """Return the rows that are no area in degrees, or whose edge could run either way round."""
     west, south, east, north = shapely.bounds(shapes).T
-    rows: list[int] = np.flatnonzero((south < -91) | (north > 91)).tolist()
+    no_area = shapely.get_dimensions(shapes) < 2
+    rows: list[int] = np.flatnonzero(no_area | (south < -91) | (north > 91)).tolist()
     for row in np.flatnonzero(east - west > 180):
         for part in shapely.get_parts(shapes[row]):
             steps = np.abs(np.diff(shapely.get_coordinates(part)[:, 0]))
