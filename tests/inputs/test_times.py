@@ -18,7 +18,15 @@ def test_spellings_of_one_date_agree(spelling):
     assert read(spelling, None) == [date(2024, 2, 1), None]
 
 
-@pytest.mark.parametrize("spelling", ["2024-02-01 10:00", "2024-02-01T12:00:00+02:00"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "2024-02-01 10:00",
+        "2024-02-01T12:00:00+02:00",
+        "2024-02-01 07:00 UTC-3",
+        "Thu Feb 01 2024 12:00:00 GMT+0200",
+    ],
+)
 def test_times_are_in_utc(spelling):
     assert read(spelling) == [datetime(2024, 2, 1, 10, tzinfo=UTC)]
 
@@ -26,6 +34,7 @@ def test_times_are_in_utc(spelling):
 def test_other_rows_settle_the_order_of_day_and_month():
     assert read("01/02/2024", "15/02/2024")[0] == date(2024, 2, 1)
     assert read("01/02/2024", "02/15/2024")[0] == date(2024, 1, 2)
+    assert read("01.02.2024", "02.15.2024")[0] == date(2024, 1, 2)
 
 
 @pytest.mark.parametrize("spelling", ["01/02/2024", "2024-02", "45323", "soon"])

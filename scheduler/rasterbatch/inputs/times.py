@@ -13,7 +13,9 @@ from rasterbatch_workers.errors import InputError
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 _YEAR_FIRST = re.compile(r"\d{4}")
-_DOTTED = re.compile(r"\d\d?\.\d\d?\.\d{4}")
+_DOTTED = re.compile(r"\d\d?\.(\d\d?)\.\d{4}")
+# dateutil reads GMT+2 as POSIX does: two hours behind, where people mean ahead.
+_BEFORE_OFFSET = re.compile(r"(GMT|UTC)(?=[+-]\d)")
 _FIX = "write dates as 2024-02-01, or rename the column if it holds something else"
 
 
@@ -33,10 +35,7 @@ def times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
             return text.cast(iso_type)
     spellings = text.unique().drop_null()
     rows = pc.index_in(text, spellings)
-    day_first, month_first = (
-        [_parse(spelling, day_first=order) for spelling in spellings.to_pylist()]
-        for order in (True, False)
-    )
+    day_first, month_first = _both_readings(spellings.to_pylist())
     unknown = pa.array([moment is None for moment in day_first]).take(rows)
     refuse_rows(flags(unknown), column, name, _FIX)
     moments = _settle(spellings.to_pylist(), day_first, month_first, name)
@@ -44,6 +43,19 @@ def times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     if all(moment and moment.time() == time() for moment in moments):
         parsed = parsed.cast(pa.date32())
     return pc.take(parsed, rows)
+
+
+def _both_readings(spellings: list[str]) -> tuple[list[datetime | None], list[datetime | None]]:
+    """Return the spellings as read with the day first, and with the month first where it can be."""
+    dotted = [_DOTTED.match(spelling) for spelling in spellings]
+    # Dates with dots start with the day, unless one of them cannot.
+    usual_dots = not any(match and int(match[1]) > 12 for match in dotted)
+    day_first = [_parse(spelling, day_first=True) for spelling in spellings]
+    month_first = [
+        moment if match and usual_dots else _parse(spelling, day_first=False)
+        for spelling, match, moment in zip(spellings, dotted, day_first, strict=True)
+    ]
+    return day_first, month_first
 
 
 def _settle(
@@ -67,7 +79,8 @@ def _settle(
 def _parse(spelling: str, *, day_first: bool) -> datetime | None:
     from dateutil import parser
 
-    day_first = bool(_DOTTED.match(spelling)) or (day_first and not _YEAR_FIRST.match(spelling))
+    day_first = day_first and not _YEAR_FIRST.match(spelling)
+    spelling = _BEFORE_OFFSET.sub("", spelling)
     try:
         with warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
             # dateutil fills what is missing from the default, so two defaults reveal a gap.
