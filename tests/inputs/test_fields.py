@@ -19,6 +19,7 @@ from tests.inputs.loading import requests, saved, with_store
 
 SQUARES = [shapely.box(5, 52, 6, 53), shapely.box(7, 52, 8, 53)]
 BOW_TIE = shapely.Polygon([(0, 0), (2, 2), (2, 0), (0, 2)])
+ARC = struct.pack("<BII6d", 1, 8, 3, 0, 0, 1, 1, 2, 0)
 
 
 def load(location, id_column=None, crs=None):
@@ -197,13 +198,32 @@ def test_only_a_small_shape_across_the_antimeridian_is_unwrapped(given, bounds):
 
 
 def test_curves_become_lines(tmp_path):
-    arc = struct.pack("<BII6d", 1, 8, 3, 0, 0, 1, 1, 2, 0)
     path = str(tmp_path / "f.gpkg")
     pyogrio.raw.write(
-        path, np.array([arc], object), [], [], geometry_type="Unknown", crs="EPSG:3857"
+        path, np.array([ARC], object), [], [], geometry_type="Unknown", crs="EPSG:3857"
     )
 
     assert load(path).geometries[0].length == pytest.approx(math.pi, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["CIRCULARSTRING (0 0,1 1,2 0)", None, SQUARES[0].wkt],
+        [ARC.hex(), None, SQUARES[0].wkb_hex],
+        [ARC, None, SQUARES[0].wkb],
+    ],
+    ids=["wkt", "hexadecimal", "wkb"],
+)
+def test_curves_in_a_table_become_lines(values):
+    arc, *others = load(pa.table({"geometry": values})).geometries
+
+    assert (arc.length, others) == (pytest.approx(math.pi, rel=0.01), [None, SQUARES[0]])
+
+
+def test_a_curve_inside_a_collection_is_refused_with_the_cause():
+    with pytest.raises(InputError, match="a geometry collection holds a curve"):
+        load(pa.table({"wkt": ["GEOMETRYCOLLECTION (CIRCULARSTRING (0 0,1 1,2 0))"]}))
 
 
 def test_several_layers_are_ambiguous_unless_one_has_geometry(tmp_path):

@@ -1,6 +1,8 @@
 """Geometry columns: decoding, the antimeridian and repair."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,7 @@ import pyarrow.compute as pc
 import shapely
 from numpy.typing import NDArray
 
-from rasterbatch.inputs import columns
+from rasterbatch.inputs import columns, ogr
 from rasterbatch_workers.errors import InputError
 
 if TYPE_CHECKING:
@@ -69,13 +71,26 @@ def decode_geometries(column: pa.ChunkedArray, encoding: str = "WKB") -> Geometr
             geometries = _from_geoarrow(column.combine_chunks(), encoding)
         elif columns.is_text(column):
             text = pc.replace_substring(column, "\N{NO-BREAK SPACE}", " ").to_numpy()
-            geometries = shapely.from_wkt(text, on_invalid="fix")
+            geometries = _parsed(shapely.from_wkt, text)
             unread = shapely.is_missing(geometries)  # Databases export WKB as hexadecimal text.
-            geometries[unread] = shapely.from_wkb(text[unread], on_invalid="fix")
+            geometries[unread] = _parsed(shapely.from_wkb, text[unread])
         else:
-            geometries = shapely.from_wkb(
-                column.cast(pa.large_binary()).to_numpy(), on_invalid="fix"
-            )
+            geometries = _parsed(shapely.from_wkb, column.cast(pa.large_binary()).to_numpy())
+    return geometries
+
+
+def _parsed(parse: Callable[..., Geometries], values: NDArray[np.object_]) -> Geometries:
+    """Return what shapely's `parse` makes of the values, with straight segments for curves."""
+    with suppress(NotImplementedError):  # What shapely raises for a curve.
+        return parse(values, on_invalid="fix")
+    geometries: Geometries = np.full(len(values), None, object)
+    curved = []
+    for row, value in enumerate(values):
+        try:
+            geometries[row] = parse(value, on_invalid="fix")
+        except NotImplementedError:
+            curved.append(row)
+    geometries[curved] = shapely.from_wkb(ogr.straightened(values[curved]), on_invalid="fix")
     return geometries
 
 
@@ -99,7 +114,11 @@ def _from_geoarrow(array: pa.Array, encoding: str) -> Geometries:
 
 def without_non_finite(geometries: Geometries) -> Geometries:
     """Return the geometries in two dimensions, with None for any that has a NaN or infinity."""
-    points, rows = shapely.get_coordinates(geometries, return_index=True)
+    try:
+        points, rows = shapely.get_coordinates(geometries, return_index=True)
+    except shapely.errors.GEOSException as error:
+        # pyogrio straightens no curve inside a collection, and shapely fails only on using one.
+        raise InputError("a geometry collection holds a curve; convert curves to lines") from error
     finite = geometries.copy()
     finite[rows[~np.isfinite(points).all(axis=1)]] = None
     raised = shapely.get_coordinate_dimension(finite) > 2

@@ -8,6 +8,7 @@ extension of that format.
 import re
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -105,6 +106,15 @@ def read_dataset(dataset: Dataset) -> tables.Table:
         except (DataSourceError, DataLayerError, OSError) as error:
             cause = str(error).replace(main, "the file").partition(";")[0]
             raise InputError(f"it is damaged ({cause}); export it again") from error
+
+
+def straightened(curves: Iterable[str | bytes]) -> list[bytes | None]:
+    """Return WKB with straight segments for curves, which must be valid WKT or WKB."""
+    rows = (f'"{curve.hex() if isinstance(curve, bytes) else curve}",\n' for curve in curves)
+    # OGR takes hexadecimal WKB too under a name that starts with _WKT, and wants two columns.
+    table = read_dataset({".csv": "".join(["_WKTcurve,unused\n", *rows]).encode()})
+    wkb: list[bytes | None] = table.arrow["geometry"].to_pylist()
+    return wkb
 
 
 def _read_layer(path: str, options: dict[str, str]) -> tables.Table:
