@@ -11,6 +11,7 @@ from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.discovery.discover import discover
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.manifests import native
+from rasterbatch.manifests.manifest import LACKING
 from rasterbatch.manifests.reader import read_manifest
 from rasterbatch_workers.errors import InputError
 from tests.inputs.loading import saved, with_store
@@ -120,3 +121,11 @@ def test_a_manifest_of_outputs_gives_a_job_only_its_rasters(tmp_path):
 
     assert len(read(path).catalog) == 2
     assert len(with_store(discover, Selection(manifest=path)).catalog) == 1
+
+
+def test_level_keys_leaves_out_the_assets_that_items_lack(tmp_path):
+    objects = pa.table({"uri": ["s3://b/p/red.tif", "one#nir"], "size": [None, LACKING]})
+
+    catalog = read(write(tmp_path / "m.json", Catalog(objects, {}), "keys")).catalog
+
+    assert catalog.objects["uri"].to_pylist() == ["s3://b/p/red.tif"]

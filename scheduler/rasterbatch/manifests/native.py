@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.inputs.documents import check_depth, parse_json
 from rasterbatch.inputs.files import decode, path_of
-from rasterbatch.manifests.manifest import Manifest
+from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.uris import redact
 
@@ -55,6 +55,9 @@ def encode_manifest(
         "template": template,
         "outputs": outputs,
     }
+    if level == "keys":
+        # Without its size, the row of a lacking asset would pass for an object.
+        catalog = catalog.filter(~lacking_rows(catalog))
     optional = ["sidecars"] if level == "keys" else list(COLUMNS)
     known = [name for name in optional if catalog.column(name) is not None]
     stored = {name: catalog.objects[name].cast(COLUMNS[name]) for name in ["uri", *known]}
