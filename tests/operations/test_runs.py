@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import rasterbatch
@@ -175,3 +176,13 @@ def test_help_loads_nothing_heavy():
 
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert not loaded & {"numpy", "pyarrow", "rasterio", "botocore", "jinja2"}
+
+
+def test_a_record_replays_options_given_as_numpy_values_or_none(source, invoke, tmp_path):
+    options = {"bands": np.array([1]), "seed": np.int64(3), "concurrency": None, "processes": 0}
+    record = rasterbatch.run(source, out=tmp_path, **options)
+
+    again = invoke("run", "--job", tmp_path / "_runs" / f"{record['run_id']}.json", "--json")
+
+    assert again.exit_code == 0
+    assert json.loads(again.stdout)["objects"]["skipped"] == 12

@@ -14,6 +14,8 @@ from datetime import UTC, date, datetime
 from importlib import metadata
 from typing import Any, cast
 
+import numpy as np
+
 from rasterbatch import logs, user_task
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
@@ -82,6 +84,8 @@ def stated_options(options: Options) -> tuple[dict[str, Any], list[str]]:
 def _plain(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return redact(os.fspath(value))
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        return _plain(value.tolist())
     if isinstance(value, Mapping):
         return {str(name): _plain(each) for name, each in value.items()}
     if isinstance(value, Sequence):
@@ -89,11 +93,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, date):
         return value.isoformat()
     # NaN is a nodata value but no JSON number.
-    return (
-        value
-        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-        else str(value)
-    )
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number or value is None else str(value)
 
 
 def _blank_record(job: CheckedJob) -> RunRecord:
