@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+KeyReading = Literal["uri", "bucket/key", "key", "relative"]
 SIDECAR = pa.struct([("uri", pa.string()), ("etag", pa.string())])
 COLUMNS: dict[str, pa.DataType] = {
     "uri": pa.string(),
@@ -72,6 +73,6 @@ class Discovery:
     path: Literal["manifest", "listing"]
     fallback_reason: str | None = None
     manifest_format: str | None = None
-    key_reading: Literal["uri", "bucket/key", "key", "relative"] | None = None
+    key_reading: KeyReading | None = None
     sidecars: Literal["listing", "manifest", "unknown"] = "unknown"
     duplicates: int = 0

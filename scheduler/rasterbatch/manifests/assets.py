@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urljoin
 
+from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.inputs.files import path_of
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage import uris
@@ -14,7 +15,6 @@ Item = Mapping[str, Any]
 Asset = Mapping[str, Any]
 
 _RASTER_TYPE = re.compile(r"(?i)tiff|jp2")
-_RASTER_NAME = re.compile(r"(?i)\.(tiff?|jp2)$")
 _NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"})
 # Landsat has only the narrow near-infrared band.
 _STAND_INS = {"nir": "nir08"}
@@ -35,7 +35,7 @@ def common_name(asset: Asset) -> str | None:
 
 def rasters_of(item: Item) -> dict[str, Asset]:
     def is_raster(asset: Asset, href: str) -> bool:
-        return bool(_RASTER_TYPE.search(asset.get("type") or "") or _RASTER_NAME.search(href))
+        return bool(_RASTER_TYPE.search(asset.get("type") or "") or has_raster_extension(href))
 
     # In stac-geoparquet, an asset that only other Items have is null.
     hrefs = {key: _href(asset) for key, asset in item["assets"].items() if asset}

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rasterbatch.discovery.catalog import KeyReading
 from rasterbatch.inputs.locations import full_uris, is_relative
-from rasterbatch.manifests.manifest import KeyReading
 from rasterbatch_workers.storage import uris
 
 _BATCH_ROWS = 2**16

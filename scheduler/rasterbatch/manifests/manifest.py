@@ -1,14 +1,12 @@
 """What reading a manifest gives."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.discovery.catalog import Catalog, KeyReading
 
-KeyReading = Literal["uri", "bucket/key", "key", "relative"]
 LACKING = -1
 """The `size` of a row that stands for an asset which its STAC Item does not have."""
 DATE_COLUMNS = ("datetime", "date", "acquired", "acquisition_date", "start_datetime", "timestamp")
