@@ -11,7 +11,8 @@ from typing import Any
 
 from rasterbatch.options import LOCATIONS, Location, Options
 from rasterbatch_workers.errors import InputError, ObjectError, OutputError
-from rasterbatch_workers.storage.uris import join, normalise, redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import join, normalise, scheme
 
 
 def load_job(location: Location, *, access: Options | None = None) -> dict[str, Any]:

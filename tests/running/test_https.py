@@ -58,11 +58,22 @@ def test_an_unknown_authority_is_refused_with_the_remedy(secured, tmp_path, read
     assert secured.log() == []
 
 
-def test_a_missing_bundle_is_named(secured, tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "absent.pem"))
+@pytest.mark.parametrize("name", ["absent.pem", "notes.txt"])
+def test_an_unusable_bundle_is_named(secured, tmp_path, monkeypatch, name):
+    (tmp_path / "notes.txt").write_text("no certificate")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / name))
 
-    with pytest.raises(rasterbatch.InputError, match=r"absent\.pem"):
+    with pytest.raises(rasterbatch.InputError, match=name):
         rasterbatch.run(secured.uri(), out=tmp_path / "out")
+
+
+def test_the_platform_settings_name_the_bundle_in_full(secured, relay, monkeypatch):
+    monkeypatch.chdir(relay.ca_bundle.parent)
+    monkeypatch.setenv("AWS_CA_BUNDLE", relay.ca_bundle.name)
+
+    values = {each["name"]: each["value"] for each in rasterbatch.platform_settings()["settings"]}
+
+    assert values["GDAL_CURL_CA_BUNDLE"] == str(relay.ca_bundle)
 
 
 @READERS

@@ -163,7 +163,7 @@ def test_a_signed_url_is_used_but_never_stored(bucket, tmp_path):
 
 
 def test_urls_that_differ_only_in_their_signed_part_are_refused(bucket, tmp_path):
-    urls = [f"{bucket.endpoint}/download?key={name}.tif" for name in "ab"]
+    urls = [f"{bucket.endpoint}/a.tif?version={name}&token=hunter2" for name in "ab"]
 
     with pytest.raises(rasterbatch.InputError, match="could not be told apart"):
         rasterbatch.run(manifest=urls, out=tmp_path)

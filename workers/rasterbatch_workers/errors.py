@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import Any
 
+from rasterbatch_workers.storage.redaction import redact
+
 
 class Reason(StrEnum):
     """Why an object is not done; the `reason` column of `failures/`."""
@@ -56,8 +58,6 @@ class ObjectError(BatchError):
         self.uri, self.reason, self.detail = uri, reason, detail
 
     def __str__(self) -> str:
-        from rasterbatch_workers.storage.uris import redact
-
         return redact(f"{self.uri}: {self.reason}: {self.detail}")
 
 

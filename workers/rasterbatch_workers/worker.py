@@ -24,6 +24,7 @@ from rasterbatch_workers.readers.raster import Raster, Version
 from rasterbatch_workers.storage.access import Keys, S3Access
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.store import Connections, Store
+from rasterbatch_workers.storage.uris import is_web
 from rasterbatch_workers.tasks.performer import Performer
 
 _READS_OF_A_CHANGING_OBJECT = 4
@@ -130,10 +131,13 @@ class Worker:
             except Undecodable:
                 by_gdal = True
             except ObjectError as error:
-                if error.reason is not Reason.CHANGED or reads >= _READS_OF_A_CHANGING_OBJECT:
+                if error.reason is Reason.CHANGED and reads < _READS_OF_A_CHANGING_OBJECT:
+                    bridge.store.meter.note(retries=1)
+                    assets = tuple(asset._replace(layout=None) for asset in assets)
+                elif error.reason is Reason.DENIED and is_web(error.uri) and not by_gdal:
+                    by_gdal = True  # It may have a token or other login that only it knows of.
+                else:
                     raise
-                bridge.store.meter.note(retries=1)
-                assets = tuple(asset._replace(layout=None) for asset in assets)
             await bridge.drain()
         raise AssertionError("unreachable")
 

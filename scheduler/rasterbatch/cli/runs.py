@@ -11,7 +11,8 @@ from rasterbatch.cli.console import json_flag, report
 from rasterbatch.cli.stores import store_command
 from rasterbatch.cli.text import counts, dollars, duration, number, table
 from rasterbatch.records.record import Status
-from rasterbatch_workers.storage.uris import normalise, redact
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import normalise
 
 if TYPE_CHECKING:
     from rasterbatch import S3Options

@@ -26,7 +26,8 @@ from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
 from rasterbatch_workers.messages import Description, Outcome, WindowTable
-from rasterbatch_workers.storage.uris import redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import scheme
 
 Level = Literal["keys", "stat", "bounds", "index"]
 _LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")

@@ -37,7 +37,8 @@ from rasterbatch_workers.errors import (
     RunFailed,
 )
 from rasterbatch_workers.groups import uninterrupted
-from rasterbatch_workers.storage.uris import redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import scheme
 
 # What a stopped run needs on a remote store to keep its work, and to write its record.
 _CLOSING_REQUESTS = 16

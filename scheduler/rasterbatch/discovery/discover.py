@@ -15,8 +15,8 @@ from rasterbatch.inputs.times import TIMESTAMP, times
 from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.uris import redact
 
 _NO_DATES = (
     "a time range needs dates, and these objects have none; "

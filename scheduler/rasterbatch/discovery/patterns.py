@@ -12,7 +12,8 @@ from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.shapes import ANY_FOLDERS, Shape, parse, regex
 from rasterbatch.discovery.templates import ROW, Template
 from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.uris import join, redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import join, scheme
 
 _RASTER_NAME = r"(?i)\.(tiff?|jp2)$"
 

@@ -19,8 +19,9 @@ from rasterbatch_workers.gdal.settings import s3_options, vsi_path
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
 from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import normalise, redact, scheme, split_bucket
+from rasterbatch_workers.storage.uris import normalise, scheme, split_bucket
 
 _PROBE_TIMEOUT_S = 120
 

@@ -15,7 +15,7 @@ from rasterbatch.environment.settings import (
 )
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
 from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 TUNING = (*(setting["name"] for setting in RECOMMENDED), *LEFT_OUT)
 WATCHED = (*TUNING, "GDAL_HTTP_TIMEOUT", "GDAL_NUM_THREADS", "GTIFF_IGNORE_READ_ERRORS")

@@ -11,8 +11,8 @@ from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.messages import Asset
 from rasterbatch_workers.readers.datasets import GdalRaster
 from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.uris import redact
 
 _BLOCK_CACHE_BYTES = 2**26
 

@@ -16,7 +16,7 @@ from rasterbatch_workers.gdal import library
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.readers.datasets import GDAL_ERRORS
 from rasterbatch_workers.storage.meter import KINDS, Limit, Meter
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 # Up to 3.10, GDAL lists every page of a folder, however many there are.
 _MOST_REQUESTS = 100

@@ -7,7 +7,7 @@ from typing import TypedDict
 from rasterbatch.blocking import block_on
 from rasterbatch_workers.gdal.settings import endpoint_options
 from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 EXTENSIONS = "CPL_VSIL_CURL_ALLOWED_EXTENSIONS"
@@ -86,6 +86,7 @@ _ROUTING = {
     ),
     "AWS_HTTPS": ("Says whether that endpoint speaks TLS.", "With NO, encryption."),
     "AWS_VIRTUAL_HOSTING": ("Says whether the bucket is part of the host name.", "Nothing."),
+    "GDAL_CURL_CA_BUNDLE": ("Trusts that endpoint's certificate.", "Authorities not in the file."),
     "AWS_REQUEST_PAYER": ("Opens requester-pays buckets.", "You pay for those requests."),
     "AWS_NO_SIGN_REQUEST": ("Opens public buckets without credentials.", "Private buckets."),
 }
@@ -96,6 +97,7 @@ def platform_settings(*, s3: S3Options | None = None) -> PlatformSettings:
     s3 = s3 or S3Options()
     access = block_on(AccessResolver(replace(s3, anonymous=True))(None))
     values = endpoint_settings(access) if has_own_endpoint(access) else {}
+    values |= {"GDAL_CURL_CA_BUNDLE": access.ca_bundle} if values and access.ca_bundle else {}
     values |= {"AWS_REQUEST_PAYER": "requester"} if s3.requester_pays else {}
     values |= {"AWS_NO_SIGN_REQUEST": "YES"} if s3.anonymous else {}
     routing = [

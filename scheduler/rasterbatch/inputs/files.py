@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from rasterbatch_workers.errors import InputError, ObjectError
-from rasterbatch_workers.storage.uris import redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import scheme
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_EXPANSION = 200

@@ -13,7 +13,7 @@ from rasterbatch.inputs.documents import check_depth, parse_json
 from rasterbatch.inputs.files import decode, path_of
 from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 NAME = "rasterbatch-manifest"
 FORMAT_VERSION = 1

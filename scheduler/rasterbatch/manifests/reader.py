@@ -24,8 +24,9 @@ from rasterbatch.manifests.inventory import Inventory, is_inventory, parse_inven
 from rasterbatch.manifests.keys import read_keys, repeats
 from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import redact, scheme
+from rasterbatch_workers.storage.uris import scheme
 
 _FILE_NAME = re.compile(r"/|\.\w+\W*$")
 # Markup, binary data, or a row of several cells.

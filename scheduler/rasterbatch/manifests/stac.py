@@ -21,6 +21,7 @@ from rasterbatch.manifests.manifest import LACKING
 from rasterbatch.manifests.radiometry import radiometry
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage import uris
+from rasterbatch_workers.storage.redaction import redact
 
 _BATCH_ITEMS = 1024
 _PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt")
@@ -93,7 +94,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
 
 def _identity(item: Item, rasters: Mapping[str, assets.Asset]) -> _Identity:
     hrefs = (assets.location_of(asset, _self_link(item)) for asset in rasters.values())
-    return _Identity(item.get("collection"), str(item["id"]), uris.redact(min(hrefs, default="")))
+    return _Identity(item.get("collection"), str(item["id"]), redact(min(hrefs, default="")))
 
 
 def _moment(item: Item) -> str | None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from rasterbatch_workers.storage.uris import SIGNED_QUERY
+from rasterbatch_workers.storage.redaction import redact
 
 Hashes = NDArray[np.uint64]
 UNKNOWN = np.uint64(0)
@@ -49,7 +49,7 @@ def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
 
 def public_uris(uris: pa.Array | pa.ChunkedArray) -> Any:
     """Return URIs without signatures, which are secrets and differ from day to day."""
-    if not pc.any(pc.starts_with(uris, "http")).as_py():
+    if not pc.any(pc.match_substring_regex(uris, "^http.*[?@]")).as_py():
         return uris
-    unsigned = pc.replace_substring_regex(uris, SIGNED_QUERY, r"\1")
-    return pc.replace_substring_regex(unsigned, r"://[^/\s:@]+:[^/\s@]+@", "://")
+    public = pa.array([uri and redact(uri) for uri in uris.to_pylist()], uris.type)
+    return public if isinstance(uris, pa.Array) else pa.chunked_array([public])

@@ -13,7 +13,7 @@ from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import ALL_ASSETS
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 
 class Grouping(NamedTuple):

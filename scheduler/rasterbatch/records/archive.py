@@ -8,8 +8,9 @@ from rasterbatch.records.decoding import decode
 from rasterbatch.records.record import RunRecord
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import join, redact
+from rasterbatch_workers.storage.uris import join
 
 
 @dataclass(frozen=True, slots=True)

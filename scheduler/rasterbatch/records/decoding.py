@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hin
 
 from rasterbatch.records.record import FORMAT_VERSION, RunRecord
 from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 _keys_of = functools.cache(get_type_hints)
 

@@ -17,8 +17,9 @@ from rasterbatch_workers.errors import InputError, ObjectError, OutputError
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.access import AccessResolver, S3Options
 from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import normalise, redact
+from rasterbatch_workers.storage.uris import normalise
 
 T = TypeVar("T")
 

@@ -43,7 +43,8 @@ from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.messages import Reading
 from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import KINDS, Usage
-from rasterbatch_workers.storage.uris import redact, split_bucket
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import split_bucket
 
 NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600

@@ -10,7 +10,7 @@ import numpy as np
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Prefix, RunRecord, Slow
 from rasterbatch_workers.messages import Outcome
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 SAMPLES = 20
 _STEPS_PER_DOUBLING = 16

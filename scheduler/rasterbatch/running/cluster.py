@@ -13,7 +13,7 @@ from rasterbatch.running.links import Died, Link, Switchboard
 from rasterbatch_workers.errors import BatchError, InputError
 from rasterbatch_workers.groups import task_group
 from rasterbatch_workers.messages import Order, Stop
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 _CENSUS_S = 0.5
 _HEARTBEAT_S = 10.0

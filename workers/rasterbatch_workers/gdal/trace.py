@@ -15,7 +15,8 @@ from rasterbatch_workers.gdal import library
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import plain_etag, total_size
 from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import is_web
 
 _LISTENING = {
     "CPL_DEBUG": "CURL_INFO_HEADER_OUT,CURL_INFO_HEADER_IN,CURL_INFO_DATA_IN,S3,GS,AZURE,VSICURL",
@@ -124,7 +125,9 @@ class Trace:
     def _on_header(self, line: str) -> None:
         if line.startswith("HTTP/"):
             self._status = int(line.split()[1])
-            if self._refused():
+            # Where a URL allows no HEAD, GDAL goes on to ask for the size with a GET.
+            may_get = self._kind == "head" and self._status in (403, 405) and is_web(self._uri)
+            if self._refused() and not may_get:
                 self._shut_gate()
                 library.set_options({_BODIES: "YES"})  # The body holds the error's code.
         elif line:

@@ -13,7 +13,7 @@ from rasterbatch_workers.geometry.patches import cell_shape
 from rasterbatch_workers.readers.layout import FORMAT_VERSION, info_from_json
 from rasterbatch_workers.readers.mosaic import Cell, Mosaic
 from rasterbatch_workers.readers.raster import Info, Pixels, Raster, Rect, Version
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 _CELL_PIXELS = 2**20
 _MAX_LOG_BYTES = 2**23

@@ -28,12 +28,14 @@ from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file, stat_file
-from rasterbatch_workers.storage.uris import redact, scheme, split_bucket
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
 
 T = TypeVar("T")
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
 _IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
+_HEADERS = "GDAL_HTTP_HEADERS"
 _STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
 # Another run in this process may refill GDAL's cache between our clearing it and our open.
 _PROBES = 30
@@ -106,7 +108,7 @@ class GdalRaster:
                 return self._attempt(use)
             except ObjectError as error:
                 self.close()  # GDAL has cached the failure, or the short answer.
-                self._bridge.back_off(error, attempts)
+                self._bridge.back_off(_without_query(error, self.asset.uri), attempts)
                 if self._access:
                     s3 = self._bridge.store.connections.s3
                     s3.learn(error, self._access)
@@ -169,14 +171,11 @@ class GdalRaster:
         if not uri.lower().endswith(".vrt") and self.head.lstrip().startswith(b"<"):
             # An error page, or a VRT in disguise that would pull in other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
-        options = {}
         if uri in self._copies or (beside and self.remote):
-            path = self._stage({uri: first, **beside})
+            path, options = self._stage({uri: first, **beside}), {}
         else:
             path = settings.vsi_path(uri) or uri
-            if self.remote and is_tiff and first.etag and not first.etag.startswith("W/"):
-                # GDAL strips the quotes unless the value ends in CRLF.
-                options["GDAL_HTTP_HEADERS"] = f'If-Match: "{first.etag}"\r\n'
+            options = _continuing_from(first) if self.remote and is_tiff else {}
         if beside:
             options[_READDIR] = "TRUE" if scheme(uri) else "FALSE"
         library.set_options(options)
@@ -233,6 +232,25 @@ class GdalRaster:
             data = _link(uri, body.size) if self.remote else body.data
             self._files.enter_context(library.MemoryFile(folder + name, data))
         return ("/vsisparse/" if self.remote else "") + folder + raster
+
+
+def _continuing_from(first: Body) -> dict[str, str]:
+    """Return the options for opening a remote file whose first bytes a held handle has fetched."""
+    # That handle purges the cache in the end. Those that GDAL opens in passing would do it now.
+    options = {"CPL_VSIL_CURL_NON_CACHED": ""}
+    # Where the user has headers of their own, the trace alone compares ETags.
+    if first.etag and not first.etag.startswith("W/") and not library.option(_HEADERS):
+        # GDAL strips the quotes unless the value ends in CRLF.
+        options[_HEADERS] = f'If-Match: "{first.etag}"\r\n'
+    return options
+
+
+def _without_query(error: ObjectError, uri: str) -> ObjectError:
+    """GDAL calls a file by what follows the last slash of its URL, which `redact` cannot spot."""
+    name = uri.replace(" ", "%20").rpartition("/")[2]
+    if is_web(uri) and "?" in uri and name and name in error.detail:
+        return ObjectError(error.uri, error.reason, redact(error.detail).replace(name, "it"))
+    return error
 
 
 def _link(uri: str, size: int) -> bytes:

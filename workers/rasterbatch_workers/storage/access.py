@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.uris import normalise
 
 _RECHECK_S = 1.0
 
@@ -129,9 +130,14 @@ class AccessResolver:
 
 
 def _ca_bundle(session: Any) -> str | None:
-    path = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or None
-    if path and not Path(path).is_file():
-        raise ValueError(f"the certificate bundle {path} is not a file")
+    named = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+    if not named:
+        return None
+    path = normalise(named)
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise ValueError(f"{path} is no bundle of PEM certificates: {error}") from error
     return path
 
 

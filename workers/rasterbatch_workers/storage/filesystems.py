@@ -12,7 +12,8 @@ from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import AccessSource, S3Access
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.uris import redact, scheme
+from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import scheme
 
 T = TypeVar("T")
 _PAGE_KEYS = 1000

@@ -1,22 +1,25 @@
-"""Objects behind plain HTTP(S) URLs; also the transport of the S3 backend."""
+"""What S3 and plain URLs share: requests over aiohttp, counted and classified."""
 
+import contextlib
 import ssl
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
-from urllib.request import getproxies
 
 import aiohttp
-from yarl import URL
+from aiohttp.abc import AbstractCookieJar
 
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
+from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.uris import redact
 
 _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete": "DELETE"}
 _MAX_CONNECTIONS = 512
+
+Reply = tuple[bytes, Mapping[str, str]]
+Sending = Callable[[], contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]]
 
 
 class Request(NamedTuple):
@@ -32,34 +35,21 @@ class Request(NamedTuple):
         return _METHODS[self.kind]
 
 
-class HttpBackend:
-    """A Backend that speaks HTTP through one pool of connections."""
-
-    follows_redirects = True
+class HttpBackend(ABC):
+    """Most of a Backend, over one pool of connections."""
 
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
-        self.ca_bundle: str | None = None
 
-    async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
+    @abstractmethod
+    async def send(self, request: Request, meter: Meter) -> Reply:
         """Send one request and return the body and headers of a successful answer."""
-        url = URL(request.uri.replace(" ", "%20"), encoded=request.uri.isascii())
-        return await self.exchange(request, url, request.headers, meter)
 
-    async def exchange(
-        self, request: Request, url: URL, headers: Mapping[str, str], meter: Meter
-    ) -> tuple[bytes, Mapping[str, str]]:
-        session = self._session or self._connect()
+    async def exchange(self, request: Request, sending: Sending, meter: Meter) -> Reply:
+        """Make the call that `sending` begins, on behalf of `request`."""
         meter.charge(request.kind, request.expected_bytes)
         try:
-            async with session.request(
-                request.method,
-                url,
-                headers=headers,
-                data=request.data,
-                allow_redirects=self.follows_redirects,
-                proxy=self.proxy(url),
-            ) as response:
+            async with sending() as response:
                 if response.history:
                     meter.count(request.kind, len(response.history))
                 data = await response.read()
@@ -69,6 +59,9 @@ class HttpBackend:
         except aiohttp.ClientHttpProxyError as error:
             meter.count(request.kind, -1)
             raise retry.unreachable(request.uri, f"the proxy said HTTP {error.status}") from None
+        except aiohttp.TooManyRedirects as error:
+            meter.count(request.kind, len(error.history) - 1)
+            raise ObjectError(request.uri, Reason.DENIED, "it redirects without end") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             # aiohttp's own text can quote the request's headers.
             detail = f"the transfer broke off ({type(error).__name__})"
@@ -79,12 +72,10 @@ class HttpBackend:
         meter.note(bytes_read=len(data))
         return data, response.headers
 
-    def proxy(self, url: URL) -> str | None:
-        """Return None, since a redirect may need another: aiohttp looks each hop's up."""
-        return None
-
-    def _connect(self) -> aiohttp.ClientSession:
-        trust = ssl.create_default_context(cafile=self.ca_bundle) if self.ca_bundle else True
+    def connect(
+        self, cookies: AbstractCookieJar, *, ca_bundle: str | None = None, trust_env: bool = False
+    ) -> aiohttp.ClientSession:
+        trust = ssl.create_default_context(cafile=ca_bundle) if ca_bundle else True
         self._session = aiohttp.ClientSession(
             # S3 closes connections that idle for 20 s.
             connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, keepalive_timeout=12, ssl=trust),
@@ -92,11 +83,10 @@ class HttpBackend:
                 sock_connect=retry.CONNECT_TIMEOUT_S, sock_read=retry.STALL_TIMEOUT_S
             ),
             headers={"User-Agent": "rasterbatch", "Accept-Encoding": "identity"},
-            cookie_jar=aiohttp.DummyCookieJar(),
+            cookie_jar=cookies,
             auto_decompress=False,
             read_bufsize=2**22,
-            # Looking proxies up costs a thread switch per request.
-            trust_env=self.follows_redirects and bool(getproxies().keys() - {"no"}),
+            trust_env=trust_env,
         )
         # aiohttp would silently repeat a request on a dropped connection, uncounted.
         self._session._retry_connection = False
@@ -117,12 +107,6 @@ class HttpBackend:
             )
         return Body(data, size, plain_etag(reply.get("ETag")))
 
-    async def stat(self, uri: str, meter: Meter) -> Entry:
-        _, reply = await self.send(Request("head", uri, {}), meter)
-        length, time = reply.get("Content-Length"), reply.get("Last-Modified")
-        modified = parsedate_to_datetime(time).isoformat() if time else None
-        return Entry(uri, int(length) if length else None, plain_etag(reply.get("ETag")), modified)
-
     async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
         headers = {"If-Match": f'"{etag}"'} if etag else {}
         if etag == ABSENT:
@@ -133,14 +117,17 @@ class HttpBackend:
     async def delete(self, uri: str, meter: Meter) -> None:
         await self.send(Request("delete", uri, {}), meter)
 
-    async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
-        raise InputError(
-            f"{redact(folder)} cannot be listed over HTTP; name its files in a manifest"
-        )
-
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+
+
+def entry_of(uri: str, headers: Mapping[str, str]) -> Entry:
+    """Return what the headers of an answer say of its object."""
+    size, modified = total_size(headers, int(headers.get("Content-Length", 0))), None
+    with contextlib.suppress(ValueError):
+        modified = parsedate_to_datetime(headers.get("Last-Modified", "")).isoformat()
+    return Entry(uri, size, plain_etag(headers.get("ETag")), modified)
 
 
 def plain_etag(header: str | None) -> str | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 
 CONNECT_TIMEOUT_S = 5
 STALL_TIMEOUT_S = 15
@@ -50,6 +50,10 @@ class WrongRegion(ObjectError):
     """The bucket is in the region that `detail` names."""
 
 
+class NoLogin(ObjectError):
+    """The server wants a login first, so its refusal says nothing of the object."""
+
+
 def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float | None:
     """Return how long to wait after `attempts` failures, or None where trying again is futile."""
     if isinstance(error, WrongRegion):
@@ -69,6 +73,8 @@ def classify(uri: str, status: int, headers: Mapping[str, str], body: str) -> Ob
     misdirected = status in (301, 307) or code in ("AuthorizationHeaderMalformed", "")
     if region and misdirected and status in (301, 307, 400):
         return WrongRegion(uri, Reason.UNREACHABLE, region)
+    if status == 401:
+        return NoLogin(uri, Reason.DENIED, "HTTP 401; check the login")
     otherwise = Reason.UNAVAILABLE if status >= 500 else Reason.DENIED
     reason = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
     # Only the code is quoted: the rest of an S3 error can echo the access key and the token.

@@ -2,17 +2,17 @@
 
 import functools
 import time
-from collections.abc import Mapping
 from urllib.parse import quote, urlencode
 from urllib.request import getproxies, proxy_bypass
 
+from aiohttp import DummyCookieJar
 from yarl import URL
 
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage import minio
 from rasterbatch_workers.storage.access import AccessSource, Keys, S3Access
-from rasterbatch_workers.storage.backend import Page
-from rasterbatch_workers.storage.http import HttpBackend, Request
+from rasterbatch_workers.storage.backend import Entry, Page
+from rasterbatch_workers.storage.http import HttpBackend, Reply, Request, entry_of
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3_pages import parse_page
@@ -23,7 +23,6 @@ from rasterbatch_workers.storage.uris import split_bucket
 class S3Backend(HttpBackend):
     """A Backend for S3 and the stores that speak its protocol."""
 
-    follows_redirects = False
     _latest: S3Access
 
     def __init__(self, source: AccessSource) -> None:
@@ -52,22 +51,32 @@ class S3Backend(HttpBackend):
         elif error.reason is Reason.EXPIRED_CREDENTIALS:
             self._expired = used.keys
 
-    async def send(self, request: Request, meter: Meter) -> tuple[bytes, Mapping[str, str]]:
+    async def send(self, request: Request, meter: Meter) -> Reply:
         access = await self.access(request.uri)
-        self.ca_bundle = access.ca_bundle
+        session = self._session or self.connect(DummyCookieJar(), ca_bundle=access.ca_bundle)
         if request.kind == "get":
             url, headers = _addressed_get(request.uri, access, int(time.time()))
             headers = headers | request.headers
         else:
             url, headers = _addressed(request, access)
+        sending = functools.partial(
+            session.request,
+            request.method,
+            url,
+            headers=headers,
+            data=request.data,
+            allow_redirects=False,
+            proxy=self._proxies(url.scheme, url.raw_authority),
+        )
         try:
-            return await self.exchange(request, url, headers, meter)
+            return await self.exchange(request, sending, meter)
         except ObjectError as error:
             self.learn(error, access)
             raise
 
-    def proxy(self, url: URL) -> str | None:
-        return self._proxies(url.scheme, url.raw_authority)
+    async def stat(self, uri: str, meter: Meter) -> Entry:
+        _, headers = await self.send(Request("head", uri, {}), meter)
+        return entry_of(uri, headers)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         return await self.list_page(folder, meter, token=token, delimited=True)

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.retry import NoLogin
 from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.uris import is_web
 
 SIDECAR_NAME = r"(?i)\.(aux\.xml|msk|ovr|wld|tfw|tifw|tiffw|j2w|jp2w|pgw|pngw|jgw|jpgw)$"
 _APPENDED = (".aux.xml", ".msk", ".ovr")
@@ -45,16 +47,16 @@ def renamed(sidecar: str, raster: str) -> str:
 
 
 async def existing(store: Store, uris: Iterable[str]) -> tuple[str, ...]:
-    """Return those of `uris` that exist, for one HEAD each."""
+    """Return those of `uris` that exist, for one request each."""
     found = []
     for uri in uris:
-        if uri.startswith(("http://", "https://")) and "?" in uri:
+        if is_web(uri) and "?" in uri:
             continue  # A signed URL is good for one object only.
         try:
             await store.stat(uri)
         except ObjectError as error:
             # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
-            if error.reason not in (Reason.MISSING, Reason.DENIED):
+            if isinstance(error, NoLogin) or error.reason not in (Reason.MISSING, Reason.DENIED):
                 raise
         else:
             found.append(uri)

@@ -65,9 +65,9 @@ class Connections:
 
             return S3Backend(self._source)
         if name in ("http", "https"):
-            from rasterbatch_workers.storage.http import HttpBackend
+            from rasterbatch_workers.storage.web import WebBackend
 
-            return HttpBackend()
+            return WebBackend()
         from rasterbatch_workers.storage.filesystems import FsspecBackend
 
         return FsspecBackend(self._source)
@@ -123,7 +123,7 @@ class Store:
         return body
 
     async def stat(self, uri: str) -> Entry:
-        """Return an object's size and version, in one HEAD."""
+        """Return an object's size and version, in one request."""
         backend = self.connections.backend(uri)
         return await self._retrying(lambda: backend.stat(uri, self.meter))
 

@@ -9,9 +9,6 @@ import re
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
-SIGNED_QUERY = r"(?i)(https?://[^\s?]*)\?\S*?(sig|token|key|credential|auth|policy)\w*=[^\s\"']*"
-_SIGNED_QUERY = re.compile(SIGNED_QUERY)
-_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+@")
 
 
 def scheme(uri: str) -> str:
@@ -45,6 +42,5 @@ def split_bucket(uri: str) -> tuple[str, str]:
     return bucket, key
 
 
-def redact(text: str) -> str:
-    """Return `text` without the signed query strings and passwords of the URLs in it."""
-    return _PASSWORD.sub("", _SIGNED_QUERY.sub(r"\1", text))
+def is_web(uri: str) -> bool:
+    return scheme(uri) in ("http", "https")

@@ -15,7 +15,7 @@ from rasterbatch_workers.messages import NO_WINDOW
 from rasterbatch_workers.pixels.scene import Scene, hide
 from rasterbatch_workers.pixels.values import either
 from rasterbatch_workers.readers.raster import Grid, Pixels, Rect
-from rasterbatch_workers.storage.uris import redact
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.tasks.window import Frame, Window
 
 _FRAME_FIELDS = tuple(field.name for field in fields(Frame))
