@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import statistics
 
 import pytest
 
@@ -78,6 +79,22 @@ def test_concurrency_holds_while_the_cores_are_busy_even_as_throughput_rises():
         limit.finished(now, was_full=True, saturated=True, workers=1)
 
     assert limit.limit == 32
+
+
+@pytest.mark.parametrize("needed", [25, 60, 200])
+def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed):
+    most_per_s, limit, now, gauss = 1000, Concurrency(32, 1024), 0.0, random.Random(0).gauss
+    limits = []
+    for _ in range(1000):
+        speed = gauss(1, 0.1)
+        saturated = gauss(0.9 * min(1, limit.limit / needed), 0.06) > 0.85
+        for _ in range(200):
+            now += 1 / (most_per_s * speed * min(1, limit.limit / needed))
+            limit.finished(now, was_full=True, saturated=saturated, workers=1)
+        limits.append(limit.limit)
+
+    assert 1000 * 200 / now > 0.93 * most_per_s
+    assert statistics.median(limits) <= 3 * needed
 
 
 def test_other_prefixes_keep_their_pace_while_one_is_throttled(bucket, tmp_path):

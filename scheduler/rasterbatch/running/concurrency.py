@@ -3,17 +3,18 @@
 _SHORTEST_TRIAL_S = 0.2
 _WORTHWHILE = 1.15
 _TRIALS_BETWEEN_PROBES = 20
+_SATURATED_TRIALS_TO_HALVE = 30
 
 
 class Concurrency:
-    """A limit per worker that doubles while that pays, then holds and now and then tries again."""
+    """A limit per worker that doubles while that pays, and now and then tries more, or less."""
 
     def __init__(self, start: int, most: int) -> None:
         self.limit, self._most = min(start, most), most
         self._least = self.limit
         self._rate_before: float | None = None
         """The throughput at half the limit, while a doubling is on trial."""
-        self._trials_to_wait = 0
+        self._trials_to_wait = self._saturated_trials = 0
         self._trial_start: float | None = None
         self._trial_units = 0
         self._settling_units = float(self.limit)
@@ -40,15 +41,23 @@ class Concurrency:
 
     def _judge(self, rate: float, saturated: bool) -> None:
         before, self._rate_before = self._rate_before, None
+        self._saturated_trials += saturated and self.limit > self._least
         if before is not None and rate < before * _WORTHWHILE:
             self._trials_to_wait = _TRIALS_BETWEEN_PROBES
             if rate < before * 1.05:
-                self._move(max(self._least, self.limit // 2))
+                self._halve()
+        elif self._saturated_trials >= _SATURATED_TRIALS_TO_HALVE:
+            # Noise passes some doublings off as gains, and a long run would collect them all.
+            self._trials_to_wait = self._saturated_trials = 0
+            self._halve()
         elif self._trials_to_wait:
             self._trials_to_wait -= 1
         elif self.limit < self._most and not saturated:
             self._rate_before = rate
             self._move(min(self._most, self.limit * 2))
+
+    def _halve(self) -> None:
+        self._move(max(self._least, self.limit // 2))
 
     def _move(self, limit: int) -> None:
         self.limit, self._settling_units = limit, self.limit
