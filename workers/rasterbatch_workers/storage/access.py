@@ -118,11 +118,12 @@ class AccessResolver:
         if endpoint and not endpoint.startswith(("http://", "https://")):
             raise ValueError(f"the endpoint {endpoint!r} must start with http:// or https://")
         style = (session.get_config_variable("s3") or {}).get("addressing_style", "auto")
+        virtual_hosting = style == "virtual" or (style == "auto" and not endpoint)
         endpoint = endpoint or await _aws_endpoint(session, region)
         return S3Access(
             endpoint=endpoint.rstrip("/"),
             region=region,
-            virtual_hosting=style == "virtual" or (style == "auto" and not endpoint),
+            virtual_hosting=virtual_hosting,
             requester_pays=options.requester_pays,
             keys=await self._current_keys(),
             ca_bundle=_ca_bundle(session) if endpoint.startswith("https:") else None,
