@@ -73,7 +73,8 @@ class Distribution(NamedTuple):
         upper = self.values[
             np.minimum(np.searchsorted(reached, before + whole + 1, "right"), lasts)
         ]
-        return np.where(fraction > 0, lower + (upper - lower) * fraction, lower)
+        between = (fraction > 0) & np.isfinite(lower)
+        return np.where(between, lower + (upper - lower) * fraction, lower)
 
     def histograms(self, groups: int) -> list[list[tuple[float, float]]]:
         pairs = list(zip(self.values.tolist(), self.weights.tolist(), strict=True))

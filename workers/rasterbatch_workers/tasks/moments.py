@@ -106,13 +106,14 @@ class Moments(NamedTuple):
             case "count":
                 result = self.weight
             case "mean":
-                result = self.total / self.weight
+                # Rounding in the sums must not show where all values are the same.
+                result = np.where(self.low == self.high, self.low, self.total / self.weight)
             case "sum":
                 result = np.where(self.weight > 0, self.total, np.nan)
-            case "variance":
-                result = self.squares / self.weight
-            case "std":
-                result = np.sqrt(self.squares / self.weight)
+            case "variance" | "std":
+                variance = self.squares / self.weight
+                variance[self.low == self.high] = 0
+                result = np.sqrt(variance) if name == "std" else variance
             case "range":
                 result = self.high - self.low
             case _:

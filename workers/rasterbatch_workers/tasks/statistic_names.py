@@ -28,7 +28,7 @@ def columns(requested: Iterable[str]) -> tuple[str, ...]:
         if name in MOMENTS + DISTRIBUTION:
             names.add(name)
         elif rank is not None and rank <= 100:
-            names.add(f"p{rank:g}")
+            names.add(f"p{rank:.12f}".rstrip("0").rstrip("."))
         elif name != "valid_fraction":
             known = ", ".join(MOMENTS + DISTRIBUTION)
             raise InputError(f"unknown statistic {typed!r}; choose from {known} and p0 to p100")
