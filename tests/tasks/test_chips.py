@@ -91,3 +91,12 @@ def test_fields_and_chips_build_no_boto3_session(tmp_path, monkeypatch):
     found = run(source, tmp_path / "out", task="chips", **fields(a=ROUND))
 
     assert (len(found), sessions) == (1, [])
+
+
+def test_a_chip_is_masked_where_nodata_is_the_least_int64(tmp_path):
+    source = folder(tmp_path, a=geotiff(PIXELS[:1].astype("int64")))
+
+    (row,) = run(source, tmp_path / "out", task="chips", nodata=-(2.0**63), **fields(a=ROUND))
+
+    with rasterio.open(row["chip"]) as chip:
+        assert np.array_equal(chip.read_masks(1) > 0, inside(ROUND, chip.shape, chip.transform))

@@ -80,5 +80,7 @@ def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | No
         and len(set(calibration.nodata)) == 1
         and limits.min <= nodata <= limits.max
         and nodata == int(nodata)
+        # GDAL writes a longer one with an exponent, and reads back only its first digit.
+        and abs(nodata) <= 2**53
     )
     return nodata if usable else None
