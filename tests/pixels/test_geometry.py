@@ -275,3 +275,17 @@ def test_distributions_match_numpy_across_many_batches(tmp_path, dtype):
         expected += [classes[counts.argmax()], classes[counts.argmin()], len(classes)]
         expected.append(part.size - values.size)
         assert [row[name] for name in stats.split(",")] == pytest.approx(expected)
+
+
+def test_coverage_counts_each_pixel_of_a_collection_once(tmp_path):
+    overlapping = [square(0, 0, 2.5), square(1, 1, 1.5)]
+    points = shapely.MultiPoint([square(0, 0, 1).centroid, square(9, 9, 1).centroid])
+    options = fields(
+        areas=shapely.GeometryCollection(overlapping),
+        mixed=shapely.GeometryCollection([shapely.GeometryCollection(overlapping), points]),
+        points=shapely.GeometryCollection([points]),
+    )
+
+    found = run(folder(tmp_path, a=geotiff(PIXELS)), tmp_path / "out", rule="coverage", **options)
+
+    assert [row["count"] for row in found] == [6.25, 7.25, 2]

@@ -111,11 +111,27 @@ def _canvas(
     move = np.repeat(moves, shapely.get_num_coordinates(shapes), axis=0)
     shapes = shapely.transform(shapes, lambda points: points + move)
     if rule == "coverage":
+        shapes = _dissolved(shapes)
         solid = shapely.get_dimensions(shapes) == 2
         canvas = _coverage(shapes[solid], size)
-        canvas += _centres(shapes[~solid], size, False, y_sign)
-        return canvas
+        return np.maximum(canvas, _centres(shapes[~solid], size, False, y_sign), out=canvas)
     return _centres(shapes, size, rule == "all-touched", y_sign)
+
+
+def _dissolved(shapes: Geometries) -> Geometries:
+    """Return the shapes with each collection as one area, and its lines and points apart.
+
+    exactextract refuses a mixed collection, and counts twice where its polygons overlap.
+    """
+    collected = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
+    pieces = list(shapes[~collected])
+    for collection in shapes[collected]:
+        parts = shapely.get_parts(collection)
+        while (shapely.get_type_id(parts) == shapely.GeometryType.GEOMETRYCOLLECTION).any():
+            parts = shapely.get_parts(parts)
+        solid = shapely.get_dimensions(parts) == 2
+        pieces += [shapely.union_all(shapely.make_valid(parts[solid])), *parts[~solid]]
+    return np.array([piece for piece in pieces if not piece.is_empty], object)
 
 
 def _centres(
