@@ -345,3 +345,24 @@ def test_the_cache_stays_within_its_size(bucket, tmp_path):
     assert [summary_of(row) for row in found] == [summary(large(n)) for n in range(3)]
     files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < 1.2 * 2**20
+
+
+@pytest.mark.parametrize("reader", ["auto", "gdal"])
+def test_a_stated_nodata_replaces_that_of_a_64_bit_file(bucket, tmp_path, reader):
+    bucket.put("a.tif", geotiff(np.array([[[1, 2, 3]]], "int64"), nodata=1))
+
+    (row,) = run(bucket.uri(), tmp_path, reader=reader, nodata=2)
+
+    assert summary_of(row) == summary([1, 3])
+
+
+@pytest.mark.parametrize("reader", ["auto", "gdal"])
+@pytest.mark.parametrize("side", [32, 1024])
+def test_a_volume_is_unsuitable(bucket, tmp_path, reader, side):
+    file = io.BytesIO()
+    options = {"volumetric": True, "tile": (2, 16, 16), "photometric": "minisblack"}
+    tifffile.imwrite(file, noise(shape=(4, side, side)), **options)
+    bucket.put("a.tif", file.getvalue())
+
+    with pytest.raises(rasterbatch.RunFailed, match="unsuitable: it is a volume"):
+        run(bucket.uri(), tmp_path, reader=reader)

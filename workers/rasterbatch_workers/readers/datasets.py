@@ -188,9 +188,13 @@ class GdalRaster:
             library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
-        if self._precedents and is_tiff:
-            self.header = Header.of(self.head)
-            self._known = self._precedents.answers(self.header)
+        if is_tiff:
+            header = Header.of(self.head)
+            if header.form.is_volume:  # GDAL ignores ImageDepth, and misreads the blocks.
+                detail = "it is a volume (ImageDepth above 1); store its slices as bands"
+                raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
+            if self._precedents:
+                self.header, self._known = header, self._precedents.answers(header)
         reader = DatasetReader if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
@@ -288,7 +292,9 @@ def _describe(uri: str, dataset: Any, known: Answers) -> Info:
 def _has_mask(dataset: Any, dtype: str) -> bool:
     plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
     # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
-    if not dtype.endswith("int64"):
+    if not dtype.endswith("int64") or all(
+        nodata is not None and abs(nodata) < 2**53 for nodata in dataset.nodatavals
+    ):
         plain.add(MaskFlags.nodata)
     # The public `mask_flag_enums` takes a third as long as the open.
     return not plain.issuperset(dataset._mask_flags())

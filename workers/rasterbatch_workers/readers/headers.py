@@ -24,7 +24,7 @@ _PLACEMENT = (33550, 33922, 34264)
 _BLOCK_OFFSETS, _BLOCK_SIZES = (273, 324), (279, 325)
 _REMARKS = (270, 305, 306)  # ImageDescription, Software and DateTime.
 _SUB_PAGES = (330,)
-_FILL_ORDER = 266
+_FILL_ORDER, _IMAGE_DEPTH = 266, 32997
 _MOST_PAGES = 16
 
 _Excerpt = Callable[[bytes], tuple[bytes, ...]]
@@ -64,6 +64,7 @@ class Form(NamedTuple):
     excerpt: _Excerpt
     """Takes the tables from a file, without the values that stand in them."""
     fill_order: int | None = None
+    is_volume: bool = False
     crs: Key | None = None
     structure: Key | None = None
     """For all that GDAL says of a raster, except where it and its blocks are."""
@@ -115,16 +116,16 @@ _latest_forms: deque[Form] = deque(maxlen=4)
 def _form_of(head: bytes) -> Form:
     with parsed(head) as file:
         pages, sizes = list(itertools.islice(file.pages, _MOST_PAGES)), file.tiff
-    fill_order = int(pages[0].fillorder)
+    fill_order, is_volume = int(pages[0].fillorder), pages[0].imagedepth > 1
     # tifffile passes over the tags whose values are out of reach.
     lengths = (struct.unpack_from(sizes.tagnoformat, head, page.offset)[0] for page in pages)
     if any(length != len(page.tags) for length, page in zip(lengths, pages, strict=True)):
-        return _UNKNOWN._replace(fill_order=fill_order)
+        return _UNKNOWN._replace(fill_order=fill_order, is_volume=is_volume)
     parts = [slice(2 * sizes.offsetsize), *(part for page in pages for part in _table(page, sizes))]
     first, *others = (list(page.tags.values()) for page in pages)
     every = [*first, *itertools.chain(*others)]
     excerpt = itemgetter(*parts)
-    form = Form(excerpt(head), excerpt, fill_order)
+    form = Form(excerpt(head), excerpt, fill_order, is_volume)
     if geo_keys := _among(first, _GEO_KEYS):
         form = form._replace(crs=Key.of(geo_keys, counted=_among(first, _PLACEMENT)))
     blocks = [*_among(first, _BLOCK_OFFSETS), *_among(first, _BLOCK_SIZES)]
@@ -153,7 +154,7 @@ def _table(page: Any, sizes: Any) -> list[slice]:
     for tag in tags:
         stop = tag.offset + sizes.tagsize
         holds_value = tag.offset < tag.valueoffset < stop
-        varies = holds_value and tag.code != _FILL_ORDER
+        varies = holds_value and tag.code not in (_FILL_ORDER, _IMAGE_DEPTH)
         parts.append(slice(tag.offset, tag.valueoffset if varies else stop))
     return [*parts, slice(stop, stop + sizes.offsetsize)]
 
