@@ -353,3 +353,31 @@ def test_only_a_completed_run_leaves_a_manifest_of_its_outputs(bucket, archive, 
         rasterbatch.run(archive, out=tmp_path)
 
     assert not manifest.exists()
+
+
+def test_rows_come_back_after_a_run_whose_fields_touched_nothing(bucket, archive, tmp_path):
+    rasterbatch.run(archive, out=tmp_path, **fields(a=A))
+    bucket.put("in/2024-06-05.tif", geotiff(noise(4)))
+    with pytest.raises(rasterbatch.InputError, match="no field touches"):
+        rasterbatch.run(archive, out=tmp_path, **fields(a=square(5000, 0, 4)))
+
+    rasterbatch.run(archive, out=tmp_path, **fields(a=A))
+
+    assert same_as_a_clean_run(tmp_path, archive, **fields(a=A))
+
+
+@pytest.mark.parametrize("asset", ["nir", "red"])
+def test_a_window_is_replaced_whichever_asset_of_its_scene_it_names(bucket, tmp_path, asset):
+    def job(**widths):
+        rectangle = {"id": "w", "col_off": 0, "row_off": 0, "height": 4}
+        windows = [rectangle | {"uri": f"{s}_{asset}.tif", "width": w} for s, w in widths.items()]
+        return {"template": "{name}_{asset}.tif", "expr": "d=nir-red", "windows": windows}
+
+    for seed, name in enumerate(f"{s}_{band}" for s in "abcd" for band in ("nir", "red")):
+        bucket.put(f"in/{name}.tif", geotiff(noise(seed)))
+    rasterbatch.run(bucket.uri("in"), out=tmp_path, **job(a=4, b=4, c=4, d=4))
+    bucket.put("in/b_red.tif", geotiff(noise(30)))
+
+    rasterbatch.run(bucket.uri("in"), out=tmp_path, **job(a=5, b=4, c=4))
+
+    assert same_as_a_clean_run(tmp_path, bucket.uri("in"), **job(a=5, b=4, c=4, d=4))

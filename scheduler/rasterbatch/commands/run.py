@@ -109,7 +109,7 @@ class _Run:
         with recorder.stage("planning"):
             planned = await preparation.plan(context, discovery, windows)
             demand = await asyncio.to_thread(preparation.demand_of, self._job, windows)
-            await output.take_over()
+            await output.take_over(planned.work)
             remaining = await self._remaining(planned, output, demand, discovery)
         collector = Collector(remaining.work, await output.writer(remaining, demand), recorder)
         for gap in planned.gaps:

@@ -16,6 +16,7 @@ from rasterbatch.output.rows import RowBuilder
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning import versions
 from rasterbatch.planning.resume import Demand, Flags, History, Remaining
+from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Failure
 from rasterbatch_workers.errors import InputError
 
@@ -28,6 +29,7 @@ class Output:
         self._identity = identity.identity_of(job, windows)
         self._ledgers: list[Ledger] = []
         self._stored: identity.Identity | None = None
+        self._named: WorkList | None = None
 
     async def inspect(self) -> None:
         """Raise InputError if the folder holds another job's results. This changes nothing."""
@@ -48,9 +50,11 @@ class Output:
             self._folder, [e for e in usable if not e.part.belongs_to_peer_of(self._job.shard)]
         )
 
-    async def take_over(self) -> None:
+    async def take_over(self, selected: WorkList) -> None:
         """Make the folder this job's, and complete what a killed run left half done."""
         folder, shard = self._folder, self._job.shard
+        by_uri = self._windows is not None and versions.keyed_by_uri(self._windows)
+        self._named = selected if by_uri else None
         async with locks.turn(folder, shard):
             if shard[1] > 1:
                 await self.inspect()  # Another shard may have been here since.
@@ -99,7 +103,14 @@ class Output:
 
     async def forget(self, writer: PartWriter) -> None:
         """Remove this run's parts if they hold no rows, so that the next run looks again."""
-        empty = [each.part for each in writer.committed if not each.rows]
+        ours = {each.part for each in writer.committed}
+        earlier = ledger.all_entries([each for each in self._ledgers if each.part not in ours])
+        # Without the entry that outdated its rows, a unit would pass for done.
+        empty = [
+            each.part
+            for each in writer.committed
+            if not each.rows and not np.isin(each.entries["key"], earlier["key"]).any()
+        ]
         await self._folder.delete(part.results for part in empty)
         await self._folder.delete(part.ledger for part in empty)
 
@@ -109,8 +120,7 @@ class Output:
             await reports.write_outputs_manifest(self._folder, chips=self._job.task.kind == "chips")
 
     async def _settle(self) -> None:
-        by_uri = self._windows is not None and versions.keyed_by_uri(self._windows)
         chips = self._job.task.kind == "chips"
         await settling.settle(
-            self._folder, self._ledgers, self._job.shard, by_uri=by_uri, chips=chips
+            self._folder, self._ledgers, self._job.shard, named=self._named, chips=chips
         )

@@ -14,6 +14,7 @@ from rasterbatch.output.ledger import Ledger, all_entries, load_window_sets
 from rasterbatch.planning import hashing, versions
 from rasterbatch.planning.resume import Flags
 from rasterbatch.planning.versions import WindowSet
+from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.uris import join
 
@@ -21,14 +22,22 @@ _PARTS_AT_ONCE = 2
 
 
 async def settle(
-    folder: Folder, ledgers: list[Ledger], shard: tuple[int, int], *, by_uri: bool, chips: bool
+    folder: Folder,
+    ledgers: list[Ledger],
+    shard: tuple[int, int],
+    *,
+    named: WorkList | None,
+    chips: bool,
 ) -> None:
-    """Settle every ledger but those that other shards may still be writing."""
+    """Settle every ledger but those that other shards may still be writing.
+
+    `named` is the job's units, where its windows are keyed by URI.
+    """
     idle = [each for each in ledgers if each.settled or not each.part.belongs_to_peer_of(shard)]
     if all(each.settled for each in idle):
         return
     schema = row_tables.unify(*(each.schema for each in ledgers))
-    newer = _Replacements(idle, by_uri=by_uri)
+    newer = _Replacements(idle, named)
     outdated = [newer.concerns(position) for position in range(len(idle))]
     if any(outdated):
         newer.window_sets = await load_window_sets(folder, newer.set_names)
@@ -64,8 +73,8 @@ async def settle(
 class _Replacements:
     """The entries of unsettled ledgers that may outdate rows of earlier parts."""
 
-    def __init__(self, ledgers: list[Ledger], *, by_uri: bool) -> None:
-        self._ledgers, self._by_uri = ledgers, by_uri
+    def __init__(self, ledgers: list[Ledger], named: WorkList | None) -> None:
+        self._ledgers, self._named = ledgers, named
         entries = all_entries(ledgers)
         sizes = [len(each.entries) for each in ledgers]
         live = entries["replaces"].to_numpy() & np.repeat(
@@ -97,7 +106,7 @@ class _Replacements:
         """Return which rows of a part a later part replaces."""
         encoded = pc.dictionary_encode(table["uri"].combine_chunks())
         unit_keys, unit = hashing.of_column(encoded.dictionary), encoded.indices.to_numpy()
-        window_keys = versions.window_keys(table["id"], table["uri"] if self._by_uri else None)
+        window_keys = versions.keys_of_rows(table, self._named)
         of_no_window = table["id"].is_null().to_numpy()
         drop = np.zeros(len(table), bool)
         for name in self.set_names:
@@ -105,7 +114,8 @@ class _Replacements:
                 unit_keys, self._keys[(self._sets == name) & (self._positions > position)]
             )[unit]
             if windows := self.window_sets.get(name):
-                redone[redone] = np.isin(window_keys[redone], windows.keys) | of_no_window[redone]
+                in_set = np.isin(window_keys[redone], windows.keys).any(axis=1)
+                redone[redone] = in_set | of_no_window[redone]
             drop |= redone
         return drop
 

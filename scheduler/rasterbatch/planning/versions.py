@@ -79,6 +79,20 @@ def window_keys(ids: pa.Array | pa.ChunkedArray, uris: pa.Array | pa.ChunkedArra
     return hashing.mix(hashing.of_column(ids), salt)
 
 
+def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
+    """Return the keys that the window of each result may have, as rows x candidates.
+
+    `named` is the units, where windows are keyed by URI. A row shows the first asset of its scene,
+    but its window may have named any other.
+    """
+    uris = [None if named is None else rows["uri"]]
+    if named is not None and named.assets_per_unit > 1:
+        unit = pc.index_in(rows["uri"], named.uris())
+        objects = named.catalog.objects["uri"]
+        uris += [objects.take(pc.take(asset, unit)) for asset in named.members.T[1:]]
+    return np.column_stack([window_keys(rows["id"], each) for each in uris])
+
+
 def window_set(windows: Windows, table: WindowTable, *, with_attributes: bool) -> WindowSet:
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
     if table.rects is not None:
