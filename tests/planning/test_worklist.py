@@ -115,3 +115,12 @@ def test_counting_on_a_sample_of_the_fields_never_drops_a_touched_footprint(monk
     counts = spatial.count_touching(pa.chunked_array([[*boxes, None]]), points)
 
     assert (counts > 0).tolist() == [True, True, False, True]
+
+
+def test_a_stream_counts_a_lacking_asset_as_missing(tmp_path):
+    write(tmp_path, "s1_red.tif", "s1_nir.tif", "s2_red.tif")
+    job = {"template": "{name}_{asset}.tif", "expr": "d=nir-red"}
+
+    assert len(list(rasterbatch.iter_windows(tmp_path, **job))) == 1
+    with pytest.raises(rasterbatch.ObjectError, match="lacks the asset nir"):
+        list(rasterbatch.iter_windows(tmp_path, max_missing=0, **job))

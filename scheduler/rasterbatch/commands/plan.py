@@ -24,6 +24,7 @@ from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, requests_of
 from rasterbatch.running.crew import Crew
 from rasterbatch.running.dispatcher import Dispatcher, Terms
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage.meter import Prices, Usage
 from rasterbatch_workers.storage.uris import scheme
 
@@ -82,7 +83,7 @@ class Prepared:
     work: WorkList
     skipped: int
     unneeded: int
-    missing: int
+    gaps: list[ObjectError]
 
 
 async def prepare(context: Context) -> Prepared:
@@ -104,7 +105,7 @@ async def prepare(context: Context) -> Prepared:
         work=work,
         skipped=skipped,
         unneeded=planned.unneeded,
-        missing=len(planned.gaps),
+        gaps=planned.gaps,
     )
 
 
@@ -157,7 +158,7 @@ async def plan(options: Options) -> Plan:
         windows=forecast.windows,
         skipped=prepared.skipped,
         unneeded=prepared.unneeded,
-        missing=prepared.missing,
+        missing=len(prepared.gaps),
         prefixes=dict(zip(work.lane_names, units_by_lane, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),

@@ -71,9 +71,12 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
+        may_miss = allowed_missing(job.max_missing, work.members.size + len(prepared.gaps))
+        sink = _Outcomes(conveyor, work, may_miss)
+        for gap in prepared.gaps:
+            sink.fail(gap)
         if not len(work):
             return
-        sink = _Outcomes(conveyor, work, job.max_missing)
         table = preparation.demand_of(job, prepared.windows).table
         workers = staffing.briefed(context, prepared.discovery, work, prepared.windows, table)
         async with workers as (crew, terms):
@@ -98,9 +101,9 @@ class _Outcomes:
 
     full = False
 
-    def __init__(self, conveyor: _Conveyor, work: WorkList, max_missing: float) -> None:
+    def __init__(self, conveyor: _Conveyor, work: WorkList, may_miss: float) -> None:
         self._conveyor, self._work = conveyor, work
-        self._may_miss = allowed_missing(max_missing, len(work))
+        self._may_miss = may_miss
         self.touched = False
         self.some_grid: str | None = None
 
@@ -109,8 +112,11 @@ class _Outcomes:
         if outcome.product:
             self.touched |= len(outcome.product.windows) > 0
             self.some_grid = self.some_grid or outcome.product.grid
-        elif isinstance(error := outcome.error, ObjectError):
-            self._may_miss -= 1
-            if error.reason is not Reason.MISSING or self._may_miss < 0:
-                raise error
-            logs.event("warning", "object_failed", **failure_of(error))
+        elif isinstance(outcome.error, ObjectError):
+            self.fail(outcome.error, self._work.assets_per_unit)
+
+    def fail(self, error: ObjectError, objects: int = 1) -> None:
+        self._may_miss -= objects
+        if error.reason is not Reason.MISSING or self._may_miss < 0:
+            raise error
+        logs.event("warning", "object_failed", **failure_of(error))
