@@ -289,3 +289,16 @@ def test_coverage_counts_each_pixel_of_a_collection_once(tmp_path):
     found = run(folder(tmp_path, a=geotiff(PIXELS)), tmp_path / "out", rule="coverage", **options)
 
     assert [row["count"] for row in found] == [6.25, 7.25, 2]
+
+
+def test_a_projected_field_across_the_antimeridian_is_whole_on_a_world_map(tmp_path):
+    half, pixels = 20037508.34, noise(shape=(1, 200, 2000))
+    transform = Affine(half / 1000, 0, -half, 0, -half / 1000, 2e6)
+    source = folder(tmp_path, a=geotiff(pixels, crs="EPSG:3857", transform=transform))
+    field = moved(shapely.box(178, 8, 182, 12), "EPSG:4326", "EPSG:32660")
+
+    (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": "EPSG:32660"})
+
+    halves = shapely.MultiPolygon([shapely.box(178, 8, 180, 12), shapely.box(-180, 8, -178, 12)])
+    mask = inside(moved(halves, "EPSG:4326", "EPSG:3857"), (200, 2000), transform)
+    assert summary_of(row) == summary(pixels[0][mask])

@@ -17,6 +17,8 @@ _EDGE_POINTS = 16
 # Covers the curve of an edge between two of its points.
 _MARGIN_PIXELS = 0.25
 _CHUNK = 2**16
+# In a projection's units, less than the width of a world map anywhere but at its poles.
+_TORN_WIDTH = 1e6
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,6 +86,11 @@ def reproject(geometries: Geometries, source: str, target: str) -> Geometries:
         moved[wrapped] = shapely.transform(
             moved[wrapped], lambda x, y: (x % 360, y), interleaved=False
         )
+    elif not in_degrees(source):
+        # One that lands on both edges of a world map can be cut only in degrees.
+        torn = np.flatnonzero(finite)[np.ptp(bounds[finite, ::2], axis=1) > _TORN_WIDTH]
+        if len(torn) and transformer(source, LONLAT):
+            moved[torn] = reproject(reproject(geometries[torn], source, LONLAT), LONLAT, target)
     return moved
 
 
