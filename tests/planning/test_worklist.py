@@ -124,3 +124,75 @@ def test_a_stream_counts_a_lacking_asset_as_missing(tmp_path):
     assert len(list(rasterbatch.iter_windows(tmp_path, **job))) == 1
     with pytest.raises(rasterbatch.ObjectError, match="lacks the asset nir"):
         list(rasterbatch.iter_windows(tmp_path, max_missing=0, **job))
+
+
+@pytest.fixture
+def items_with_one_dem(tmp_path):
+    write(tmp_path / "in", "s1_red.tif", "s2_red.tif", "all_dem.tif")
+    return [
+        {
+            "type": "Feature",
+            "id": name,
+            "geometry": None,
+            "properties": {"datetime": "2024-06-01T00:00:00Z"},
+            "assets": {
+                "red": {"href": str(tmp_path / f"in/{name}_red.tif")},
+                "dem": {"href": str(tmp_path / "in/all_dem.tif")},
+            },
+        }
+        for name in ("s1", "s2", "s2")
+    ]
+
+
+@pytest.mark.parametrize("job", [{"where": "dem>0"}, {"expr": "d=red-dem", "assets": "red"}])
+def test_an_object_that_scenes_share_is_read_with_each(items_with_one_dem, tmp_path, job):
+    record = rasterbatch.run(manifest=items_with_one_dem, out=tmp_path / "out", **job)
+    again = rasterbatch.run(manifest=items_with_one_dem, out=tmp_path / "out", **job)
+
+    assert [row["scene"] for row in rows(tmp_path / "out")] == ["s1", "s2"]
+    assert (record["objects"]["missing"], again["objects"]["ok"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "job", [{}, {"template": "{name}_{asset}.tif"}, {"template": "{name}.tif"}]
+)
+def test_an_object_that_scenes_share_is_one_unit_on_its_own(items_with_one_dem, tmp_path, job):
+    units = rasterbatch.list_units(manifest=items_with_one_dem, **job)
+
+    assert sorted(unit["uri"] for unit in units) == sorted(map(str, tmp_path.glob("in/*")))
+
+
+def test_a_shared_object_is_not_ruled_out_by_the_outline_of_one_item(items_with_one_dem, tmp_path):
+    for item, west in zip(items_with_one_dem, (100, 14, 14), strict=True):
+        item["geometry"] = shapely.box(west, 44, west + 2, 46).__geo_interface__
+
+    units = listed(manifest=items_with_one_dem, **fields(a=square(0, 0, 4)))
+
+    assert units.keys() == {str(tmp_path / "in" / name) for name in ("all_dem.tif", "s2_red.tif")}
+
+
+@pytest.mark.parametrize("end", [None, "2024-05-31"])
+def test_a_shared_object_cannot_name_its_scenes(items_with_one_dem, end):
+    items_with_one_dem[0]["properties"]["datetime"] = "2024-05-01T00:00:00Z"
+
+    with pytest.raises(rasterbatch.InputError, match=r"first asset, dem, .* begin --assets"):
+        listed(manifest=items_with_one_dem, expr="d=red-dem", end=end)
+
+
+def test_a_shared_object_stays_in_its_scenes_when_built_or_reconciled(items_with_one_dem, tmp_path):
+    source, built, corrected = (tmp_path / name for name in ("in", "a.parquet", "b.parquet"))
+    rasterbatch.build_manifest(manifest=items_with_one_dem, out=built, level="index")
+
+    found = rasterbatch.reconcile_manifest(source, manifest=built, out=corrected)
+
+    assert not any(found["counts"].values())
+    for manifest in (built, corrected):
+        assert len(listed(manifest=manifest, where="dem>0")) == 2
+
+
+def test_scenes_that_all_lack_an_asset_fail_the_run(tmp_path):
+    write(tmp_path / "in", "s1_red.tif", "s2_nir.tif")
+    job = {"template": "{name}_{asset}.tif", "expr": "d=nir-red"}
+
+    with pytest.raises(rasterbatch.RunFailed, match="2 of 2 object"):
+        rasterbatch.run(tmp_path / "in", out=tmp_path / "out", **job)

@@ -62,7 +62,9 @@ async def find_objects(context: Context, windows: Windows | None) -> Discovery:
 
 
 async def plan(context: Context, discovery: Discovery, windows: Windows | None) -> Planned:
-    planned = await asyncio.to_thread(plan_work, context.job, discovery.catalog, windows)
+    planned = await asyncio.to_thread(
+        plan_work, context.job, discovery.catalog, windows, discovery.shared
+    )
     if windows and planned.unneeded and not len(planned.work) and context.job.shard[1] == 1:
         raise nothing_needed(windows, discovery.catalog)
     return planned

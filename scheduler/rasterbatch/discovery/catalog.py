@@ -39,7 +39,7 @@ COLUMNS: dict[str, pa.DataType] = {
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """Objects, each once, in no particular order."""
+    """Objects in no particular order, each once or, if scenes share it, once in each scene."""
 
     objects: pa.Table
     carried: dict[str, pa.ChunkedArray]
@@ -76,3 +76,5 @@ class Discovery:
     key_reading: KeyReading | None = None
     sidecars: Literal["listing", "manifest", "unknown"] = "unknown"
     duplicates: int = 0
+    shared: tuple[str, ...] = ()
+    """The URIs of objects that also belong to scenes outside the time range."""

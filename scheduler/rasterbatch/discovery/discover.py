@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog, Discovery
 from rasterbatch.discovery.listing import list_catalog
@@ -63,8 +64,13 @@ async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | Non
 
 def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
     catalog = _matching(manifest, pattern)
+    shared: tuple[str, ...] = ()
     if len(catalog) and _needs_date_column(pattern):
-        catalog = _in_time_range(catalog, pattern.selection)
+        keep = _in_time_range(catalog, pattern.selection)
+        if catalog.column("scene") is not None:
+            inside, outside = (catalog.objects["uri"].filter(side) for side in (keep, ~keep))
+            shared = tuple(outside.filter(pc.is_in(outside, inside)).unique().to_pylist())
+        catalog = catalog.filter(keep)
     if len(catalog) and pattern.selection.assets:
         catalog = _with_assets(catalog, pattern.selection.assets)
     if lacking_rows(catalog).all():
@@ -76,6 +82,7 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         key_reading=manifest.key_reading,
         sidecars="unknown" if catalog.column("sidecars") is None else "manifest",
         duplicates=manifest.duplicates,
+        shared=shared,
     )
 
 
@@ -103,7 +110,7 @@ def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
     return Catalog(objects, {name: carried[name] for name in carried.column_names})
 
 
-def _in_time_range(catalog: Catalog, selection: Selection) -> Catalog:
+def _in_time_range(catalog: Catalog, selection: Selection) -> NDArray[np.bool_]:
     name = find_column(catalog.carried, *DATE_COLUMNS)
     if name is None or catalog.carried[name].null_count == len(catalog):
         raise InputError(_NO_DATES)
@@ -122,7 +129,7 @@ def _in_time_range(catalog: Catalog, selection: Selection) -> Catalog:
     for bound, holds in ((start, pc.greater_equal), (selection.stop, pc.less)):
         if bound:
             keep &= flags(holds(moments, pa.scalar(bound, TIMESTAMP)))
-    return catalog.filter(keep)
+    return keep
 
 
 def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:

@@ -8,8 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.discovery.patterns import has_raster_extension
@@ -28,6 +30,7 @@ from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import scheme
 
+Flags = NDArray[np.bool_]
 _FILE_NAME = re.compile(r"/|\.\w+\W*$")
 # Markup, binary data, or a row of several cells.
 _NOT_A_KEY = re.compile(
@@ -42,6 +45,8 @@ class ManifestMissing(InputError):
 
 async def read_manifest(store: Store, selection: Selection) -> Manifest:
     """Return each object of `selection.manifest` once, with the sidecars that it names attached.
+
+    An object that is an asset of several scenes has a row in each.
 
     Costs one GET, and one more per data file of an inventory. Of the selection's filters, only
     `assets` (for STAC) and `source` (for an inventory) apply here.
@@ -151,12 +156,27 @@ def _finished(manifest: Manifest) -> Manifest:
     """Return the manifest with each object once, and without columns that say nothing."""
     catalog = manifest.catalog
     repeated = repeats(catalog.objects["uri"])
+    if repeated.any() and all(catalog.column(name) is not None for name in ("scene", "asset")):
+        catalog, repeated = _with_shared_assets(catalog, repeated, manifest.format)
     catalog = catalog.filter(~repeated)
     if manifest.format != native.NAME:
         catalog = _with_sidecars(catalog, is_listing=manifest.is_listing)
     known = [n for n in catalog.objects.column_names if n == "uri" or catalog.column(n) is not None]
     catalog = Catalog(catalog.objects.select(known), catalog.carried)
     return replace(manifest, catalog=catalog, duplicates=int(repeated.sum()))
+
+
+def _with_shared_assets(catalog: Catalog, repeated: Flags, encoding: str) -> tuple[Catalog, Flags]:
+    """Return the catalog and its repeats, given that a shared object keeps a row in each scene."""
+    objects = catalog.objects
+    places = pc.binary_join_element_wise(objects["uri"], objects["scene"], objects["asset"], "\0")
+    placed = np.where(places.is_valid().to_numpy(), repeats(places), repeated)
+    if encoding == "stac":
+        # An Item's outline does not bound an object that other Items use too.
+        shared = pc.is_in(objects["uri"], objects["uri"].filter(repeated & ~placed))
+        outlines = pc.if_else(shared, None, objects["geometry"])
+        objects = objects.drop_columns("geometry").append_column("geometry", outlines)
+    return Catalog(objects, catalog.carried), placed
 
 
 def _with_full_uris(manifest: Manifest, source: str | None) -> Manifest:

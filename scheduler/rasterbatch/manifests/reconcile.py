@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.inputs.columns import flags
+from rasterbatch.manifests.keys import repeats
 from rasterbatch.manifests.manifest import lacking_rows
 
 _FROM_STORE = frozenset({"uri", "size", "etag", "modified", "sidecars"})
@@ -29,7 +30,7 @@ class Differences:
 
 def compare(manifest: Catalog, listing: Catalog) -> Differences:
     """Return how a listing differs from a manifest. What either does not know is no change."""
-    manifest = manifest.filter(~lacking_rows(manifest))
+    manifest = manifest.filter(~(lacking_rows(manifest) | _shared_again(manifest)))
     rows = _rows_in(manifest, listing)
     unlisted = np.ones(len(manifest), bool)
     unlisted[rows.drop_null().to_numpy()] = False
@@ -48,6 +49,11 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     Footprints, CRSs and layouts are kept only where the object is known to be unchanged.
     """
     rows = _rows_in(previous, current)
+    if current.column("scene") is None and (again := _shared_again(previous)).any():
+        places = _rows_in(current, previous.filter(again))
+        further = pa.array(np.flatnonzero(again)[flags(places.is_valid())], rows.type)
+        rows = pa.chunked_array([*rows.chunks, further])
+        current = current.take(np.append(np.arange(len(current)), places.drop_null()))
     unchanged = flags(_same_version(previous, current, rows))
     unchanged &= ~_sidecars_differ(previous, current, rows)
     unchanged_rows = pc.if_else(unchanged, rows, None)
@@ -58,6 +64,13 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     carried = {name: column.take(rows) for name, column in previous.carried.items()}
     ordered = {name: objects[name] for name in COLUMNS if name in objects}
     return Catalog(pa.table(ordered), carried | current.carried)
+
+
+def _shared_again(catalog: Catalog) -> NDArray[np.bool_]:
+    """Return which rows put an object into one more scene."""
+    if catalog.column("scene") is None:
+        return np.zeros(len(catalog), bool)
+    return repeats(catalog.objects["uri"])
 
 
 def _rows_in(old: Catalog, new: Catalog) -> pa.ChunkedArray:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.job import Task
+from rasterbatch.manifests.keys import repeats
 from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry.runs import Ints
@@ -23,8 +24,11 @@ class Grouping(NamedTuple):
     """An error for each asset that a scene lacks."""
 
 
-def group(catalog: Catalog, task: Task, wanted: Sequence[str]) -> Grouping:
-    """Return the units: whole scenes where the task combines assets, else single objects."""
+def group(catalog: Catalog, task: Task, wanted: Sequence[str], shared: Sequence[str]) -> Grouping:
+    """Return the units: whole scenes where the task combines assets, else single objects.
+
+    `shared` is the objects that also belong to scenes which the catalog leaves out.
+    """
     assets = catalog.column("asset")
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
     _check_names(task, wanted, available)
@@ -37,6 +41,7 @@ def group(catalog: Catalog, task: Task, wanted: Sequence[str]) -> Grouping:
         found = rows >= 0
         gaps = [_gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)]
         members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
+        members = _distinct(catalog, members, shared)
     _check_offsets(catalog, members, task)
     return Grouping(members, gaps)
 
@@ -50,11 +55,37 @@ def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
     places = encoded.indices.to_numpy()[rows], slots[rows]
     table = np.full((len(encoded.dictionary), len(names)), -1)
     table[places] = rows
-    if len(displaced := np.flatnonzero(table[places] != rows)):
-        one, other = objects["uri"].take([rows[displaced[0]], table[places][displaced[0]]])
-        clash = f"{one} and {other} are the same asset of one scene; select only one of them"
-        raise InputError(redact(clash))
+    displaced = table[places] != rows
+    if pair := _first_difference(catalog, rows[displaced], table[places][displaced]):
+        clash = "{} and {} are the same asset of one scene; select only one of them"
+        raise InputError(redact(clash.format(*pair)))
     return table, encoded.dictionary
+
+
+def _distinct(catalog: Catalog, members: Ints, shared: Sequence[str]) -> Ints:
+    """Return each unit once. Scenes may share any asset but the first, whose URI names the unit."""
+    uris = catalog.objects["uri"].take(members[:, 0])
+    repeated = repeats(uris)
+    clash = members.shape[1] > 1 and pc.any(pc.is_in(uris, pa.array(shared, pa.string()))).as_py()
+    if repeated.any() and not clash:
+        first = members[pc.index_in(uris.filter(repeated), uris).to_numpy()]
+        clash = _first_difference(catalog, members[repeated].ravel(), first.ravel())
+    if clash:
+        asset = catalog.objects["asset"][int(members[0, 0])]
+        raise InputError(
+            f"several scenes share the object of their first asset, {asset}, so their results "
+            "could not be told apart; begin --assets with one that is each scene's own"
+        )
+    return members[~repeated]
+
+
+def _first_difference(catalog: Catalog, rows: Ints, others: Ints) -> tuple[str, str] | None:
+    """Return the URIs of the first pair of rows that are not the same object."""
+    if not len(rows):
+        return None
+    ours, theirs = (catalog.objects["uri"].take(side) for side in (rows, others))
+    at = pc.index(pc.equal(ours, theirs), False).as_py()
+    return None if at < 0 else (ours[at].as_py(), theirs[at].as_py())
 
 
 def _gap(scene: str, asset: str) -> ObjectError:

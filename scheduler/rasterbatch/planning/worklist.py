@@ -109,10 +109,12 @@ class Planned:
     """Objects that no window can touch, and that are therefore not opened."""
 
 
-def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Planned:
+def plan_work(
+    job: CheckedJob, catalog: Catalog, windows: Windows | None, shared: tuple[str, ...] = ()
+) -> Planned:
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=windows is not None or job.grid is not None)
-    members, gaps = scenes.group(catalog, job.task, job.selection.assets)
+    members, gaps = scenes.group(catalog, job.task, job.selection.assets, shared)
     uris = _distinct_public_uris(catalog)
     keys = hashing.of_column(uris)[members[:, 0]]
     index, count = job.shard
@@ -142,7 +144,10 @@ def plan_work(job: CheckedJob, catalog: Catalog, windows: Windows | None) -> Pla
 def _distinct_public_uris(catalog: Catalog) -> pa.ChunkedArray:
     given = catalog.objects["uri"]
     uris = hashing.public_uris(given)
-    if not uris.equals(given) and len(counts := uris.value_counts()) < len(uris):
+    if uris.equals(given):
+        return uris
+    distinct = hashing.public_uris(given.unique())
+    if len(counts := distinct.value_counts()) < len(distinct):
         shared = counts.field("values")[int(counts.field("counts").to_numpy().argmax())]
         raise InputError(
             f"several URLs are {shared} once their signatures are left out, "
