@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from rasterbatch import parsing, user_task
@@ -253,7 +254,7 @@ def _grid(options: Options) -> tuple[int, int] | None:
 
 
 def _reading(options: Options, cache: str | None) -> Reading:
-    if cache and scheme(cache):
+    if cache and (scheme(cache) or Path(cache).is_file()):
         raise InputError("--cache must be a local folder")
     return Reading(
         reader=parsing.choice("reader", options.reader, "auto", "gdal"),

@@ -10,7 +10,7 @@ from typing import Any
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.meter import Prices
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _PAIR = re.compile(r"\s*([\w.*-]+)\s*=(?!=)(.*)", re.DOTALL)
 _LARGEST = 2**63
 
@@ -58,7 +58,7 @@ def items(value: Any) -> tuple[str, ...]:
 def pairs(value: Any) -> list[tuple[str, Any]]:
     """Return the pairs of a mapping or of `name=value` texts; a name left out is ""."""
     if isinstance(value, Mapping):
-        return list(value.items())
+        return [(str(name), each) for name, each in value.items()]
     matches = [(_PAIR.fullmatch(text), text) for text in _texts(value)]
     return [(match[1], match[2]) if match else ("", text) for match, text in matches]
 

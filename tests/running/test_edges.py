@@ -102,3 +102,21 @@ def test_a_signal_while_finishing_keeps_the_work_and_the_record(tmp_path, monkey
 
     assert len(rows(out)) == 1
     assert records(out)[0]["status"] == ("interrupted" if moment == "commit" else "ok")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ({"out": "."}, "outside the output folder"),
+        ({"cache": "in/a.tif"}, "--cache must be a local folder"),
+        ({"scale": {1: 0.5}}, "no object is the asset 1"),
+        ({"memory": "9" * 400}, "--memory must be a size"),
+    ],
+)
+def test_a_mistaken_option_is_refused_with_its_cause(tmp_path, monkeypatch, option, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.tif").write_bytes(geotiff(noise()))
+
+    with pytest.raises(rasterbatch.InputError, match=cause):
+        rasterbatch.run("in", **{"out": "out"} | option)

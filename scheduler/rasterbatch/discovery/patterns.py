@@ -79,7 +79,8 @@ class Pattern:
             words.append(f"whose {{id}} is that of a field, such as {examples}")
         if self.has_dates and (time_range := selection.describe_time_range()):
             words.append(time_range)
-        if self.excluded and self.excluded.startswith(self.root):
+        overlaps = self.excluded.startswith(self.root) or self.root.startswith(self.excluded)
+        if self.excluded and overlaps:
             words.append(f"outside the output folder {redact(self.excluded)}")
         return " ".join(words)
 
