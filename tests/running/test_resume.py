@@ -381,3 +381,27 @@ def test_a_window_is_replaced_whichever_asset_of_its_scene_it_names(bucket, tmp_
     rasterbatch.run(bucket.uri("in"), out=tmp_path, **job(a=5, b=4, c=4))
 
     assert same_as_a_clean_run(tmp_path, bucket.uri("in"), **job(a=5, b=4, c=4, d=4))
+
+
+def test_results_whose_ledger_is_gone_are_not_repeated(archive, tmp_path):
+    rasterbatch.run(archive, out=tmp_path)
+    (ledger,) = tmp_path.glob("_state/ledgers/*")
+    ledger.unlink()
+
+    with pytest.raises(rasterbatch.InputError, match=f"results/{ledger.name} has no ledger"):
+        rasterbatch.run(archive, out=tmp_path)
+    rasterbatch.run(archive, out=tmp_path, overwrite=True)
+
+    assert same_as_a_clean_run(tmp_path, archive)
+
+
+def test_rows_whose_set_of_windows_is_gone_are_replaced(archive, tmp_path):
+    rasterbatch.run(archive, out=tmp_path, **fields(a=A))
+    before = set(tmp_path.glob("_state/windows/*"))
+    rasterbatch.run(archive, out=tmp_path, **fields(a=A, b=B))
+    (added,) = set(tmp_path.glob("_state/windows/*")) - before
+    added.unlink()
+
+    rasterbatch.run(archive, out=tmp_path, **fields(a=A, b=B))
+
+    assert same_as_a_clean_run(tmp_path, archive, **fields(a=A, b=B))

@@ -14,6 +14,7 @@ import pyarrow as pa
 from rasterbatch.output.folder import LEDGERS, RESULTS, WINDOW_SETS, Folder, Part
 from rasterbatch.planning.resume import EXTENT, History
 from rasterbatch.planning.versions import EVERY_WINDOW, WindowSet
+from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.uris import join
 
@@ -60,10 +61,15 @@ async def load_ledgers(
 ) -> tuple[list[Ledger], list[Part]]:
     """Return the ledgers of all results files, oldest first, and those that have no such file.
 
-    Those in `known` are not read again.
+    Those in `known` are not read again. A results file without a ledger is an InputError.
     """
     present = set(await folder.parts(RESULTS))
     recorded = await folder.parts(LEDGERS)
+    if strays := present.difference(recorded):
+        raise InputError(
+            f"{folder.uri(min(strays).results)} has no ledger in {LEDGERS}, so its rows would be "
+            "repeated; remove it to have its work done again, or use --overwrite"
+        )
     held: dict[Part, Ledger | None] = {ledger.part: ledger for ledger in known or ()}
     unread = [part for part in recorded if part in present and part not in held]
     held |= zip(unread, await concurrently(_load(folder, part) for part in unread), strict=True)

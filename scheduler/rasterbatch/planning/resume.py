@@ -72,7 +72,8 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
             break
         sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
         lacking, outdates = _lacking(demand.windows, [each for each in sets if each])
-        outdates |= bool(pasts.restarted[past[units[0]]])
+        # A set whose file is gone may have left rows of any window.
+        outdates |= bool(pasts.restarted[past[units[0]]]) or not all(sets)
         if not lacking.any():
             continue
         own = (
