@@ -291,14 +291,33 @@ def test_coverage_counts_each_pixel_of_a_collection_once(tmp_path):
     assert [row["count"] for row in found] == [6.25, 7.25, 2]
 
 
-def test_a_projected_field_across_the_antimeridian_is_whole_on_a_world_map(tmp_path):
+@pytest.mark.parametrize(
+    ("crs", "edge", "fields_crs"),
+    [
+        ("EPSG:3857", 180, "EPSG:32660"),
+        ("EPSG:3832", -30, "EPSG:32625"),
+        ("EPSG:3832", -30, "EPSG:4326"),
+    ],
+)
+def test_a_field_across_the_edge_of_a_world_map_is_whole(tmp_path, crs, edge, fields_crs):
     half, pixels = 20037508.34, noise(shape=(1, 200, 2000))
     transform = Affine(half / 1000, 0, -half, 0, -half / 1000, 2e6)
-    source = folder(tmp_path, a=geotiff(pixels, crs="EPSG:3857", transform=transform))
-    field = moved(shapely.box(178, 8, 182, 12), "EPSG:4326", "EPSG:32660")
+    source = folder(tmp_path, a=geotiff(pixels, crs=crs, transform=transform))
+    field = moved(shapely.box(edge - 2, 8, edge + 2, 12), "EPSG:4326", fields_crs)
 
-    (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": "EPSG:32660"})
+    (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": fields_crs})
 
-    halves = shapely.MultiPolygon([shapely.box(178, 8, 180, 12), shapely.box(-180, 8, -178, 12)])
-    mask = inside(moved(halves, "EPSG:4326", "EPSG:3857"), (200, 2000), transform)
+    halves = [shapely.box(edge + side * 1e-6, 8, edge + side * 2, 12) for side in (-1, 1)]
+    mask = inside(moved(shapely.MultiPolygon(halves), "EPSG:4326", crs), (200, 2000), transform)
+    assert summary_of(row) == summary(pixels[0][mask])
+
+
+def test_a_wide_field_around_the_pole_is_not_cut(tmp_path):
+    pixels, transform = noise(shape=(1, 200, 200)), Affine(2e4, 0, -2e6, 0, -2e4, 2e6)
+    source = folder(tmp_path, a=geotiff(pixels, crs="EPSG:6932", transform=transform))
+    field = shapely.Point(1e5, 0).buffer(1e6)
+
+    (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": "EPSG:3031"})
+
+    mask = inside(moved(field, "EPSG:3031", "EPSG:6932"), (200, 200), transform)
     assert summary_of(row) == summary(pixels[0][mask])

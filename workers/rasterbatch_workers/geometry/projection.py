@@ -1,6 +1,7 @@
 """Moving geometries between coordinate systems, across the antimeridian too."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import pyproj
@@ -86,12 +87,40 @@ def reproject(geometries: Geometries, source: str, target: str) -> Geometries:
         moved[wrapped] = shapely.transform(
             moved[wrapped], lambda x, y: (x % 360, y), interleaved=False
         )
-    elif not in_degrees(source):
-        # One that lands on both edges of a world map can be cut only in degrees.
-        torn = np.flatnonzero(finite)[np.ptp(bounds[finite, ::2], axis=1) > _TORN_WIDTH]
-        if len(torn) and transformer(source, LONLAT):
-            moved[torn] = reproject(reproject(geometries[torn], source, LONLAT), LONLAT, target)
+    else:
+        wide = np.flatnonzero(finite)[np.ptp(bounds[finite, ::2], axis=1) > _TORN_WIDTH]
+        torn = [index for index in wide if _is_torn(geometries[index], way)]
+        if torn and transformer(source, LONLAT):
+            moved[torn] = _on_world_map(reproject(geometries[torn], source, LONLAT), target)
     return moved
+
+
+def _is_torn(geometry: shapely.Geometry, way: pyproj.Transformer) -> bool:
+    """Return whether an edge jumps across the map, so that its middle lands beside one end."""
+    points = shapely.get_coordinates(geometry)
+    ends, _ = way.transform(*points.T)
+    middles, _ = way.transform(*(points[:-1] + points[1:]).T / 2)
+    widths = np.abs(np.diff(ends))
+    nearest = np.minimum(np.abs(middles - ends[:-1]), np.abs(middles - ends[1:]))
+    return bool(((widths > _TORN_WIDTH) & (nearest < widths / 10)).any())
+
+
+def _on_world_map(lonlat: Geometries, crs: str) -> Geometries:
+    """Return geometries in `crs`, cut at the meridian opposite its central one."""
+    system: Any = parse(crs)
+    while system.is_bound or system.is_compound:
+        system = system.sub_crs_list[0] if system.is_compound else system.source_crs
+    parameters = system.coordinate_operation.params if system.coordinate_operation else []
+    centre = next((each.value for each in parameters if each.name.startswith("Longitude")), 0)
+    way = transformer(LONLAT, crs)
+    assert way
+
+    def project(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+        # PROJ may put a point of that meridian itself on either edge.
+        return way.transform(x.clip(-180 + 1e-9, 180 - 1e-9) + centre, y)
+
+    cut = cut_at_antimeridian(shifted(lonlat, -centre))
+    return np.asarray(shapely.transform(cut, project, interleaved=False))
 
 
 def cut_at_antimeridian(geometries: Geometries) -> Geometries:
