@@ -66,6 +66,9 @@ async def load_ledgers(
     present = set(await folder.parts(RESULTS))
     recorded = await folder.parts(LEDGERS)
     if strays := present.difference(recorded):
+        # Another shard may have removed both files between the two listings.
+        strays.intersection_update(await folder.parts(RESULTS))
+    if strays:
         raise InputError(
             f"{folder.uri(min(strays).results)} has no ledger in {LEDGERS}, so its rows would be "
             "repeated; remove it to have its work done again, or use --overwrite"
