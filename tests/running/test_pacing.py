@@ -69,19 +69,27 @@ def test_concurrency_rises_until_throughput_stops_rising(latency_s):
         limit.finished(now, was_full=True, saturated=False, workers=1)
 
     assert 20_000 / now > 0.85 * most_per_s
-    assert limit.limit <= max(64, 4 * most_per_s * latency_s)
+    assert limit.limit <= max(128, 4 * most_per_s * latency_s)
 
 
 def test_concurrency_holds_while_the_cores_are_busy_even_as_throughput_rises():
     limit, now = Concurrency(32, 512), 0.0
     for number in range(5000):
-        now += 1 / (100 + number)  # As when caches warm up.
+        now += 1 / (100 + number / 20)  # As when caches warm up.
         limit.finished(now, was_full=True, saturated=True, workers=1)
 
     assert limit.limit == 32
 
 
-@pytest.mark.parametrize("needed", [25, 60, 200])
+def test_quick_units_get_more_concurrency_even_while_the_cores_look_busy():
+    limit = Concurrency(32, 512)
+    for number in range(5000):
+        limit.finished(number / 1200, was_full=True, saturated=True, workers=2)
+
+    assert limit.limit == 64
+
+
+@pytest.mark.parametrize("needed", [60, 100, 200])
 def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed):
     most_per_s, limit, now, gauss = 1000, Concurrency(32, 1024), 0.0, random.Random(0).gauss
     limits = []

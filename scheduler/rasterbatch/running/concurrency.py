@@ -2,6 +2,8 @@
 
 _SHORTEST_TRIAL_S = 0.2
 _WORTHWHILE = 1.15
+# Orders and results travel in batches. With less work in hand, a worker idles between them.
+_LEAST_WORK_S = 0.08
 _TRIALS_BETWEEN_PROBES = 20
 _SATURATED_TRIALS_TO_HALVE = 30
 
@@ -35,8 +37,12 @@ class Concurrency:
         self._trial_was_full |= was_full
         elapsed_s = now - self._trial_start
         if self._trial_units >= self.limit * workers and elapsed_s >= _SHORTEST_TRIAL_S:
-            if self._trial_was_full:
-                self._judge(self._trial_units / elapsed_s, saturated)
+            rate = self._trial_units / elapsed_s / workers
+            if self._trial_was_full and self.limit < min(rate * _LEAST_WORK_S, self._most):
+                self._least, self._rate_before = min(self._most, self.limit * 2), None
+                self._move(self._least)
+            elif self._trial_was_full:
+                self._judge(rate, saturated)
             self._trial_start, self._trial_units, self._trial_was_full = now, 0, False
 
     def _judge(self, rate: float, saturated: bool) -> None:
