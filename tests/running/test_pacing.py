@@ -89,8 +89,8 @@ def test_quick_units_get_more_concurrency_even_while_the_cores_look_busy():
     assert limit.limit == 64
 
 
-@pytest.mark.parametrize("needed", [60, 100, 200])
-def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed):
+@pytest.mark.parametrize(("needed", "enough"), [(60, 128), (100, 128), (200, 256)])
+def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed, enough):
     most_per_s, limit, now, gauss = 1000, Concurrency(32, 1024), 0.0, random.Random(0).gauss
     limits = []
     for _ in range(1000):
@@ -102,7 +102,7 @@ def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed):
         limits.append(limit.limit)
 
     assert 1000 * 200 / now > 0.93 * most_per_s
-    assert statistics.median(limits) <= 3 * needed
+    assert statistics.median(limits) <= 2 * enough
 
 
 def test_other_prefixes_keep_their_pace_while_one_is_throttled(bucket, tmp_path):

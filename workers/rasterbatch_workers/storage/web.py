@@ -13,6 +13,7 @@ from rasterbatch_workers.storage.backend import Entry, Page
 from rasterbatch_workers.storage.http import HttpBackend, Reply, Request, entry_of
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import normalise
 
 
 class WebBackend(HttpBackend):
@@ -46,5 +47,5 @@ class WebBackend(HttpBackend):
 
 def _environment_matters() -> bool:
     """aiohttp's search for proxies and logins costs two thread switches per request."""
-    netrc = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    netrc = Path(normalise(os.environ.get("NETRC", "~/.netrc")))
     return bool(getproxies().keys() - {"no"}) or netrc.is_file()
