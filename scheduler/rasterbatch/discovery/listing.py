@@ -14,7 +14,7 @@ from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.storage.backend import Entry
 from rasterbatch_workers.storage.sidecars import candidates, existing
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.uris import scheme, split_bucket
+from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
 
 _BATCH_ENTRIES = 20_000
 _EXTENSION = re.compile(r"[^/]\.\w+$")
@@ -27,7 +27,7 @@ async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
     """
     source = pattern.selection.source
     assert source, "only a selection with a source can be listed"
-    if scheme(source) in ("http", "https") and has_raster_extension(source.partition("?")[0]):
+    if is_web(source) and has_raster_extension(source.partition("?")[0]):
         return await _probe_object(store, pattern, source)
     key = split_bucket(source)[1] if scheme(source) else source
     if has_raster_extension(key) and len(found := await _list_object(store, pattern, source)):

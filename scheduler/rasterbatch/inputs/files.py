@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.uris import is_web
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_EXPANSION = 200
@@ -42,7 +42,7 @@ def reading(what: str, location: object) -> Iterator[None]:
 
 def path_of(uri: str) -> str:
     """Return `uri` without its query string; in a key or a path, `?` is just a character."""
-    return uri.partition("?")[0] if scheme(uri) in ("http", "https") else uri
+    return uri.partition("?")[0] if is_web(uri) else uri
 
 
 def decode(data: bytes) -> str:

@@ -89,7 +89,7 @@ def location_of(asset: Asset, document: str | None) -> str:
     href = _href(asset) or ""
     if uris.scheme(href) or document is None:
         return href
-    if uris.scheme(document) in ("http", "https"):
+    if uris.is_web(document):
         return urljoin(document, href)
     if href.startswith("/"):
         return href

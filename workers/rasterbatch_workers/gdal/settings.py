@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.uris import scheme, split_bucket
+from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
 
 COPY_FIRST_BYTES = 2**20
 UNKNOWN_SIZE_HEADER_BYTES = 2**18
@@ -67,7 +67,7 @@ def vsi_path(uri: str) -> str | None:
     name = scheme(uri)
     if name not in _PREFIXES:
         return None if name else uri
-    if name in ("http", "https"):
+    if is_web(uri):
         return _PREFIXES[name] + uri.replace(" ", "%20")
     bucket, key = split_bucket(uri)
     if "/./" in f"/{key}" or "/../" in f"/{key}":
