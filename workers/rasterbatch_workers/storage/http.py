@@ -1,25 +1,23 @@
 """What S3 and plain URLs share: requests over aiohttp, counted and classified."""
 
 import contextlib
-import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 import aiohttp
-from aiohttp.abc import AbstractCookieJar
 
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
+from rasterbatch_workers.storage.transport import Response, Transport
 
 _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete": "DELETE"}
-_MAX_CONNECTIONS = 512
 
 Reply = tuple[bytes, Mapping[str, str]]
-Sending = Callable[[], contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]]
+Sending = Callable[[], Awaitable[Response]]
 
 
 class Request(NamedTuple):
@@ -39,7 +37,7 @@ class HttpBackend(ABC):
     """Most of a Backend, over one pool of connections."""
 
     def __init__(self) -> None:
-        self._session: aiohttp.ClientSession | None = None
+        self._transport: Transport | None = None
 
     @abstractmethod
     async def send(self, request: Request, meter: Meter) -> Reply:
@@ -49,10 +47,7 @@ class HttpBackend(ABC):
         """Make the call that `sending` begins, on behalf of `request`."""
         meter.charge(request.kind, request.expected_bytes)
         try:
-            async with sending() as response:
-                if response.history:
-                    meter.count(request.kind, len(response.history))
-                data = await response.read()
+            status, headers, data = await sending()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             meter.count(request.kind, -1)
             raise retry.unreachable(request.uri, str(error)) from None
@@ -66,31 +61,10 @@ class HttpBackend(ABC):
             # aiohttp's own text can quote the request's headers.
             detail = f"the transfer broke off ({type(error).__name__})"
             raise ObjectError(request.uri, Reason.UNAVAILABLE, detail) from None
-        if response.status >= 300:
-            text = data.decode(errors="replace")
-            raise retry.classify(request.uri, response.status, response.headers, text)
+        if status >= 300:
+            raise retry.classify(request.uri, status, headers, data.decode(errors="replace"))
         meter.note(bytes_read=len(data))
-        return data, response.headers
-
-    def connect(
-        self, cookies: AbstractCookieJar, *, ca_bundle: str | None = None, trust_env: bool = False
-    ) -> aiohttp.ClientSession:
-        trust = ssl.create_default_context(cafile=ca_bundle) if ca_bundle else True
-        self._session = aiohttp.ClientSession(
-            # S3 closes connections that idle for 20 s.
-            connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, keepalive_timeout=12, ssl=trust),
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=retry.CONNECT_TIMEOUT_S, sock_read=retry.STALL_TIMEOUT_S
-            ),
-            headers={"User-Agent": "rasterbatch", "Accept-Encoding": "identity"},
-            cookie_jar=cookies,
-            auto_decompress=False,
-            read_bufsize=2**22,
-            trust_env=trust_env,
-        )
-        # aiohttp would silently repeat a request on a dropped connection, uncounted.
-        self._session._retry_connection = False
-        return self._session
+        return data, headers
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
         headers = {"If-Match": f'"{etag}"'} if etag and not etag.startswith("W/") else {}
@@ -118,8 +92,8 @@ class HttpBackend(ABC):
         await self.send(Request("delete", uri, {}), meter)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if self._transport:
+            await self._transport.close()
 
 
 def entry_of(uri: str, headers: Mapping[str, str]) -> Entry:

@@ -1,7 +1,7 @@
 """S3 over aiohttp, aiobotocore's transport, without the CPU that its client costs per request."""
 
-import functools
 import time
+from functools import cache, lru_cache, partial
 from urllib.parse import quote, urlencode
 from urllib.request import getproxies, proxy_bypass
 
@@ -17,6 +17,7 @@ from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3_pages import parse_page
 from rasterbatch_workers.storage.signing import signed
+from rasterbatch_workers.storage.transport import Transport
 from rasterbatch_workers.storage.uris import split_bucket
 
 
@@ -31,7 +32,7 @@ class S3Backend(HttpBackend):
         self._regions: dict[str, str] = {}
         self._expired: Keys | None = None
         self._is_minio = False
-        self._proxies = functools.cache(_proxy)
+        self._proxies = cache(_proxy)
 
     async def access(self, uri: str) -> S3Access:
         """Return the access to the bucket of `uri`, with what earlier failures taught."""
@@ -53,21 +54,19 @@ class S3Backend(HttpBackend):
 
     async def send(self, request: Request, meter: Meter) -> Reply:
         access = await self.access(request.uri)
-        session = self._session or self.connect(DummyCookieJar(), ca_bundle=access.ca_bundle)
+        self._transport = self._transport or Transport(DummyCookieJar(), ca_bundle=access.ca_bundle)
         if request.kind == "get":
             url, headers = _addressed_get(request.uri, access, int(time.time()))
             headers = headers | request.headers
         else:
             url, headers = _addressed(request, access)
-        sending = functools.partial(
-            session.request,
-            request.method,
-            url,
-            headers=headers,
-            data=request.data,
-            allow_redirects=False,
-            proxy=self._proxies(url.scheme, url.raw_authority),
-        )
+        proxy = self._proxies(url.scheme, url.raw_authority)
+        if request.method == "GET" and not proxy:
+            sending = partial(self._transport.plain_get, url, headers)
+        else:
+            sending = partial(
+                self._transport.request, request.method, url, headers, request.data, proxy=proxy
+            )
         try:
             return await self.exchange(request, sending, meter)
         except ObjectError as error:
@@ -135,7 +134,7 @@ def _addressed(request: Request, access: S3Access) -> tuple[URL, dict[str, str]]
     return URL(url, encoded=True), headers
 
 
-@functools.lru_cache(maxsize=4)
+@lru_cache(maxsize=4)
 def _addressed_get(uri: str, access: S3Access, _second: int) -> tuple[URL, dict[str, str]]:
     """Range and If-Match go unsigned, as with a presigned URL, so ranges can share a signature."""
     return _addressed(Request("get", uri, {}), access)

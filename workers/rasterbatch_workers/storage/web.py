@@ -13,6 +13,7 @@ from rasterbatch_workers.storage.backend import Entry, Page
 from rasterbatch_workers.storage.http import HttpBackend, Reply, Request, entry_of
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.transport import Transport
 from rasterbatch_workers.storage.uris import normalise
 
 
@@ -20,12 +21,17 @@ class WebBackend(HttpBackend):
     """A Backend that, like GDAL, follows redirects, uses .netrc, and can keep a login's cookies."""
 
     async def send(self, request: Request, meter: Meter) -> Reply:
-        session = self._session or self.connect(
+        self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
         )
         url = URL(request.uri.replace(" ", "%20"), encoded=request.uri.isascii())
         sending = partial(
-            session.request, request.method, url, headers=request.headers, data=request.data
+            self._transport.request,
+            request.method,
+            url,
+            request.headers,
+            request.data,
+            on_redirects=partial(meter.count, request.kind),
         )
         return await self.exchange(request, sending, meter)
 

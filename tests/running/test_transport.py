@@ -1,0 +1,104 @@
+"""A GET that goes straight to aiohttp's pool behaves as one through its session."""
+
+import asyncio
+
+import aiohttp
+import pytest
+import uvloop
+from yarl import URL
+
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.transport import Transport
+from tests.support.wire import wire_server
+
+
+@pytest.fixture(scope="module")
+def origin():
+    with wire_server() as started:
+        yield started
+
+
+@pytest.fixture(
+    params=[asyncio.Runner, lambda: asyncio.Runner(loop_factory=uvloop.new_event_loop)],
+    ids=["asyncio", "uvloop"],
+)
+def runner(request):
+    with request.param() as started:
+        yield started
+
+
+@pytest.fixture(params=["plain", "session"])
+def get(request, runner, origin, monkeypatch):
+    """A function that makes one GET; all of a test's share a pool."""
+    monkeypatch.setattr(retry, "STALL_TIMEOUT_S", 0.5)
+
+    async def connect():
+        return Transport(aiohttp.DummyCookieJar())
+
+    async def send(target, headers, patience_s):
+        url = URL(f"{origin}/{target}", encoded=True)
+        async with asyncio.timeout(patience_s):
+            if request.param == "plain":
+                return await transport.plain_get(url, headers)
+            return await transport.request("GET", url, headers, None)
+
+    transport = runner.run(connect())
+    yield lambda target, patience_s=None, **headers: runner.run(send(target, headers, patience_s))
+    runner.run(transport.close())
+
+
+@pytest.mark.parametrize(
+    "framing", ["sized", "chunked", "hinted", "labelled-gzip", "unsized", "last", "twice"]
+)
+def test_the_body_is_the_bytes_sent_and_nothing_reaches_the_next_request(get, framing):
+    assert [(r.status, r.data) for r in (get(framing), get(framing))] == [(200, b"pixels")] * 2
+
+
+@pytest.mark.parametrize(
+    "fault", ["cut", "cut-chunks", "bad-chunks", "not-http", "dropped", "stalled", "silent"]
+)
+def test_a_broken_answer_is_an_error_and_its_connection_is_not_used_again(get, fault):
+    port = get("port").data
+
+    with pytest.raises(aiohttp.ClientError):
+        get(fault)
+
+    assert get("port").data != port
+
+
+def test_a_cancelled_request_gives_up_its_connection(get):
+    port = get("port").data
+
+    with pytest.raises(TimeoutError):
+        get("stalled", patience_s=0.05)
+
+    assert get("port").data != port
+
+
+def test_a_connection_is_kept_after_a_refusal_and_while_idle(get, runner):
+    port = get("port").data
+
+    assert get("moved").status == 302
+    runner.run(asyncio.sleep(retry.STALL_TIMEOUT_S * 1.2))
+
+    assert get("port").data == port
+
+
+def test_the_request_is_sent_as_it_was_signed(get, origin):
+    line, *fields = get("a%20b/../c%2B?x=%2F&y=", range="bytes=0-5").data.decode().splitlines()
+
+    assert line == "GET /a%20b/../c%2B?x=%2F&y= HTTP/1.1"
+    assert {field.lower() for field in fields if field} == {
+        f"host: {origin.removeprefix('http://')}",
+        "user-agent: rasterbatch",
+        "accept: */*",
+        "accept-encoding: identity",
+        "range: bytes=0-5",
+    }
+
+
+def test_a_header_cannot_smuggle_in_another(get):
+    with pytest.raises(ValueError, match="injection"):
+        get("sized", etag='"a"\r\nRange: bytes=0-0')
+
+    assert get("sized").data == b"pixels"

@@ -1,0 +1,63 @@
+"""A server on loopback that answers /<name> with exact bytes, valid HTTP or not."""
+
+import asyncio
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+_OK = b"HTTP/1.1 200 OK\r\n"
+_SIZED = _OK + b"Content-Length: 6\r\n\r\npixels"
+_CHUNKED = _OK + b"Transfer-Encoding: chunked\r\n\r\n3\r\npix\r\n"
+_KEEPING_OPEN = {
+    "sized": _SIZED,
+    "chunked": _CHUNKED + b"3\r\nels\r\n0\r\n\r\n",
+    "hinted": b"HTTP/1.1 103 Early Hints\r\n\r\n" + _SIZED,
+    "labelled-gzip": _OK + b"Content-Encoding: gzip\r\nContent-Length: 6\r\n\r\npixels",
+    "moved": b"HTTP/1.1 302 Found\r\nLocation: /sized\r\nContent-Length: 0\r\n\r\n",
+    "twice": _SIZED + _OK + b"Content-Length: 5\r\n\r\nstray",
+    "stalled": _SIZED[:-3],
+    "silent": b"",
+}
+_CLOSING = {
+    "unsized": _OK + b"\r\npixels",
+    "last": _OK + b"Connection: close\r\nContent-Length: 6\r\n\r\npixels",
+    "cut": _SIZED[:-3],
+    "cut-chunks": _CHUNKED,
+    "bad-chunks": _CHUNKED + b"zz\r\n",
+    "not-http": b"SSH-2.0\r\n\r\n",
+    "dropped": b"",
+}
+
+
+@contextlib.contextmanager
+def wire_server() -> Iterator[str]:
+    """Run the server in a process of its own, and yield its origin."""
+    with subprocess.Popen([sys.executable, "-P", __file__], stdout=subprocess.PIPE) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}"
+        finally:
+            process.kill()
+
+
+async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """/port is answered with the client's port, and an unknown name with the request itself."""
+    with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+        while True:
+            request = await reader.readuntil(b"\r\n\r\n")
+            name = request.split()[1].decode().removeprefix("/")
+            if name in _CLOSING:
+                return writer.write(_CLOSING[name])
+            body = b"%d" % writer.get_extra_info("peername")[1] if name == "port" else request
+            told = _OK + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+            writer.write(_KEEPING_OPEN.get(name, told))
+
+
+async def _serve() -> None:
+    server = await asyncio.start_server(_answer, "127.0.0.1", 0)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve())
