@@ -80,8 +80,8 @@ def info_from_json(value: Any) -> Info:
     return Info(Grid(*grid), *rest)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _tuples(values: Any) -> Any:
+    return tuple([_tuples(value) if isinstance(value, list) else value for value in values])
 
 
 def block_counts(info: Info, encoding: Encoding) -> tuple[int, int, int]:
