@@ -13,6 +13,7 @@ from rasterbatch_workers.errors import InputError
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 _YEAR_FIRST = re.compile(r"\d{4}")
+_MAYBE_YEAR_FIRST = re.compile(r"\d\d-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])(?!\d)")
 _DOTTED = re.compile(r"\d\d?\.(\d\d?)\.\d{4}")
 # dateutil reads GMT+2 as POSIX does: two hours behind, where people mean ahead.
 _BEFORE_OFFSET = re.compile(r"(GMT|UTC)(?=[+-]\d)")
@@ -65,6 +66,9 @@ def _settle(
     name: str,
 ) -> list[datetime | None]:
     """Return the reading that the values with a day above 12 prove right."""
+    short = [spelling for spelling in spellings if re.match(r"\d\d?-\d", spelling)]
+    if short and all(map(_MAYBE_YEAR_FIRST.match, short)):
+        raise InputError(f"{name} is {short[0]!r}, which could start or end with the year; {_FIX}")
     doubtful = [s for s, a, b in zip(spellings, day_first, month_first, strict=True) if a != b]
     pairs = [re.match(r"(\d\d?)\D(\d\d?)\D", spelling) for spelling in spellings]
     days_lead = any(pair and int(pair[1]) > 12 for pair in pairs)
