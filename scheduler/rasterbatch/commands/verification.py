@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from rasterbatch.planning.resume import Flags
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.groups import concurrently

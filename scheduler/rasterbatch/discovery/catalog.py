@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+
+from rasterbatch.inputs.columns import Flags
 
 KeyReading = Literal["uri", "bucket/key", "key", "relative"]
 SIDECAR = pa.struct([("uri", pa.string()), ("etag", pa.string())])
@@ -57,7 +57,7 @@ class Catalog:
         carried = {name: column.take(rows) for name, column in self.carried.items()}
         return Catalog(self.objects.take(rows), carried)
 
-    def filter(self, keep: NDArray[np.bool_] | pa.ChunkedArray) -> "Catalog":
+    def filter(self, keep: Flags | pa.ChunkedArray) -> "Catalog":
         """Return the rows to keep, without a copy where that is all of them."""
         if pc.all(keep, skip_nulls=False, min_count=0).as_py():
             return self

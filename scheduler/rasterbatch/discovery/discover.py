@@ -5,13 +5,12 @@ import asyncio
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog, Discovery
 from rasterbatch.discovery.listing import list_catalog
 from rasterbatch.discovery.patterns import Pattern
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.inputs.columns import find_column, flags
+from rasterbatch.inputs.columns import Flags, find_column, flags
 from rasterbatch.inputs.times import TIMESTAMP, times
 from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
@@ -110,7 +109,7 @@ def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
     return Catalog(objects, {name: carried[name] for name in carried.column_names})
 
 
-def _in_time_range(catalog: Catalog, selection: Selection) -> NDArray[np.bool_]:
+def _in_time_range(catalog: Catalog, selection: Selection) -> Flags:
     name = find_column(catalog.carried, *DATE_COLUMNS)
     if name is None or catalog.carried[name].null_count == len(catalog):
         raise InputError(_NO_DATES)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import InputError
 
+Flags = NDArray[np.bool_]
 _NO_VALUE = r"(?i)^(na|#?n/a|nan|null|none|-|\\N|)$"
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _DECIMAL = r"^[+-]?((0|[1-9]\d{0,14})([.,]\d*)?|\.\d+)([eE][+-]?\d+)?$"
@@ -42,7 +43,7 @@ def require_column(table: pa.Table, *wanted: str) -> str:
     )
 
 
-def refuse_rows(bad: NDArray[np.bool_], column: pa.ChunkedArray, name: str, fix: str) -> None:
+def refuse_rows(bad: Flags, column: pa.ChunkedArray, name: str, fix: str) -> None:
     """Raise an InputError that shows the first bad value, if there is one."""
     if bad.any():
         row = int(bad.argmax())
@@ -52,7 +53,7 @@ def refuse_rows(bad: NDArray[np.bool_], column: pa.ChunkedArray, name: str, fix:
         raise InputError(f"{name} is {shown} in data row {row + 1}{others}; {fix}")
 
 
-def flags(condition: pa.ChunkedArray) -> NDArray[np.bool_]:
+def flags(condition: pa.ChunkedArray) -> Flags:
     """Return a boolean column as an array in which unknown is false."""
     return np.array(condition.fill_null(False).to_numpy(zero_copy_only=False), bool)
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import KeyReading
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.locations import full_uris, is_relative
 from rasterbatch_workers.storage import uris
 
@@ -31,7 +31,7 @@ def read_keys(keys: pa.ChunkedArray, source: str | None) -> tuple[pa.ChunkedArra
     return full_uris(keys, folder), "relative"
 
 
-def repeats(locations: pa.ChunkedArray) -> NDArray[np.bool_]:
+def repeats(locations: pa.ChunkedArray) -> Flags:
     """Return which rows hold the same value as an earlier one."""
     # Arrow's hash table would copy every string; sorted hashes find the few worth comparing.
     hashes = np.empty(len(locations), np.int64)

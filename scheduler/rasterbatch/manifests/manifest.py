@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog, KeyReading
+from rasterbatch.inputs.columns import Flags
 
 LACKING = -1
 """The `size` of a row that stands for an asset which its STAC Item does not have."""
@@ -37,7 +37,7 @@ class Manifest:
         return self.is_listing or self.outputs
 
 
-def lacking_rows(catalog: Catalog) -> NDArray[np.bool_]:
+def lacking_rows(catalog: Catalog) -> Flags:
     """Return which rows stand for a lacking asset, and so name no object."""
     if (sizes := catalog.column("size")) is None:
         return np.zeros(len(catalog), bool)

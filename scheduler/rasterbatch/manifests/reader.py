@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.sidecars import are_sidecars, attach_sidecars
 from rasterbatch.inputs import columns, tables
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.delimited import find_header, first_lines
 from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import gunzip, path_of, reading
@@ -30,7 +30,6 @@ from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import scheme
 
-Flags = NDArray[np.bool_]
 _FILE_NAME = re.compile(r"/|\.\w+\W*$")
 # Markup, binary data, or a row of several cells.
 _NOT_A_KEY = re.compile(

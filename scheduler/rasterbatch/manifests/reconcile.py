@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
-from rasterbatch.inputs.columns import flags
+from rasterbatch.inputs.columns import Flags, flags
 from rasterbatch.manifests.keys import repeats
 from rasterbatch.manifests.manifest import lacking_rows
 
@@ -66,7 +66,7 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     return Catalog(pa.table(ordered), carried | current.carried)
 
 
-def _shared_again(catalog: Catalog) -> NDArray[np.bool_]:
+def _shared_again(catalog: Catalog) -> Flags:
     """Return which rows put an object into one more scene."""
     if catalog.column("scene") is None:
         return np.zeros(len(catalog), bool)
@@ -91,7 +91,7 @@ def _same_version(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> pa.Chunk
     return pc.coalesce(*verdicts)
 
 
-def _sidecars_differ(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> NDArray[np.bool_]:
+def _sidecars_differ(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> Flags:
     before, after = old.column("sidecars"), new.column("sidecars")
     if before is None or after is None:
         return np.zeros(len(new), bool)
@@ -114,5 +114,5 @@ def _by_name(sidecars: pa.ListArray) -> tuple[NDArray[np.int64], pa.Table]:
     return ordered["row"].to_numpy(), ordered
 
 
-def _sorted_uris(catalog: Catalog, chosen: NDArray[np.bool_]) -> pa.Array:
+def _sorted_uris(catalog: Catalog, chosen: Flags) -> pa.Array:
     return catalog.objects["uri"].filter(chosen).combine_chunks().sort()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.output import folder as names
@@ -15,7 +16,7 @@ from rasterbatch.output.ledger import Ledger
 from rasterbatch.output.rows import RowBuilder
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning import versions
-from rasterbatch.planning.resume import Demand, Flags, History, Remaining
+from rasterbatch.planning.resume import Demand, History, Remaining
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Failure
 from rasterbatch_workers.errors import InputError

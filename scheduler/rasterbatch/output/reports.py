@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.discovery.selection import Selection
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.manifests.native import encode_manifest
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder
-from rasterbatch.planning.resume import Flags
 from rasterbatch.records.record import Failure
 
 _FAILURES = pa.schema(dict.fromkeys(("uri", "reason", "message"), pa.string()))

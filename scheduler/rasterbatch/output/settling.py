@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.output import rows as row_tables
 from rasterbatch.output.folder import CHIPS, Folder
 from rasterbatch.output.ledger import Ledger, all_entries, load_window_sets
 from rasterbatch.planning import hashing, versions
-from rasterbatch.planning.resume import Flags
 from rasterbatch.planning.versions import WindowSet
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.groups import concurrently

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
@@ -14,7 +15,6 @@ from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import Estimate, Outcome
 from rasterbatch_workers.storage.meter import Usage
 
-Flags = NDArray[np.bool_]
 # Pricing these costs no request, only time.
 _MOST_INDEXED_UNITS = 2000
 _NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)

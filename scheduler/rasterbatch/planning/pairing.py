@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.windows import Windows
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import Rows
@@ -50,7 +50,7 @@ class Pairing:
             return parts[0]
         return np.sort(np.concatenate([self.common, *parts]))
 
-    def counts(self, members: Ints, chosen: NDArray[np.bool_] | None = None) -> Ints:
+    def counts(self, members: Ints, chosen: Flags | None = None) -> Ints:
         """Return how many windows, of the `chosen` ones, each of units x assets has."""
         counted = np.ones(len(self.rows), bool) if chosen is None else chosen[self.rows]
         before = np.append(0, np.cumsum(counted))[self.edges]

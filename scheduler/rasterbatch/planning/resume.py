@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.versions import Listed, WindowSet, listed
@@ -14,7 +15,6 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.geometry.runs import Ints, group_starts
 from rasterbatch_workers.messages import Rows, WindowTable
 
-Flags = NDArray[np.bool_]
 EXTENT = ("west", "south", "east", "north")
 _DATUM_MARGIN_DEGREES = 0.001
 
