@@ -108,3 +108,19 @@ def test_a_netrc_file_does_not_displace_the_signature(secured, relay, tmp_path, 
     record = rasterbatch.run(secured.uri(), out=tmp_path / "out")
 
     assert_read_and_counted(secured, record, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "cause"),
+    [
+        ("127.0.0.1:9000", "must be http://"),
+        ("http://", "and a host"),
+        ("http://127.0.0.1:99999", "Port out of range"),
+        ("http://me:hunter2@127.0.0.1:1", "no login"),
+    ],
+)
+def test_a_mistaken_endpoint_is_named(tmp_path, endpoint, cause):
+    with pytest.raises(rasterbatch.InputError, match=cause) as raised:
+        rasterbatch.run("s3://bucket/", out=tmp_path, endpoint_url=endpoint)
+
+    assert "hunter2" not in str(raised.value)

@@ -7,8 +7,10 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import normalise
 
 _RECHECK_S = 1.0
@@ -115,8 +117,8 @@ class AccessResolver:
             endpoint = ConfiguredEndpointProvider(
                 session.full_config, session.get_scoped_config(), "s3"
             ).provide()
-        if endpoint and not endpoint.startswith(("http://", "https://")):
-            raise ValueError(f"the endpoint {endpoint!r} must start with http:// or https://")
+        if endpoint:
+            _check_endpoint(endpoint, signed=not options.anonymous)
         style = (session.get_config_variable("s3") or {}).get("addressing_style", "auto")
         virtual_hosting = style == "virtual" or (style == "auto" and not endpoint)
         endpoint = endpoint or await _aws_endpoint(session, region)
@@ -128,6 +130,16 @@ class AccessResolver:
             keys=await self._current_keys(),
             ca_bundle=_ca_bundle(session) if endpoint.startswith("https:") else None,
         )
+
+
+def _check_endpoint(endpoint: str, *, signed: bool) -> None:
+    parts = urlsplit(endpoint)
+    if not endpoint.startswith(("http://", "https://")) or not parts.hostname or parts.port == 0:
+        raise ValueError(
+            f"the endpoint {redact(endpoint)!r} must be http:// or https:// and a host"
+        )
+    if signed and parts.username:
+        raise ValueError("a signed request can carry no login; remove it from the endpoint")
 
 
 def _ca_bundle(session: Any) -> str | None:
