@@ -7,9 +7,13 @@ import pytest
 import uvloop
 from yarl import URL
 
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.backend import Span
+from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.transport import Transport
-from tests.support.wire import wire_server
+from rasterbatch_workers.storage.web import WebBackend
+from tests.support.wire import PAUSE_S, wire_server
 
 
 @pytest.fixture(scope="module")
@@ -55,15 +59,53 @@ def test_the_body_is_the_bytes_sent_and_nothing_reaches_the_next_request(get, fr
 
 
 @pytest.mark.parametrize(
-    "fault", ["cut", "cut-chunks", "bad-chunks", "not-http", "dropped", "stalled", "silent"]
+    "fault",
+    [
+        "cut",
+        "cut-chunks",
+        "bad-chunks",
+        "not-http",
+        "dropped",
+        "stalled",
+        "silent",
+        "late-bad-chunk",
+    ],
 )
 def test_a_broken_answer_is_an_error_and_its_connection_is_not_used_again(get, fault):
     port = get("port").data
 
-    with pytest.raises(aiohttp.ClientError):
+    with pytest.raises((aiohttp.ClientError, TimeoutError)):
         get(fault)
 
     assert get("port").data != port
+
+
+def test_a_slow_body_may_take_longer_than_a_stall(get):
+    assert len("pixels") * PAUSE_S > retry.STALL_TIMEOUT_S
+    assert get("slow").data == b"pixels"
+
+
+def test_an_answer_that_nobody_asked_for_goes_to_no_request(get, runner):
+    assert get("late-twice").data == b"pixels"
+    runner.run(asyncio.sleep(PAUSE_S * 5))
+
+    with pytest.raises(aiohttp.ClientConnectorError, match="unasked"):
+        get("sized")
+
+    assert get("sized").data == b"pixels"
+
+
+def test_another_range_of_the_same_length_is_refused(origin):
+    async def read(span):
+        backend = WebBackend()
+        try:
+            return await backend.read(f"{origin}/misplaced", span, None, Meter())
+        finally:
+            await backend.close()
+
+    assert asyncio.run(read(Span(0, 6))).data == b"pixels"
+    with pytest.raises(ObjectError, match="did not hold the range"):
+        asyncio.run(read(Span(6, 12)))
 
 
 def test_a_cancelled_request_gives_up_its_connection(get):

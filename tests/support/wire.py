@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 _OK = b"HTTP/1.1 200 OK\r\n"
 _SIZED = _OK + b"Content-Length: 6\r\n\r\npixels"
+_STRAY = _OK + b"Content-Length: 5\r\n\r\nstray"
 _CHUNKED = _OK + b"Transfer-Encoding: chunked\r\n\r\n3\r\npix\r\n"
 _KEEPING_OPEN = {
     "sized": _SIZED,
@@ -15,10 +16,22 @@ _KEEPING_OPEN = {
     "hinted": b"HTTP/1.1 103 Early Hints\r\n\r\n" + _SIZED,
     "labelled-gzip": _OK + b"Content-Encoding: gzip\r\nContent-Length: 6\r\n\r\npixels",
     "moved": b"HTTP/1.1 302 Found\r\nLocation: /sized\r\nContent-Length: 0\r\n\r\n",
-    "twice": _SIZED + _OK + b"Content-Length: 5\r\n\r\nstray",
+    "twice": _SIZED + _STRAY,
     "stalled": _SIZED[:-3],
     "silent": b"",
+    "late-bad-chunk": _CHUNKED,
+    "late-twice": _SIZED,
+    "misplaced": b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes 0-5/99\r\n"
+    + _SIZED[len(_OK) :],
+    "slow": _SIZED[:-6],
 }
+_AFTERWARDS = {
+    "late-bad-chunk": [b"zz\r\n"],
+    "late-twice": [_STRAY],
+    "slow": [bytes([byte]) for byte in b"pixels"],
+}
+"""Each is sent after a pause."""
+PAUSE_S = 0.1
 _CLOSING = {
     "unsized": _OK + b"\r\npixels",
     "last": _OK + b"Connection: close\r\nContent-Length: 6\r\n\r\npixels",
@@ -51,6 +64,9 @@ async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
             body = b"%d" % writer.get_extra_info("peername")[1] if name == "port" else request
             told = _OK + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
             writer.write(_KEEPING_OPEN.get(name, told))
+            for data in _AFTERWARDS.get(name, ()):
+                await asyncio.sleep(PAUSE_S)
+                writer.write(data)
 
 
 async def _serve() -> None:

@@ -1,6 +1,7 @@
 """What S3 and plain URLs share: requests over aiohttp, counted and classified."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from email.utils import parsedate_to_datetime
@@ -15,6 +16,7 @@ from rasterbatch_workers.storage.meter import Kind, Meter
 from rasterbatch_workers.storage.transport import Response, Transport
 
 _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete": "DELETE"}
+_RANGE_START = re.compile(r"\D*(\d+)")
 
 Reply = tuple[bytes, Mapping[str, str]]
 Sending = Callable[[], Awaitable[Response]]
@@ -61,7 +63,7 @@ class HttpBackend(ABC):
             # aiohttp's own text can quote the request's headers.
             detail = f"the transfer broke off ({type(error).__name__})"
             raise ObjectError(request.uri, Reason.UNAVAILABLE, detail) from None
-        if status >= 300:
+        if not 200 <= status < 300:
             raise retry.classify(request.uri, status, headers, data.decode(errors="replace"))
         meter.note(bytes_read=len(data))
         return data, headers
@@ -73,9 +75,13 @@ class HttpBackend(ABC):
         expected = span.stop - span.start if span else 0
         data, reply = await self.send(Request("get", uri, headers, expected_bytes=expected), meter)
         size = total_size(reply, len(data))
-        if span and "Content-Range" not in reply:
+        start = _RANGE_START.match(reply.get("Content-Range", ""))
+        if span and not start:
             data = data[span.start : span.stop]  # The server ignored the range.
-        if span and len(data) != min(span.stop, size) - span.start:
+        if span and (
+            len(data) != min(span.stop, size) - span.start
+            or (start and int(start[1]) != span.start)
+        ):
             raise ObjectError(
                 uri, Reason.UNAVAILABLE, "the answer did not hold the range asked for"
             )

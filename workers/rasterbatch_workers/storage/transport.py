@@ -4,10 +4,11 @@ import asyncio
 import functools
 import ssl
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp.abc import AbstractCookieJar
+from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
@@ -25,6 +26,18 @@ class Response(NamedTuple):
     data: bytes
 
 
+class _Pool(aiohttp.TCPConnector):
+    async def connect(self, req: aiohttp.ClientRequest, *more: Any, **named: Any) -> Connection:
+        """aiohttp would take what a connection received while idle for the next answer."""
+        connection = await super().connect(req, *more, **named)
+        if connection.protocol and connection.protocol.should_close and not connection.closed:
+            connection.close()
+            raise aiohttp.ClientConnectorError(
+                req.connection_key, OSError(0, "it answered unasked")
+            )
+        return connection
+
+
 class Transport:
     """Makes single attempts, which raise aiohttp's ClientError or TimeoutError."""
 
@@ -33,7 +46,7 @@ class Transport:
     ) -> None:
         trust = ssl.create_default_context(cafile=ca_bundle) if ca_bundle else True
         # S3 closes connections that idle for 20 s.
-        self._pool = aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, keepalive_timeout=12, ssl=trust)
+        self._pool = _Pool(limit=_MAX_CONNECTIONS, keepalive_timeout=12, ssl=trust)
         self._timeout = aiohttp.ClientTimeout(
             sock_connect=retry.CONNECT_TIMEOUT_S, sock_read=retry.STALL_TIMEOUT_S
         )
@@ -66,7 +79,10 @@ class Transport:
         ) as response:
             if on_redirects and response.history:
                 on_redirects(len(response.history))
-            return Response(response.status, response.headers, await response.read())
+            async with asyncio.timeout(None) as stall:
+                return Response(
+                    response.status, response.headers, await _whole(response.content, stall)
+                )
 
     async def plain_get(self, url: URL, headers: Mapping[str, str]) -> Response:
         """As `request`, for a GET without proxy, cookies or redirects, at less CPU."""
@@ -79,21 +95,18 @@ class Transport:
         assert protocol is not None
         try:
             protocol.set_response_params(
-                read_until_eof=True,
-                auto_decompress=False,
-                read_timeout=self._timeout.sock_read,
-                read_bufsize=_READ_BUFFER_BYTES,
+                read_until_eof=True, auto_decompress=False, read_bufsize=_READ_BUFFER_BYTES
             )
             fields = CIMultiDict(destination.headers)
             fields.update(headers)
             writer = StreamWriter(protocol, destination.loop)
             await writer.write_headers(f"GET {url.raw_path_qs} HTTP/1.1", fields)
             writer.set_eof()
-            protocol.start_timeout()
-            message, body = await protocol.read()
-            while message.code < 200:
+            async with asyncio.timeout(retry.STALL_TIMEOUT_S) as stall:
                 message, body = await protocol.read()
-            response = Response(message.code, message.headers, await body.read())
+                while message.code < 200:
+                    message, body = await protocol.read()
+                response = Response(message.code, message.headers, await _whole(body, stall))
         except BaseException as error:
             connection.close()  # What is left of this answer must not reach the next request.
             if isinstance(error, HttpProcessingError):
@@ -104,6 +117,17 @@ class Transport:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _whole(body: aiohttp.StreamReader, stall: asyncio.Timeout) -> bytes:
+    """Read to the end. After a malformed chunk, aiohttp stops its own timer and waits for ever."""
+    parts = []
+    while not body.is_eof():
+        stall.reschedule(asyncio.get_running_loop().time() + retry.STALL_TIMEOUT_S)
+        parts.append(await body.readany())
+    if rest := body.read_nowait():
+        parts.append(rest)
+    return b"".join(parts)
 
 
 def _destination(scheme: str, authority: str) -> aiohttp.ClientRequest:
