@@ -9,6 +9,7 @@ import pytest
 import rasterbatch
 from rasterbatch.running.concurrency import Concurrency
 from rasterbatch.running.pacing import Pacer
+from rasterbatch_workers.storage import retry
 from tests.support.rasters import geotiff, noise
 
 
@@ -105,7 +106,9 @@ def test_noise_does_not_drive_concurrency_up_over_a_long_run(needed, enough):
     assert statistics.median(limits) <= 2 * enough
 
 
-def test_other_prefixes_keep_their_pace_while_one_is_throttled(bucket, tmp_path):
+def test_other_prefixes_keep_their_pace_while_one_is_throttled(bucket, tmp_path, monkeypatch):
+    # With the shortest waits, a request can use up its attempts before its turn comes.
+    monkeypatch.setattr(retry, "_MAX_DELAY_S", 1.0)
     bucket.put_many(
         [f"{prefix}/{number}.tif" for prefix in ("hot", "cool") for number in range(150)],
         geotiff(noise()),
