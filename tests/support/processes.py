@@ -1,7 +1,8 @@
-"""Outside programs that serve on loopback."""
+"""Programs that serve on loopback."""
 
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,20 @@ def free_port() -> int:
 def accepts_connections(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def serving(module: str, *arguments: str | Path) -> Iterator[list[int]]:
+    """Run a module of ours as a server, and yield the ports that it prints on its first line."""
+    with subprocess.Popen(
+        [sys.executable, "-m", module, *arguments],
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            yield [int(port) for port in process.stdout.readline().split()]
+        finally:
+            process.kill()
 
 
 @contextmanager

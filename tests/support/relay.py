@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import ssl
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import trustme
+
+from tests.support.processes import serving
 
 
 class Relay(NamedTuple):
@@ -23,14 +24,8 @@ class Relay(NamedTuple):
 def https_relay(upstream: str, folder: Path) -> Iterator[Relay]:
     """Run the relay in a process of its own, with a certificate from a new authority."""
     ca_bundle, port = folder / "authority.pem", upstream.rpartition(":")[2]
-    with subprocess.Popen(
-        [sys.executable, "-P", __file__, port, ca_bundle], stdout=subprocess.PIPE
-    ) as process:
-        try:
-            direct, proxy = map(int, process.stdout.readline().split())
-            yield Relay(f"https://127.0.0.1:{direct}", f"http://127.0.0.1:{proxy}", ca_bundle)
-        finally:
-            process.kill()
+    with serving(__name__, port, ca_bundle) as (direct, proxy):
+        yield Relay(f"https://127.0.0.1:{direct}", f"http://127.0.0.1:{proxy}", ca_bundle)
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aiohttp import web
+
+from tests.support.processes import serving
 
 SECRET = "hunter2"
 _LOGINS = {"basic": "Basic bWU6aHVudGVyMg==", "bearer": f"Bearer {SECRET}"}
@@ -35,13 +36,8 @@ class Website(NamedTuple):
 def website(folder: Path) -> Iterator[Website]:
     """Run the site in a process of its own."""
     (folder / "log").touch()
-    with subprocess.Popen(
-        [sys.executable, "-P", __file__, folder], stdout=subprocess.PIPE
-    ) as process:
-        try:
-            yield Website(f"http://127.0.0.1:{int(process.stdout.readline())}", folder)
-        finally:
-            process.kill()
+    with serving(__name__, folder) as (port,):
+        yield Website(f"http://127.0.0.1:{port}", folder)
 
 
 def _obstacle(request: web.BaseRequest, habit: str, name: str) -> web.Response | None:

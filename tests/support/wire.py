@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import subprocess
-import sys
 from collections.abc import Iterator
+
+from tests.support.processes import serving
 
 _OK = b"HTTP/1.1 200 OK\r\n"
 _SIZED = _OK + b"Content-Length: 6\r\n\r\npixels"
@@ -46,11 +46,8 @@ _CLOSING = {
 @contextlib.contextmanager
 def wire_server() -> Iterator[str]:
     """Run the server in a process of its own, and yield its origin."""
-    with subprocess.Popen([sys.executable, "-P", __file__], stdout=subprocess.PIPE) as process:
-        try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}"
-        finally:
-            process.kill()
+    with serving(__name__) as (port,):
+        yield f"http://127.0.0.1:{port}"
 
 
 async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
