@@ -134,6 +134,7 @@ class AccessResolver:
 
 def _check_endpoint(endpoint: str, *, signed: bool) -> None:
     parts = urlsplit(endpoint)
+    # Reading `port` raises ValueError for one that is no number or out of range.
     if not endpoint.startswith(("http://", "https://")) or not parts.hostname or parts.port == 0:
         raise ValueError(
             f"the endpoint {redact(endpoint)!r} must be http:// or https:// and a host"
