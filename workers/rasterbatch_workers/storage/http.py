@@ -18,7 +18,6 @@ from rasterbatch_workers.storage.transport import Response, Transport
 _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete": "DELETE"}
 _RANGE_START = re.compile(r"\D*(\d+)")
 
-Reply = tuple[bytes, Mapping[str, str]]
 Sending = Callable[[], Awaitable[Response]]
 
 
@@ -42,14 +41,14 @@ class HttpBackend(ABC):
         self._transport: Transport | None = None
 
     @abstractmethod
-    async def send(self, request: Request, meter: Meter) -> Reply:
-        """Send one request and return the body and headers of a successful answer."""
+    async def send(self, request: Request, meter: Meter) -> Response:
+        """Send one request and return its answer, if that is a success."""
 
-    async def exchange(self, request: Request, sending: Sending, meter: Meter) -> Reply:
+    async def exchange(self, request: Request, sending: Sending, meter: Meter) -> Response:
         """Make the call that `sending` begins, on behalf of `request`."""
         meter.charge(request.kind, request.expected_bytes)
         try:
-            status, headers, data = await sending()
+            response = await sending()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             meter.count(request.kind, -1)
             raise retry.unreachable(request.uri, str(error)) from None
@@ -63,17 +62,20 @@ class HttpBackend(ABC):
             # aiohttp's own text can quote the request's headers.
             detail = f"the transfer broke off ({type(error).__name__})"
             raise ObjectError(request.uri, Reason.UNAVAILABLE, detail) from None
-        if not 200 <= status < 300:
-            raise retry.classify(request.uri, status, headers, data.decode(errors="replace"))
-        meter.note(bytes_read=len(data))
-        return data, headers
+        if not 200 <= response.status < 300:
+            text = response.data.decode(errors="replace")
+            raise retry.classify(request.uri, response.status, response.headers, text)
+        meter.note(bytes_read=len(response.data))
+        return response
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
         headers = {"If-Match": f'"{etag}"'} if etag and not etag.startswith("W/") else {}
         if span:
             headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
         expected = span.stop - span.start if span else 0
-        data, reply = await self.send(Request("get", uri, headers, expected_bytes=expected), meter)
+        request = Request("get", uri, headers, expected_bytes=expected)
+        response = await self.send(request, meter)
+        data, reply = response.data, response.headers
         size = total_size(reply, len(data))
         start = _RANGE_START.match(reply.get("Content-Range", ""))
         if span and not start:
@@ -91,8 +93,8 @@ class HttpBackend(ABC):
         headers = {"If-Match": f'"{etag}"'} if etag else {}
         if etag == ABSENT:
             headers["If-None-Match"] = "*"
-        _, reply = await self.send(Request("put", uri, headers, data=data), meter)
-        return plain_etag(reply.get("ETag"))
+        response = await self.send(Request("put", uri, headers, data=data), meter)
+        return plain_etag(response.headers.get("ETag"))
 
     async def delete(self, uri: str, meter: Meter) -> None:
         await self.send(Request("delete", uri, {}), meter)

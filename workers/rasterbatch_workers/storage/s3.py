@@ -12,12 +12,12 @@ from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage import minio
 from rasterbatch_workers.storage.access import AccessSource, Keys, S3Access
 from rasterbatch_workers.storage.backend import Entry, Page
-from rasterbatch_workers.storage.http import HttpBackend, Reply, Request, entry_of
+from rasterbatch_workers.storage.http import HttpBackend, Request, entry_of
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3_pages import parse_page
 from rasterbatch_workers.storage.signing import signed
-from rasterbatch_workers.storage.transport import Transport
+from rasterbatch_workers.storage.transport import Response, Transport
 from rasterbatch_workers.storage.uris import split_bucket
 
 
@@ -52,7 +52,7 @@ class S3Backend(HttpBackend):
         elif error.reason is Reason.EXPIRED_CREDENTIALS:
             self._expired = used.keys
 
-    async def send(self, request: Request, meter: Meter) -> Reply:
+    async def send(self, request: Request, meter: Meter) -> Response:
         access = await self.access(request.uri)
         self._transport = self._transport or Transport(DummyCookieJar(), ca_bundle=access.ca_bundle)
         if request.kind == "get":
@@ -74,8 +74,8 @@ class S3Backend(HttpBackend):
             raise
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
-        _, headers = await self.send(Request("head", uri, {}), meter)
-        return entry_of(uri, headers)
+        response = await self.send(Request("head", uri, {}), meter)
+        return entry_of(uri, response.headers)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         return await self.list_page(folder, meter, token=token, delimited=True)
@@ -98,13 +98,13 @@ class S3Backend(HttpBackend):
         if delimited:
             query["delimiter"] = "/"
         request = Request("list", prefix, {}, urlencode(query, quote_via=quote))
-        xml, headers = await self.send(request, meter)
+        response = await self.send(request, meter)
         try:
-            page = parse_page(xml.decode(), f"s3://{bucket}/")
+            page = parse_page(response.data.decode(), f"s3://{bucket}/")
         except ValueError as error:
             # S3 can send status 200 and then fail part of the way through the page.
             raise ObjectError(prefix, Reason.UNAVAILABLE, f"broken listing: {error}") from error
-        self._is_minio = self._is_minio or minio.is_minio(headers, page.token)
+        self._is_minio = self._is_minio or minio.is_minio(response.headers, page.token)
         if self._is_minio and "start-after" in query and not page.token:
             resume = minio.token_after(query["start-after"])
             return await self.list_page(prefix, meter, token=resume, delimited=delimited)

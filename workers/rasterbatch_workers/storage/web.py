@@ -10,17 +10,17 @@ from yarl import URL
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.storage.backend import Entry, Page
-from rasterbatch_workers.storage.http import HttpBackend, Reply, Request, entry_of
+from rasterbatch_workers.storage.http import HttpBackend, Request, entry_of
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.transport import Transport
+from rasterbatch_workers.storage.transport import Response, Transport
 from rasterbatch_workers.storage.uris import normalise
 
 
 class WebBackend(HttpBackend):
     """A Backend that, like GDAL, follows redirects, uses .netrc, and can keep a login's cookies."""
 
-    async def send(self, request: Request, meter: Meter) -> Reply:
+    async def send(self, request: Request, meter: Meter) -> Response:
         self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
         )
@@ -38,12 +38,12 @@ class WebBackend(HttpBackend):
     async def stat(self, uri: str, meter: Meter) -> Entry:
         """Ask for one byte, since a signed URL, and many a server, allows no HEAD."""
         try:
-            _, headers = await self.send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
+            response = await self.send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
         except ObjectError as error:
             if error.reason is not Reason.CORRUPT:
                 raise
             return Entry(uri, 0, None, None)  # It has no first byte.
-        return entry_of(uri, headers)
+        return entry_of(uri, response.headers)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         raise InputError(
