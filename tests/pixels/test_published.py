@@ -1,6 +1,7 @@
 """Numbers and rasters that other people published."""
 
 import functools
+import hashlib
 import json
 
 import numpy as np
@@ -94,25 +95,57 @@ def test_published_zonal_statistics_reproduce(shared_data, tmp_path):
                 assert agrees(row, name, wanted, case["abs_tolerance"]), (case["id"], name, row)
 
 
-def test_every_sample_raster_on_s3_gives_rasterios_local_statistics(
-    shared_data, bucket, tmp_path, monkeypatch
-):
-    rasters = (".tif", ".vrt", ".jp2")
-    expected = {}
+@pytest.fixture
+def samples(shared_data, bucket):
+    """The local path of each sample raster, by its URI in a bucket that has its sidecars too."""
+    rasters, paths = (".tif", ".vrt", ".jp2"), {}
     for path in sorted(shared_data.rglob("*")):
         suffix = path.suffix.lower()
         if suffix in (*rasters, ".xml", ".msk", ".ovr", ".tfw"):
             uri = bucket.put(str(path.relative_to(shared_data)), path)
         if suffix in rasters:
-            bands = enumerate(valid_values(path), 1)
-            expected |= {(uri, f"b{number}"): summary(band) for number, band in bands}
+            paths[uri] = path
+    return paths
 
+
+def every_way(monkeypatch):
+    """Yield a name and a run's options for each way in which a raster can be read."""
     for name, reader in [("copies", "auto"), ("gdal", "gdal"), ("blocks", "auto")]:
         if name == "blocks":
             monkeypatch.setattr("rasterbatch_workers.gdal.settings.COPY_FIRST_BYTES", 0)
-        options = {"glob": "**/*.{tif,TIF,vrt,jp2}", "reader": reader, "processes": 0}
+        yield name, {"glob": "**/*.{tif,TIF,vrt,jp2}", "reader": reader, "processes": 0}
+
+
+def test_every_sample_raster_on_s3_gives_rasterios_local_statistics(
+    samples, bucket, tmp_path, monkeypatch
+):
+    expected = {
+        (uri, f"b{number}"): summary(band)
+        for uri, path in samples.items()
+        for number, band in enumerate(valid_values(path), 1)
+    }
+
+    for name, options in every_way(monkeypatch):
         record = rasterbatch.run(bucket.uri(), out=tmp_path / name, **options)
 
         found = {(row["uri"], row["band"]): summary_of(row) for row in rows(tmp_path / name)}
         assert found == expected, name
+    assert record["read"]["blocks"] > record["read"]["gdal"]
+
+
+def test_every_sample_raster_has_the_same_pixels_and_mask_in_both_readers(
+    samples, bucket, tmp_path, monkeypatch
+):
+    def digest(window):
+        pixels = window.pixels
+        data = np.ma.getmaskarray(pixels).tobytes() + pixels.compressed().tobytes()
+        return {"pixels": f"{pixels.dtype} {pixels.shape} {hashlib.sha256(data).hexdigest()}"}
+
+    found = {}
+    for name, options in every_way(monkeypatch):
+        record = rasterbatch.run(bucket.uri(), out=tmp_path / name, task=digest, **options)
+        found[name] = {row["uri"]: row["pixels"] for row in rows(tmp_path / name)}
+
+    assert found["gdal"].keys() == samples.keys()
+    assert found["copies"] == found["gdal"] == found["blocks"]
     assert record["read"]["blocks"] > record["read"]["gdal"]
