@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from rasterbatch import parsing, user_task
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.options import LOCATIONS, Options, flag_of
+from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe, Rule
 from rasterbatch_workers.pixels.formulas import Formula
@@ -128,7 +128,7 @@ def _check_types(options: Options) -> None:
     """Refuse what a job file can get wrong unnoticed: `overwrite = "no"` would count as true."""
     for field in fields(options):
         flag, value = flag_of(field.name), getattr(options, field.name)
-        if field.default is False and value not in (True, False, None):
+        if is_switch(field) and value not in (True, False, None):
             raise InputError(f"{flag} must be true or false, not {value!r}")
         is_path = field.name in LOCATIONS and isinstance(value, os.PathLike)
         if field.name in _TEXT_OPTIONS and not (isinstance(value, str | None) or is_path):

@@ -5,7 +5,7 @@ This module imports nothing heavy, so that `--help` answers at once.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, Field, dataclass, field
 from datetime import date
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +20,11 @@ LOCATIONS = ("source", "out", "manifest", "fields", "windows", "cache")
 def _option(default: T, group: Group, metavar: str, text: str, *, repeats: bool = False) -> T:
     about = {"group": group, "metavar": metavar, "help": text, "repeats": repeats}
     return field(default=default, metadata=about)
+
+
+def is_switch(option: "Field[Any]") -> bool:
+    """Return whether an option is turned on or off, and takes no value."""
+    return not option.metadata["metavar"]
 
 
 def flag_of(name: str) -> str:
@@ -189,8 +194,12 @@ class Options:
         "",
         "Fetch and inflate blocks only to the last needed row, giving up their checksums.",
     )
-    probe_sidecars: bool = _option(
-        False, "reading", "", "Look for .aux.xml and .msk files beside every object of a manifest."
+    probe_sidecars: bool | None = _option(
+        None,
+        "reading",
+        "",
+        "Look for .aux.xml and .msk files beside every object of a manifest; with "
+        "--no-probe-sidecars, beside none. Default: where they could change the result.",
     )
     cache: Location | None = _option(
         None, "reading", "DIR", "Keep pixels in this local folder for later runs."

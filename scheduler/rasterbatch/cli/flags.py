@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from rasterbatch.jobfiles import load_job
-from rasterbatch.options import Options, flag_of
+from rasterbatch.options import Options, flag_of, is_switch
 from rasterbatch_workers.startup import import_arrow, lean_imports
 
 _TITLES = {
@@ -57,7 +57,7 @@ def _flag(field: "Field[Any]", text: str, *, from_environment: bool) -> click.Pa
     if field.name == "source":
         return click.Argument(["source"], required=False, envvar=variable)
     flag = flag_of(field.name)
-    if field.default is False:
+    if is_switch(field):
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, envvar=variable, help=text)
     if field.default and "Default" not in text:
         text += f" Default: {field.default}."
