@@ -28,7 +28,10 @@ class Band(NamedTuple):
     number: int
 
 
-Step = Callable[[Mapping[Band, Array]], Array]
+Precision = type[np.float32] | type[np.float64]
+Step = Callable[[Mapping[Band, Array], Precision], Array]
+Operation = Callable[..., Array]
+"""Takes the precision of arithmetic and comparisons, and then the operands."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,11 @@ class Formula:
 
     text: str
     bands: tuple[Band, ...]
+
+    @property
+    def assets(self) -> set[str]:
+        """The assets that the formula names; a plain band such as b4 names none."""
+        return {band.asset for band in self.bands if band.asset}
 
     @classmethod
     def parse(cls, text: str) -> "Formula":
@@ -57,7 +65,7 @@ class Formula:
     def evaluate(self, values: Mapping[Band, Array]) -> Array:
         """Return the values, with NaN where arithmetic has no finite answer."""
         with np.errstate(all="ignore"):
-            return _finite(_compiled(self.text)(values))
+            return _finite(_compiled(self.text)(values, np.float64))
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,19 +79,19 @@ def _finite(values: Array) -> Array:
     return values
 
 
-def _arithmetic(operation: np.ufunc, *, can_diverge: bool = False) -> Callable[..., Array]:
-    def apply(*operands: Array) -> Array:
-        # Float64 throughout, so that unsigned bands never wrap around.
-        result = operation(*operands, dtype=np.float64)
+def _arithmetic(operation: np.ufunc, *, can_diverge: bool = False) -> Operation:
+    def apply(precision: Precision, *operands: Array) -> Array:
+        # Always in floats, so that unsigned bands never wrap around.
+        result = operation(*operands, dtype=precision)
         return _finite(result) if can_diverge else result
 
     return apply
 
 
-def _propagating(operation: Callable[..., Array]) -> Callable[..., Array]:
+def _propagating(operation: Callable[..., Array]) -> Operation:
     """Keep NaN as NaN through an operation that would turn it into a truth value or integer."""
 
-    def apply(*operands: Array) -> Array:
+    def apply(precision: Precision, *operands: Array) -> Array:
         result = operation(*operands)
         for operand in operands:
             if operand.dtype.kind == "f" and (unknown := np.isnan(operand)).any():
@@ -93,14 +101,33 @@ def _propagating(operation: Callable[..., Array]) -> Callable[..., Array]:
     return apply
 
 
-def _bitwise(operation: np.ufunc) -> Callable[..., Array]:
+def _test(operation: Callable[..., Array]) -> Operation:
+    """Compare in the given precision, so that a typed 0.1 equals a stored float32 0.1."""
+    compare = _propagating(operation)
+
+    def apply(precision: Precision, *operands: Array) -> Array:
+        rounded = (
+            each.astype(precision, copy=False) if each.dtype.kind == "f" else each
+            for each in operands
+        )
+        return compare(precision, *rounded)
+
+    return apply
+
+
+def _bitwise(operation: np.ufunc) -> Operation:
     return _propagating(lambda a, b: operation(a.astype(np.int64), b.astype(np.int64)))
+
+
+def _choose(precision: Precision, test: Array, chosen: Array, otherwise: Array) -> Array:
+    return np.where(np.isnan(test), np.nan, np.where(test, chosen, otherwise))
 
 
 _NOT = _propagating(np.logical_not)
 _AND = _propagating(lambda *tests: functools.reduce(np.logical_and, tests))
 _OR = _propagating(lambda *tests: functools.reduce(np.logical_or, tests))
-_OPERATORS: dict[type[ast.AST], Callable[..., Array]] = {
+_MEMBER = _test(lambda value, *classes: np.isin(value, classes))
+_OPERATORS: dict[type[ast.AST], Operation] = {
     ast.Add: _arithmetic(np.add),
     ast.Sub: _arithmetic(np.subtract),
     ast.Mult: _arithmetic(np.multiply),
@@ -117,14 +144,14 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Array]] = {
     ast.Not: _NOT,
     ast.And: _AND,
     ast.Or: _OR,
-    ast.Eq: _propagating(np.equal),
-    ast.NotEq: _propagating(np.not_equal),
-    ast.Lt: _propagating(np.less),
-    ast.LtE: _propagating(np.less_equal),
-    ast.Gt: _propagating(np.greater),
-    ast.GtE: _propagating(np.greater_equal),
+    ast.Eq: _test(np.equal),
+    ast.NotEq: _test(np.not_equal),
+    ast.Lt: _test(np.less),
+    ast.LtE: _test(np.less_equal),
+    ast.Gt: _test(np.greater),
+    ast.GtE: _test(np.greater_equal),
 }
-_FUNCTIONS: dict[str, tuple[int, Callable[..., Array]]] = {
+_FUNCTIONS: dict[str, tuple[int, Operation]] = {
     "abs": (1, _arithmetic(np.absolute)),
     "sqrt": (1, _arithmetic(np.sqrt)),
     "exp": (1, _arithmetic(np.exp, can_diverge=True)),
@@ -132,7 +159,7 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Array]]] = {
     "log10": (1, _arithmetic(np.log10, can_diverge=True)),
     "min": (2, _arithmetic(np.minimum)),
     "max": (2, _arithmetic(np.maximum)),
-    "where": (3, lambda test, a, b: np.where(np.isnan(test), np.nan, np.where(test, a, b))),
+    "where": (3, _choose),
 }
 _HINTS: dict[type[ast.AST], str] = {
     ast.BitXor: "write ** for a power",
@@ -157,16 +184,30 @@ def _compile(node: ast.expr, bands: list[Band], depth: int) -> Step:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if band := _band(node):
         bands.append(band)
-        return lambda values: values[band]
+        return lambda values, _: values[band]
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         constant = np.asarray(float(node.value))
-        return lambda values: constant
+        return lambda values, _: constant
     operation, operands = _operation(node)
+    first_band = len(bands)
     steps = [_compile(operand, bands, depth + 1) for operand in operands]
-    return lambda values: np.asarray(operation(*(step(values) for step in steps)))
+    used, is_test = set(bands[first_band:]), isinstance(node, ast.Compare)
+
+    def step(values: Mapping[Band, Array], precision: Precision) -> Array:
+        if is_test or not used:
+            precision = _precision_of([values[band] for band in used])
+        return np.asarray(operation(precision, *(each(values, precision) for each in steps)))
+
+    return step
 
 
-def _operation(node: ast.expr) -> tuple[Callable[..., Array], list[ast.expr]]:
+def _precision_of(bands: list[Array]) -> Precision:
+    """Return float32 where NumPy would work in it: on such bands, alone or with short integers."""
+    single = bands and np.result_type(*bands) == np.float32
+    return np.float32 if single else np.float64
+
+
+def _operation(node: ast.expr) -> tuple[Operation, list[ast.expr]]:
     match node:
         case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
             return _OPERATORS[type(operator)], [left, right]
@@ -186,7 +227,7 @@ def _operation(node: ast.expr) -> tuple[Callable[..., Array], list[ast.expr]]:
     raise ValueError(f"`{ast.unparse(node)}` is not allowed; {hint}")
 
 
-def _comparison(node: ast.Compare) -> tuple[Callable[..., Array], list[ast.expr]]:
+def _comparison(node: ast.Compare) -> tuple[Operation, list[ast.expr]]:
     terms = [node.left, *node.comparators]
     if len(node.ops) > 1:
         operators = [term.op for term in terms[1:-1] if isinstance(term, ast.BinOp)]
@@ -199,12 +240,11 @@ def _comparison(node: ast.Compare) -> tuple[Callable[..., Array], list[ast.expr]
         return _AND, [ast.Compare(left, [test], [right]) for left, test, right in pairs]
     match node.ops[0], terms[1]:
         case ast.In() | ast.NotIn() as test, ast.List(items) | ast.Tuple(items) | ast.Set(items):
-            member = _propagating(lambda value, *classes: np.isin(value, classes))
             if isinstance(test, ast.NotIn):
                 return _NOT, [ast.Compare(node.left, [ast.In()], node.comparators)]
             if any(isinstance(part, ast.Name | ast.Attribute) for part in ast.walk(terms[1])):
                 raise ValueError("the list after `in` may hold only numbers")
-            return member, [node.left, *items]
+            return _MEMBER, [node.left, *items]
         case test, _ if type(test) in _OPERATORS:
             return _OPERATORS[type(test)], terms
     raise ValueError(f"`{ast.unparse(node)}` is not allowed; write a test like `scl in (4, 5)`")
