@@ -30,6 +30,8 @@ FULL = {
     "scene": "one",
     "asset": "red",
     "field": "007",
+    "start": MOMENT,
+    "end": MOMENT,
     "scale": [1e-4],
     "offset": [-0.1],
     "nodata": [float("-inf"), None, 0.1],

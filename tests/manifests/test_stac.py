@@ -3,6 +3,7 @@ import json
 import pytest
 import shapely
 
+import rasterbatch
 from rasterbatch.discovery.discover import discover
 from rasterbatch.discovery.selection import Selection
 from rasterbatch_workers.errors import InputError
@@ -160,3 +161,34 @@ def test_a_footprint_across_the_antimeridian_is_split_or_unknown():
 def test_a_malformed_item_is_named():
     with pytest.raises(InputError, match="Item two is not valid STAC"):
         found([item(), item("two", {"red": "a.tif"})])
+
+
+@pytest.mark.parametrize("form", ["items", "table", "native"])
+def test_a_range_of_time_is_selected_if_it_overlaps(tmp_path, form):
+    ranges = {
+        "before": ("2024-05-08", "2024-05-31"),
+        "into": ("2024-05-24", "2024-06-01"),
+        "around": ("2024-01-01", "2024-12-31"),
+        "out-of": ("2024-06-30", "2024-07-15"),
+        "after": ("2024-07-01", "2024-07-16"),
+    }
+    manifest = [
+        item(
+            name,
+            start_datetime=f"{first}T00:00:00Z",
+            end_datetime=f"{last}T23:59:59Z",
+            datetime=None if name == "into" else f"{last}T00:00:00Z",
+        )
+        for name, (first, last) in ranges.items()
+    ]
+    if form == "table":
+        manifest = [
+            {"uri": f"s3://b/c/{name}/red.tif", "start_datetime": first, "end_datetime": last}
+            for name, (first, last) in ranges.items()
+        ]
+    elif form == "native":
+        manifest = rasterbatch.build_manifest(manifest=manifest, out=tmp_path / "m.json")["uri"]
+
+    units = rasterbatch.list_units(manifest=manifest, start="2024-06-01", end="2024-06-30")
+
+    assert {unit["uri"].split("/")[-2] for unit in units} == {"into", "around", "out-of"}

@@ -27,6 +27,9 @@ COLUMNS: dict[str, pa.DataType] = {
     "asset": pa.string(),
     # The id of the only field that the object is paired with, as text.
     "field": pa.string(),
+    # The first and last moment of a composite or other object that spans a range of time.
+    "start": pa.timestamp("us", "UTC"),
+    "end": pa.timestamp("us", "UTC"),
     # What a catalogue declares, one value per band or one for all.
     "scale": pa.list_(pa.float64()),
     "offset": pa.list_(pa.float64()),

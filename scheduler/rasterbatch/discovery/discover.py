@@ -1,6 +1,7 @@
 """Finding a job's objects: from its manifest, or else by listing."""
 
 import asyncio
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
 
+_REST_OF_DAY = timedelta(days=1, microseconds=-1)
+_IN_ARCHIVE = r"^(/vsi(zip|gzip|tar|7z|rar)/|(zip|tar|gzip|libarchive)(\+\w+)?://)"
 _NO_DATES = (
     "a time range needs dates, and these objects have none; "
     "use a template with {date}, or a manifest with a date column"
@@ -31,6 +34,7 @@ async def discover(store: Store, selection: Selection) -> Discovery:
     listing, and the result then says why.
     """
     pattern = Pattern.of(selection)
+    _refuse_archives(pa.chunked_array([[selection.source]], pa.string()))
     if selection.manifest is None:
         if selection.require_manifest or not selection.source:
             needed = "--manifest" if selection.require_manifest else "a SOURCE or --manifest"
@@ -74,6 +78,7 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         catalog = _with_assets(catalog, pattern.selection.assets)
     if lacking_rows(catalog).all():
         raise InputError(_nothing_found(manifest, pattern))
+    _refuse_archives(catalog.objects["uri"])
     return Discovery(
         catalog=catalog,
         path="manifest",
@@ -83,6 +88,14 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         duplicates=manifest.duplicates,
         shared=shared,
     )
+
+
+def _refuse_archives(uris: pa.ChunkedArray) -> None:
+    if len(inside := uris.filter(pc.match_substring_regex(uris, _IN_ARCHIVE))):
+        raise InputError(
+            f"{redact(inside[0].as_py())} is inside an archive, which is not read; "
+            "unpack the archive, and name the unpacked rasters"
+        )
 
 
 def _needs_date_column(pattern: Pattern) -> bool:
@@ -113,22 +126,33 @@ def _in_time_range(catalog: Catalog, selection: Selection) -> Flags:
     name = find_column(catalog.carried, *DATE_COLUMNS)
     if name is None or catalog.carried[name].null_count == len(catalog):
         raise InputError(_NO_DATES)
-    dates, start = times(catalog.carried[name], name), selection.start
+    dates = times(catalog.carried[name], name)
     if dates.null_count:
         example = redact(catalog.objects["uri"].filter(dates.is_null())[0].as_py())
         raise InputError(
             f"a time range needs dates, and {name} is empty for {dates.null_count:,} object(s) of "
             f"the manifest, such as {example}; fill it in, or leave them out with --glob"
         )
-    if start and pa.types.is_date(dates.type):
-        # As in a template, a date stands for its whole day.
-        start = start.replace(hour=0, minute=0, second=0, microsecond=0)
-    moments = dates.cast(TIMESTAMP)
     keep = np.ones(len(catalog), bool)
-    for bound, holds in ((start, pc.greater_equal), (selection.stop, pc.less)):
-        if bound:
-            keep &= flags(holds(moments, pa.scalar(bound, TIMESTAMP)))
+    if selection.start:
+        lasts = _edge(catalog, "end", dates)
+        keep &= flags(pc.greater_equal(lasts, pa.scalar(selection.start, TIMESTAMP)))
+    if selection.stop:
+        firsts = _edge(catalog, "start", dates)
+        keep &= flags(pc.less(firsts, pa.scalar(selection.stop, TIMESTAMP)))
     return keep
+
+
+def _edge(catalog: Catalog, edge: str, dates: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the `start` or `end` of each object's time: that of its range, else of its date."""
+    name = find_column(catalog.carried, f"{edge}_datetime", f"{edge}_date")
+    stated = catalog.column(edge), times(catalog.carried[name], name) if name else None, dates
+    moments = []
+    for column in (each for each in stated if each is not None):
+        # As in a template, a date stands for its whole day.
+        whole_day = edge == "end" and pa.types.is_date(column.type)
+        moments.append(pc.add(column.cast(TIMESTAMP), _REST_OF_DAY if whole_day else timedelta()))
+    return pc.coalesce(*moments)
 
 
 def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:

@@ -24,6 +24,7 @@ from rasterbatch_workers.storage import uris
 from rasterbatch_workers.storage.redaction import redact
 
 _BATCH_ITEMS = 1024
+_TIMES = ("datetime", "start_datetime", "end_datetime")
 _PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt")
 _ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.int64())])
 
@@ -68,7 +69,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
                 if identity not in identities:
                     identities[identity] = len(identities)
                     first_seen.append(item.get("geometry"))
-                    moments.append(_moment(item))
+                    moments.append(_moments(item))
                 found = _rows(item, rasters, selection, lone)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 name = item.get("id", len(identities) + 1)
@@ -80,7 +81,10 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
         outlines.append(footprints(shapes(first_seen)))
     table = pa.concat_tables(parts or [_ROW.empty_table()])
     _check_wanted(table, selection.assets, available)
-    dates = times(pa.chunked_array([moments], pa.string()), "datetime").cast(TIMESTAMP)
+    dates, starts, ends = (
+        times(pa.chunked_array([[each[n] for each in moments]], pa.string()), name).cast(TIMESTAMP)
+        for n, name in enumerate(_TIMES)
+    )
     scenes = pc.take(pa.array(_scenes(identities), pa.string()), table["item"])
     lacking = pc.binary_join_element_wise(scenes, table["asset"], "#")
     objects = (
@@ -88,8 +92,10 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
         .set_column(0, "uri", pc.coalesce(table["uri"], lacking))
         .append_column("scene", scenes)
         .append_column("geometry", pa.chunked_array(outlines, pa.binary()).take(table["item"]))
+        .append_column("start", starts.take(table["item"]))
+        .append_column("end", ends.take(table["item"]))
     )
-    return Catalog(objects, {"datetime": dates.take(table["item"])})
+    return Catalog(objects, {"datetime": pc.coalesce(dates, starts).take(table["item"])})
 
 
 def _identity(item: Item, rasters: Mapping[str, assets.Asset]) -> _Identity:
@@ -97,9 +103,9 @@ def _identity(item: Item, rasters: Mapping[str, assets.Asset]) -> _Identity:
     return _Identity(item.get("collection"), str(item["id"]), redact(min(hrefs, default="")))
 
 
-def _moment(item: Item) -> str | None:
-    moment = item["properties"].get("datetime") or item["properties"].get("start_datetime")
-    return str(moment) if moment else None
+def _moments(item: Item) -> list[str | None]:
+    moments = map(item["properties"].get, _TIMES)
+    return [str(moment) if moment else None for moment in moments]
 
 
 def _self_link(item: Item) -> str | None:
