@@ -5,19 +5,21 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rasterbatch.inputs.files import path_of
 from rasterbatch.manifests.assets import Item, bands_of, common_name
+from rasterbatch_workers.pixels import products
 
-_L2A = re.compile(r"(?i)MSIL2A|S2MSI2A|sentinel-s?2.*l2a")
+_SENTINEL_2 = re.compile(
+    r"(?i)MSI_?L(1C|2A)|S2MSI[12][AC]|sentinel-?s?2.*l(1c|2a)|^S2[A-D]_.*_L(1C|2A)$", re.MULTILINE
+)
+_LANDSAT = re.compile(r"(?i)L[CETO]0\d_L2S[PR]_\d{6}_\d{8}_(\d{8}_)?02_|landsat-c2-?l2")
+_LANDSAT_BAND = re.compile(r"(?i)(?:^|[/_])(SR|ST)_B\d+(\.\w+)?$")
 _BAND_NUMBER = re.compile(r"(?i)(^|[/_])B(0[1-9]|1[0-2]|8A)(_\d+m)?(\.\w+)?$")
-_BAND_NAME = re.compile(r"(coastal|blue|green|red|rededge|nir|swir)\d*(-jp2)?$")
+_BAND_NAME = re.compile(r"(coastal|blue|green|red|rededge|nir|swir|cirrus)\d*(-jp2)?$")
 _BASELINE_IN_NAME = re.compile(r"_N(\d\d)\.?(\d\d)")
 _PRODUCT = ("s2:product_type", "product:type", "s2:product_uri", "sentinel:product_id")
 _BASELINE = ("s2:processing_baseline", "sentinel:processing_baseline", "processing:version")
 _CORRECTED = ("earthsearch:boa_offset_applied", "sentinel:boa_offset_applied")
-# From baseline 04.00, ESA stores reflectance * 10000 + 1000.
-_FIRST_SHIFTED_BASELINE = 4
-_SHIFT = 1000
-_SCALE = 1e-4
 
 
 def radiometry(item: Item, key: str) -> dict[str, Any]:
@@ -27,14 +29,16 @@ def radiometry(item: Item, key: str) -> dict[str, Any]:
     offset = _declared(item, asset, 0.0, "raster:offset", "offset")
     nodata = _declared(item, asset, None, "nodata")
     doubt = None
-    if _is_l2a_reflectance(item, key):
-        scale, nodata = scale or [_SCALE], nodata or [0.0]
-        shifted = -_SHIFT * (scale[0] or _SCALE)
-        settled = _l2a_offset(item, asset, offset[0] if offset else None, shifted)
+    if _is_sentinel_2_reflectance(item, key):
+        scale, nodata = scale or [products.SENTINEL_2_SCALE], nodata or [0.0]
+        shifted = -products.SENTINEL_2_SHIFT * (scale[0] or products.SENTINEL_2_SCALE)
+        settled = _sentinel_2_offset(item, asset, offset[0] if offset else None, shifted)
         if isinstance(settled, str):
             offset, doubt = None, settled
         else:
             offset = [settled]
+    elif not (scale or offset) and (known := _landsat_scaling(item, key)):
+        scale, offset, nodata = [known.scale], [known.offset], nodata or [0.0]
     return {"scale": scale, "offset": offset, "nodata": nodata, "offset_doubt": doubt}
 
 
@@ -64,28 +68,43 @@ def _product_names(item: Item) -> str:
     return "\n".join(map(str, names))
 
 
-def _is_l2a_reflectance(item: Item, key: str) -> bool:
+def _landsat_scaling(item: Item, key: str) -> products.Scaling | None:
+    """Return the scaling of a Collection 2 Level-2 band, which USGS's own Items leave out."""
+    if not _LANDSAT.search(_product_names(item)):
+        return None
     asset = item["assets"][key]
-    numbered = _BAND_NUMBER.search(key) or _BAND_NUMBER.search(asset.get("href") or "")
+    if named := _LANDSAT_BAND.search(key) or _LANDSAT_BAND.search(path_of(asset.get("href") or "")):
+        return products.LANDSAT_SCALINGS[named[1].upper()]
+    name = common_name(asset) or key.lower()
+    if name.startswith("lwir"):
+        return products.LANDSAT_SCALINGS["ST"]
+    return products.LANDSAT_SCALINGS["SR"] if _BAND_NAME.match(name) else None
+
+
+def _is_sentinel_2_reflectance(item: Item, key: str) -> bool:
+    asset = item["assets"][key]
+    href = path_of(asset.get("href") or "")
+    numbered = _BAND_NUMBER.search(key) or _BAND_NUMBER.search(href)
     named = _BAND_NAME.match(common_name(asset) or key.lower())
-    return bool((numbered or named) and _L2A.search(_product_names(item)))
+    is_product = _SENTINEL_2.search(_product_names(item)) or products.baseline_in(href) is not None
+    return bool((numbered or named) and is_product and "/MSK_" not in href)
 
 
-def _baseline(item: Item) -> float | None:
+def _baseline(item: Item, href: str) -> float | None:
     stated = str(_first(item["properties"], *_BASELINE))
     if re.fullmatch(r"\d\d?(\.\d+)?", stated):
         return float(stated)
     in_name = _BASELINE_IN_NAME.search(_product_names(item))
-    return float(".".join(in_name.groups())) if in_name else None
+    return float(".".join(in_name.groups())) if in_name else products.baseline_in(href)
 
 
-def _l2a_offset(
+def _sentinel_2_offset(
     item: Item, asset: Mapping[str, Any], declared: float | None, shifted: float
 ) -> float | str:
-    """Return the offset of a Sentinel-2 L2A reflectance band, or why it cannot be known."""
-    baseline = _baseline(item)
+    """Return the offset of a Sentinel-2 reflectance band, or why it cannot be known."""
     corrected = _first(item["properties"], *_CORRECTED)
     href, collection = asset.get("href") or "", item.get("collection") or ""
+    baseline = _baseline(item, href)
     # Earth Search's first collections take the shift out of most COGs and declare it regardless
     # (Element84/earth-search#9). Its JPEG 2000 assets and Collection 1 are ESA's own pixels.
     maybe_corrected = (
@@ -93,7 +112,7 @@ def _l2a_offset(
     ) and not (href.endswith(".jp2") or "-c1-" in collection)
     if maybe_corrected and corrected is True:
         return 0.0
-    if maybe_corrected and (baseline is None or baseline >= _FIRST_SHIFTED_BASELINE):
+    if maybe_corrected and (baseline is None or baseline >= products.FIRST_SHIFTED_BASELINE):
         # Element84/earth-search#66 and #71 show corrected pixels under a flag that says otherwise.
         return (
             "Earth Search has removed the Sentinel-2 offset of 1000 from many Items "
@@ -102,7 +121,7 @@ def _l2a_offset(
     if baseline is None:
         unknown = "the Item gives no Sentinel-2 processing baseline, on which the offset depends"
         return unknown if declared is None else declared
-    expected = shifted if baseline >= _FIRST_SHIFTED_BASELINE else 0.0
+    expected = shifted if baseline >= products.FIRST_SHIFTED_BASELINE else 0.0
     if declared is None or math.isclose(declared, expected, rel_tol=1e-6):
         return expected
     return (

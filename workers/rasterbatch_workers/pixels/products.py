@@ -1,0 +1,48 @@
+"""The scale and offset of well-known products whose files declare neither."""
+
+import re
+from typing import NamedTuple
+
+SENTINEL_2_SCALE = 1e-4
+# From processing baseline 04.00, ESA stores reflectance * 10000 + 1000 in both L1C and L2A.
+FIRST_SHIFTED_BASELINE = 4
+SENTINEL_2_SHIFT = 1000
+
+_SENTINEL_2_PRODUCT = re.compile(r"MSIL(?:1C|2A)_\d{8}T\d{6}_N(\d\d)\d\d")
+_SENTINEL_2_BAND = re.compile(
+    r"(?i)(^|[_.-])(B0?[1-9]|B1[0-2]|B8A|coastal|blue|green|red|rededge\d|nir\d*|swir\d+|cirrus)"
+    r"(_\d+m)?\.\w+$"
+)
+_LANDSAT_BAND = re.compile(
+    r"(?i)L[CETO]0\d_L2S[PR]_\d{6}_\d{8}_\d{8}_02_(?:T[12]|RT)_(SR|ST)_B\d+\.tiff?$"
+)
+
+
+class Scaling(NamedTuple):
+    """Physical values are stored * scale + offset. All these products have the nodata 0."""
+
+    scale: float
+    offset: float
+
+
+LANDSAT_SCALINGS = {"SR": Scaling(2.75e-5, -0.2), "ST": Scaling(0.00341802, 149.0)}
+"""Surface reflectance and surface temperature of Landsat Collection 2, Level 2."""
+
+
+def baseline_in(name: str) -> int | None:
+    """Return the major processing baseline in the last Sentinel-2 product name within `name`."""
+    found = _SENTINEL_2_PRODUCT.findall(name) if "MSIL" in name else None
+    return int(found[-1]) if found else None
+
+
+def scaling_of(uri: str) -> Scaling | None:
+    """Return the scaling of a band whose key shows its product, else None."""
+    name = uri.partition("?")[0].rpartition("/")[2]
+    if "_L2S" in name and (landsat := _LANDSAT_BAND.search(name)):
+        return LANDSAT_SCALINGS[landsat[1].upper()]
+    baseline = baseline_in(uri)
+    # The masks in a product's QI_DATA folder are named after bands too.
+    if baseline is None or name.startswith("MSK_") or not _SENTINEL_2_BAND.search(name):
+        return None
+    shift = SENTINEL_2_SHIFT if baseline >= FIRST_SHIFTED_BASELINE else 0
+    return Scaling(SENTINEL_2_SCALE, -shift * SENTINEL_2_SCALE or 0.0)
