@@ -45,7 +45,8 @@ def test_a_small_object_costs_one_get(bucket, tmp_path, reader):
 
 @READERS
 def test_a_manifest_costs_no_list_and_at_most_ten_probes(bucket, tmp_path, reader):
-    uris = [bucket.put(f"in/{n}.tif", geotiff(noise(n, (4, 128, 128)))) for n in range(20)]
+    files = [geotiff(noise(n, (4, 128, 128)), nodata=0) for n in range(20)]
+    uris = [bucket.put(f"in/{n}.tif", data) for n, data in enumerate(files)]
     manifest = bucket.put("manifest.json", json.dumps(uris))
 
     record = rasterbatch.run(bucket.uri("in"), manifest=manifest, out=tmp_path, reader=reader)

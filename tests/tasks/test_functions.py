@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -201,3 +202,27 @@ def test_a_revision_follows_helpers_constants_and_arguments_but_not_comments():
     assert len(edits | {revision(text)}) == 4
     assert revision(f"# A comment.\n{text}") == revision(text)
     assert len({revision_of(functools.partial(total, a=[n])) for n in (1, 2)}) == 2
+
+
+def test_what_a_function_prints_is_not_lost(tmp_path, capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    source = folder(tmp_path, a=geotiff(noise()))
+
+    def talkative(window):
+        sys.stdout.write(f"line {window.id}\nunfinished {window.id}.")
+
+    rasterbatch.run(source, out=tmp_path / "out", grid=16, task=talkative, processes=1)
+
+    printed = capfd.readouterr().err
+    assert [n for n in range(4) if f"line {n}\nunfinished {n}." not in printed] == []
+
+
+def test_a_run_in_the_callers_process_leaves_its_gdal_cache_alone(tmp_path):
+    source = folder(tmp_path, a=geotiff(noise()))
+
+    def cache_size(window):
+        return {"bytes": rasterio.env.get_gdal_config("GDAL_CACHEMAX")}
+
+    rasterbatch.run(source, out=tmp_path / "out", task=cache_size, processes=0)
+
+    assert [row["bytes"] for row in rows(tmp_path / "out")] == [cache_size(None)["bytes"]]

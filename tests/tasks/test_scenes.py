@@ -92,13 +92,12 @@ def run_item(described, tmp_path, **options):
 @pytest.mark.parametrize(
     ("options", "tagged", "plain"),
     [
-        ({}, (2, 5), (3, 7)),
         ({"raw": True}, (1, 0), (1, 0)),
-        ({"scale": {"plain": 10}}, (2, 5), (10, 7)),
-        ({"offset": -1}, (2, -1), (3, -1)),
+        ({"scale": {"tagged": 2, "plain": 10}, "offset": {"tagged": 5}}, (2, 5), (10, 7)),
+        ({"scale": {"tagged": 4}, "offset": -1}, (4, -1), (3, -1)),
     ],
 )
-def test_the_user_beats_the_file_which_beats_stac(tmp_path, options, tagged, plain):
+def test_the_user_beats_both_the_file_and_stac(tmp_path, options, tagged, plain):
     source = folder(tmp_path, tagged=scaled(RED, 2, 5), plain=geotiff(RED))
     hrefs = {name: source / f"{name}.tif" for name in ("tagged", "plain")}
     nodata = int(RED[0, 0, 0])

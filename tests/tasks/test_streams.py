@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 import time
 
@@ -10,6 +11,8 @@ import pyarrow as pa
 import pytest
 
 import rasterbatch
+from rasterbatch_workers.readers import codecs
+from rasterbatch_workers.readers.layout import Undecodable
 from tests.support.rasters import TILED, fields, geotiff, large, noise, square
 
 
@@ -63,3 +66,45 @@ def test_a_failed_read_raises_but_a_few_missing_objects_do_not(bucket):
     bucket.put("1.tif", b"not a raster")
     with pytest.raises(rasterbatch.ObjectError, match=r"1\.tif: corrupt"):
         list(rasterbatch.iter_windows(bucket.uri()))
+
+
+def test_windows_whose_id_and_place_repeat_all_arrive(bucket):
+    bucket.put("a.tif", geotiff(noise()))
+    table = pa.table(dict.fromkeys(("id", "col_off", "row_off", "width", "height"), (4, 4, 4)))
+
+    assert len(list(rasterbatch.iter_windows(bucket.uri(), windows=table))) == 3
+
+
+@pytest.mark.parametrize("reader", ["auto", "gdal"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_stream_never_mixes_two_versions_of_an_object(
+    bucket, tmp_path, monkeypatch, reader, remote
+):
+    monkeypatch.setattr("rasterbatch_workers.readers.ranges.WAVE_BYTES", 2**16)
+    put = bucket.put if remote else lambda key, data: (tmp_path / key).write_bytes(data)
+    put("a.tif", geotiff(large(1), **TILED))
+    stream = rasterbatch.iter_windows(bucket.uri() if remote else tmp_path, grid=64, reader=reader)
+    windows = [next(stream)]
+    put("a.tif", geotiff(large(2), **TILED))
+
+    with pytest.raises(rasterbatch.ObjectError, match="changed"):
+        windows.extend(stream)
+
+    for window in windows:
+        assert np.array_equal(window.pixels, large(1)[:, *window.window.toslices()])
+
+
+def test_a_unit_that_gdal_takes_over_yields_each_window_once(bucket, monkeypatch):
+    bucket.put("a.tif", geotiff(large(), **TILED))
+    calls, expand = itertools.count(), codecs.expand
+
+    def fails_once(*arguments):
+        if next(calls) == 20:
+            raise Undecodable
+        return expand(*arguments)
+
+    monkeypatch.setattr(codecs, "expand", fails_once)
+
+    ids = [window.id for window in rasterbatch.iter_windows(bucket.uri(), grid=128)]
+
+    assert ids == list(range(64))

@@ -7,11 +7,13 @@ import socket
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from rasterbatch_workers.startup import import_arrow, lean_imports
 
 if TYPE_CHECKING:
+    import io
+
     from rasterbatch_workers.messages import Job
 
 
@@ -24,13 +26,17 @@ def _work(end: socket.socket) -> None:
 
     async def talk() -> None:
         channel = await Channel.over(end)
-        await serve(channel.receive, channel.send, _finish_imports)
+        await serve(channel.receive, channel.send, _prepare_process)
         await channel.close()
 
     uvloop.run(talk())
 
 
-def _finish_imports(job: "Job") -> None:
+def _prepare_process(job: "Job") -> None:
+    """Make the changes that are ours to make only in a process of our own."""
+    from rasterbatch_workers.gdal import library
+
+    library.resize_block_cache(job.reading.block_cache_bytes)
     if job.task != "stats":
         import_arrow()
     gc.freeze()
@@ -50,6 +56,8 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     gc.disable()  # Imports make many objects and no garbage.
+    # The scheduler kills this process when the run ends, so what a task prints cannot wait.
+    cast("io.TextIOWrapper", sys.stdout).reconfigure(line_buffering=True)
     descriptor, parent = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()

@@ -24,7 +24,8 @@ class Bridge:
         self.store = store
         self.stopping = stopping
         self._cores, self._has_core = cores, False
-        self.notes: list[tuple[str, str]] = []
+        self.notes: dict[tuple[str, str], str] = {}
+        """What the record counts, by topic and URI, so that each object is counted once."""
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 

@@ -16,6 +16,12 @@ from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
 
 Rule = Literal["centre", "all-touched", "coverage"]
+SidecarSearch = Literal["listed", "trusted", "unmasked", "probe"]
+"""Which remote objects a worker probes for sidecars that discovery has not named.
+
+With "listed", none; with "trusted", those without georeferencing; with "unmasked", also those in
+which nothing marks a pixel as not data; with "probe", all.
+"""
 Rows = NDArray[np.int64]
 """Row numbers in a job's table of windows."""
 ALL_ASSETS = "*"
@@ -59,6 +65,31 @@ class Recipe:
     offset: Mapping[str, float] = field(default_factory=dict)
     nodata: Mapping[str, float] = field(default_factory=dict)
 
+    def named_bands(self, asset: str) -> list[int]:
+        """Return the bands of an asset that the formulas or the condition use."""
+        formulas = [*self.formulas.values(), *([self.where] if self.where else [])]
+        return [band.number for f in formulas for band in f.bands if band.asset in (asset, "")]
+
+    def stated(self, overrides: Mapping[str, float], asset: str) -> float | None:
+        """Return what `scale` or `offset` states for an asset.
+
+        A value without an asset's name is meant for measurements, and would spoil a cloud mask.
+        """
+        if asset in overrides or not overrides or self.only_in_condition(asset):
+            return overrides.get(asset)
+        return overrides.get(ALL_ASSETS)
+
+    def only_in_condition(self, asset: str) -> bool:
+        """Return whether an asset serves `where` and no output, as a cloud mask does."""
+        return (
+            self.where is not None
+            and asset in self.where.assets
+            and not (
+                any(asset in formula.assets for formula in self.formulas.values())
+                or (asset in self.assets and (bool(self.bands) or not self.formulas))
+            )
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reading:
@@ -66,12 +97,17 @@ class Reading:
 
     reader: Literal["auto", "gdal"] = "auto"
     partial_blocks: bool = False
-    sidecars: Literal["listed", "trusted", "probe"] = "trusted"
+    sidecars: SidecarSearch = "trusted"
     cache: str | None = None
     cache_bytes: int = 0
     memory_bytes: int = 2**30
     """What one worker may use for pixels and geometry."""
     cores: int = 1
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """The part of `memory_bytes` that GDAL's decoded blocks may take."""
+        return min(2**27, self.memory_bytes // 8)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -85,6 +121,8 @@ class Job:
     prices: Prices = field(default_factory=Prices)
     statistics: tuple[str, ...] = ()
     function: Callable[..., Any] | None = None
+    stream: Callable[[tuple[int, int], object, Any], None] | None = None
+    """Takes each window in place of `function`, after its unit and position, and its version."""
     chips_folder: str | None = None
     """None makes the chips without storing them."""
     estimate: bool = False
@@ -117,8 +155,9 @@ class Unit(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """One row per touched window and band, bands varying fastest."""
+    """One row per window and band of one grid, bands varying fastest."""
 
+    windows: Rows
     bands: tuple[str, ...]
     numbers: NDArray[np.float64]
     """A column per numeric statistic, with NaN for null."""
@@ -151,11 +190,16 @@ class Product(NamedTuple):
     windows: Rows
     """The windows that touch the raster."""
     rows: Any
-    """Statistics, Description, Estimate, the window of each row with an Arrow batch, or None."""
+    """A list of Statistics, a Description, an Estimate, each row's window with a batch, or None."""
     extent: tuple[float, float, float, float] | None = None
     """In longitude and latitude; east exceeds 180 across the antimeridian."""
     grid: str | None = None
     """Its extent and CRS in words, where no field touches it."""
+    without_pixels: int = 0
+    """How many of the windows are too small to claim a pixel."""
+    results: int = 0
+    """Rows of statistics, chips, or windows given to a function."""
+    results_without_data: int = 0
 
 
 class Outcome(NamedTuple):

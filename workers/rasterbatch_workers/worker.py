@@ -48,11 +48,12 @@ class Worker:
         self._performer = Performer(job)
         counts_only = job.task == "stats" and job.windows.wkb is None
         self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)
-        self._opener = Opener(job.reading, with_crs=self._with_crs, for_user=job.task == "dataset")
-        block_cache_bytes = min(2**27, job.reading.memory_bytes // 8)
-        self._waiting = GdalThreads(MAX_UNITS, block_cache_bytes)
+        self._opener = Opener(
+            job.reading, job.recipe, with_crs=self._with_crs, for_user=job.task == "dataset"
+        )
+        self._waiting = GdalThreads(MAX_UNITS)
         # Work that never waits gains nothing from more threads than cores, and loses to switching.
-        self._computing = GdalThreads(job.reading.cores, block_cache_bytes)
+        self._computing = GdalThreads(job.reading.cores)
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,7 +104,7 @@ class Worker:
             if asset.size not in (None, version.size) or (
                 comparable and asset.etag != version.etag
             ):
-                bridge.notes.append(("stale", asset.uri))
+                bridge.notes["stale", asset.uri] = asset.uri
         return Outcome(
             unit.number,
             meter.usage,
@@ -111,7 +112,7 @@ class Worker:
             product,
             etags=tuple(etag for v in versions for etag in (v.etag, *v.sidecar_etags)),
             size=sum(version.size for version in versions),
-            notes=tuple(bridge.notes),
+            notes=tuple((topic, note) for (topic, _), note in bridge.notes.items()),
         )
 
     async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product, list[Version]]:
@@ -125,7 +126,7 @@ class Worker:
                     self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
                 ]
                 fetched = await to_the_end(fetches)
-                at_hand = job.task == "stats" and all(each.at_hand for each in fetched)
+                at_hand = job.task == "stats" and all(map(self._opener.at_hand, fetched))
                 threads = self._computing if at_hand else self._waiting
                 return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
             except Undecodable:
@@ -149,7 +150,7 @@ class Worker:
             if task in ("bounds", "index"):
                 from rasterbatch_workers.tasks import survey
 
-                raster = self._opener.open_dataset(fetched[0], bridge, files)
+                raster = self._opener.open_to_describe(fetched[0], bridge, files)
                 return Product(_NO_WINDOWS, survey.describe(raster, index=task == "index")), [
                     raster.version
                 ]

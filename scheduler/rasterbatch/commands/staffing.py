@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import psutil
@@ -20,7 +20,7 @@ from rasterbatch.running.crew import Crew, pickled
 from rasterbatch.running.dispatcher import Terms
 from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.groups import concurrently
-from rasterbatch_workers.messages import Job, WindowTable
+from rasterbatch_workers.messages import Job, SidecarSearch, WindowTable
 from rasterbatch_workers.storage import sidecars
 
 SAFETY_NET_REQUESTS = 10
@@ -34,19 +34,17 @@ _CHIP_MS = 2
 # A guess, since the squares of a grid are known only once a raster is open.
 _GRID_WINDOWS = 100
 _FIELD_BYTES = 250
-SidecarKnowledge = Literal["listing", "manifest", "sampled", "probed"]
 
 
-async def check_sidecars(
-    context: Context, discovery: Discovery, work: WorkList
-) -> SidecarKnowledge:
-    """Return how sidecars are known, after a few requests where nothing says."""
+async def sidecar_search(context: Context, discovery: Discovery, work: WorkList) -> SidecarSearch:
+    """Return which objects workers are to probe, after a few requests where nothing says."""
+    stated = context.job.options.probe_sidecars
     if discovery.sidecars == "listing":
-        return "listing"
-    if context.job.options.probe_sidecars:
-        return "probed"
+        return "listed"
+    if stated is not None:
+        return "probe" if stated else "trusted"
     if discovery.sidecars == "manifest":
-        return "manifest"
+        return "unmasked"  # That concerns only the objects of which the manifest knows nothing.
     uris = work.catalog.objects["uri"].take(work.members[:SAFETY_NET_REQUESTS].ravel()).to_pylist()
     # Local files are always probed, since that costs nothing.
     guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
@@ -59,7 +57,9 @@ async def check_sidecars(
         return False
 
     found = await concurrently(exists(uri) for uri in guesses[:SAFETY_NET_REQUESTS])
-    return "probed" if any(found) else "sampled"
+    if any(found):
+        return "probe"
+    return "trusted" if discovery.manifest_format == "stac" else "unmasked"
 
 
 def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
@@ -116,18 +116,15 @@ def has_scheme(work: WorkList, scheme: str) -> bool:
     return bool(pc.any(pc.starts_with(work.catalog.objects["uri"], f"{scheme}://")).as_py())
 
 
-def worker_job(
-    context: Context, crew: Crew, table: WindowTable, knowledge: SidecarKnowledge
-) -> Job:
+def worker_job(context: Context, crew: Crew, table: WindowTable, search: SidecarSearch) -> Job:
     job, task = context.job, context.job.task
-    modes: dict[str, Literal["listed", "probe"]] = {"listing": "listed", "probed": "probe"}
     return Job(
         task=task.kind,
         windows=table,
         recipe=task.recipe,
         reading=replace(
             job.reading,
-            sidecars=modes.get(knowledge, "trusted"),
+            sidecars=search,
             memory_bytes=crew.resources.working_bytes_each,
             cores=crew.resources.cores_each,
         ),
@@ -159,7 +156,7 @@ async def briefed(
 ) -> AsyncIterator[tuple[Crew, Terms]]:
     """Yield workers that know the job, with `job_changes` made to it, and their terms."""
     async with hire(context, work, windows) as crew:
-        knowledge = await check_sidecars(context, discovery, work)
-        job = worker_job(context, crew, replace(table, subsets=work.subsets), knowledge)
+        search = await sidecar_search(context, discovery, work)
+        job = worker_job(context, crew, replace(table, subsets=work.subsets), search)
         crew.assign(job := replace(job, **job_changes))
         yield crew, terms_of(context, work, job, Breaker(missing_share=context.job.max_missing))

@@ -32,24 +32,28 @@ class _Conveyor:
         self._loop = asyncio.get_running_loop()
         self._room = threading.Semaphore(_WINDOWS_AHEAD)
         self._closed = False
-        self._passed: dict[str, set[int]] = {}
+        self._passed: dict[int, tuple[int, object]] = {}
+        """For each unit in progress, how many of its windows have passed, and of which version."""
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
-    def offer(self, window: Window) -> None:
-        # An object that is overwritten mid-read is read again from its first window.
-        passed = self._passed.setdefault(window.uri, set())
-        described = repr((window.id, window.window.flatten(), window.attributes))
-        if (key := hash((described, window.inside.tobytes()))) in passed:
+    def offer(self, place: tuple[int, int], version: object, window: Window) -> None:
+        """Pass a window on, unless an earlier attempt at its unit already has."""
+        unit, position = place
+        passed, passed_version = self._passed.get(unit, (0, version))
+        if version != passed_version:
+            detail = "it was overwritten after some of its windows had been yielded"
+            raise ObjectError(window.uri, Reason.CHANGED, detail)
+        if position < passed:
             return
-        passed.add(key)
+        self._passed[unit] = position + 1, version
         self._room.acquire()
         if self._closed:
             self._room.release()
             raise Abandoned
         self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
 
-    def forget(self, uri: str) -> None:
-        self._passed.pop(uri, None)
+    def forget(self, unit: int) -> None:
+        self._passed.pop(unit, None)
 
     def taken(self) -> None:
         self._room.release()
@@ -67,7 +71,8 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             "give no task, out, dask or processes"
         )
     conveyor = _Conveyor()
-    job = check(replace(options, task=conveyor.offer, processes=0))
+    # A stream reads what a function of one window would, but its windows go to the conveyor.
+    job = check(replace(options, task=lambda window: None, processes=0))
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
@@ -78,7 +83,9 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
         if not len(work):
             return
         table = preparation.demand_of(job, prepared.windows).table
-        workers = staffing.briefed(context, prepared.discovery, work, prepared.windows, table)
+        workers = staffing.briefed(
+            context, prepared.discovery, work, prepared.windows, table, stream=conveyor.offer
+        )
         async with workers as (crew, terms):
             reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())
             reading.add_done_callback(lambda _: conveyor.windows.put_nowait(None))
@@ -108,7 +115,7 @@ class _Outcomes:
         self.some_grid: str | None = None
 
     def add(self, outcome: Outcome) -> None:
-        self._conveyor.forget(self._work.uris(slice(outcome.number, outcome.number + 1))[0].as_py())
+        self._conveyor.forget(outcome.number)
         if outcome.product:
             self.touched |= len(outcome.product.windows) > 0
             self.some_grid = self.some_grid or outcome.product.grid

@@ -1,5 +1,7 @@
 """Pairing rasters with the sidecars that lie beside them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -39,21 +41,32 @@ def _pairs(rasters: pa.ChunkedArray, sidecars: pa.ChunkedArray) -> tuple[np.ndar
     endings = pc.utf8_lower(pc.replace_substring_regex(sidecars, "(?s).*" + SIDECAR_NAME, r".\1"))
     for ending in sorted(pc.unique(endings).to_pylist()):
         has_ending = pc.equal(endings, ending)
-        found = pc.index_in(_bases(rasters, ending), bases.filter(has_ending).combine_chunks())
-        owners.append(np.flatnonzero(found.is_valid()))
-        rows.append(np.flatnonzero(has_ending)[found.drop_null().to_numpy()])
+        for expected in _bases(rasters, ending):
+            found = pc.index_in(expected, bases.filter(has_ending).combine_chunks())
+            owners.append(np.flatnonzero(found.is_valid()))
+            rows.append(np.flatnonzero(has_ending)[found.drop_null().to_numpy()])
     return np.concatenate(owners), np.concatenate(rows)
 
 
-def _bases(rasters: pa.ChunkedArray, ending: str) -> pa.ChunkedArray:
-    """Return what comes before `ending` in each raster's sidecar; null if it can have none."""
+def _bases(rasters: pa.ChunkedArray, ending: str) -> Iterator[pa.ChunkedArray]:
+    """Yield what comes before `ending` in each raster's sidecar; null if it can have none.
+
+    An ending either follows the raster's whole name or replaces its extension; .hdr can do both.
+    """
     if "x" + ending in candidates("x"):
-        return rasters
+        yield rasters
+        return
     extensions = pc.struct_field(pc.extract_regex(rasters, f"(?P<last>{_EXTENSION})"), 0)
-    suited = [
-        extension
-        for extension in pc.unique(extensions).drop_null().to_pylist()
-        if "x" + ending in candidates("x" + extension.lower())
-    ]
-    stems = pc.replace_substring_regex(rasters, _EXTENSION, "")
-    return pc.if_else(pc.is_in(extensions, pa.array(suited, pa.string())), stems, None)
+    present = pc.unique(extensions).drop_null().to_pylist()
+    for keeps_extension in (False, True):
+        suited = [
+            extension
+            for extension in present
+            if f"x{extension.lower() * keeps_extension}{ending}"
+            in candidates("x" + extension.lower())
+        ]
+        if suited:
+            names = (
+                rasters if keeps_extension else pc.replace_substring_regex(rasters, _EXTENSION, "")
+            )
+            yield pc.if_else(pc.is_in(extensions, pa.array(suited)), names, None)

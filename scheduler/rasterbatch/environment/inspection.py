@@ -14,8 +14,6 @@ from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
 
-_BLOCK_CACHE_BYTES = 2**26
-
 
 class Structure(TypedDict):
     size_bytes: int
@@ -47,7 +45,7 @@ async def inspect(store: Store, uri: str) -> Structure:
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
     bridge, threads = (
         Bridge(store, threading.Event(), threading.Semaphore()),
-        GdalThreads(1, _BLOCK_CACHE_BYTES),
+        GdalThreads(1),
     )
 
     def describe() -> Structure:

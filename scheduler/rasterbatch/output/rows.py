@@ -37,11 +37,13 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
-def size_bytes(rows: Statistics | OwnRows | None) -> int:
+def size_bytes(rows: list[Statistics] | OwnRows | None) -> int:
     """Return roughly what the rows of one product will take in a table."""
-    if isinstance(rows, Statistics):
-        entries = len(rows.numbers) + sum(map(len, rows.histograms or ()))
-        return int(rows.numbers.nbytes) + 100 * entries
+    if isinstance(rows, list):
+        return sum(
+            each.numbers.nbytes + 100 * (len(each.numbers) + sum(map(len, each.histograms or ())))
+            for each in rows
+        )
     return 0 if rows is None else 100 * len(rows[0]) + int(rows[1].nbytes)
 
 
@@ -63,9 +65,9 @@ class RowBuilder:
                 "give it its former type, or use --overwrite"
             ) from error
 
-    def admit(self, rows: Statistics | OwnRows | None) -> None:
+    def admit(self, rows: list[Statistics] | OwnRows | None) -> None:
         """Widen the schema for a product's rows, or raise TypeError if it cannot hold them."""
-        if rows is None or isinstance(rows, Statistics) or rows[1].schema in self._admitted:
+        if rows is None or isinstance(rows, list) or rows[1].schema in self._admitted:
             return
         try:
             encode_table(rows[1].schema.empty_table(), {})
@@ -112,10 +114,10 @@ class RowBuilder:
 
     def _statistics(self, products: list[Product]) -> tuple[Ints, Ints, dict[str, pa.Array]]:
         names = [name for name in self._task.statistics if name != "histogram"]
-        results: list[Statistics] = [product.rows for product in products]
+        results: list[Statistics] = [each for product in products for each in product.rows]
         numbers = np.concatenate([np.empty((0, len(names))), *(each.numbers for each in results)])
-        windows = np.concatenate([np.empty(0, np.int64), *(each.windows for each in products)])
-        window_counts = np.array([len(product.windows) for product in products], np.int64)
+        windows = np.concatenate([np.empty(0, np.int64), *(each.windows for each in results)])
+        window_counts = np.array([len(each.windows) for each in results], np.int64)
         band_counts = np.array([len(each.bands) for each in results], np.int64)
         bands, firsts = _band_names(results)
         bands_of_window = np.repeat(band_counts, window_counts)
@@ -130,7 +132,8 @@ class RowBuilder:
         if "histogram" in self._task.statistics:
             histograms = [histogram for each in results for histogram in each.histograms or ()]
             columns["histogram"] = pa.array(histograms, _HISTOGRAM)
-        return window_counts * band_counts, np.repeat(windows, bands_of_window), columns
+        counts = [sum(len(each.numbers) for each in product.rows) for product in products]
+        return np.array(counts, np.int64), np.repeat(windows, bands_of_window), columns
 
 
 def _band_names(results: list[Statistics]) -> tuple[pa.Array, Ints]:

@@ -107,10 +107,12 @@ def _check_names(task: Task, wanted: Sequence[str], available: Sequence[str]) ->
 
 def _check_offsets(catalog: Catalog, members: Ints, task: Task) -> None:
     doubts, recipe = catalog.column("offset_doubt"), task.recipe
-    if doubts is None or recipe.raw or ALL_ASSETS in recipe.offset or task.kind == "dataset":
+    if doubts is None or recipe.raw or task.kind == "dataset":
         return
     doubted = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
-    stated = pc.is_in(doubted["asset"], pa.array(list(recipe.offset), pa.string()))
+    names = doubted["asset"].unique().to_pylist()
+    settled = [name for name in names if recipe.stated(recipe.offset, name) is not None]
+    stated = pc.is_in(doubted["asset"], pa.array(settled, pa.string()))
     doubted = doubted.filter(pc.and_(doubted["offset_doubt"].is_valid(), pc.invert(stated)))
     if doubted.num_rows:
         first = doubted.slice(0, 1).to_pylist()[0]

@@ -175,10 +175,14 @@ def _count_windows(
         from rasterbatch.planning import spatial
 
         if (fields := spatial.in_lonlat(windows.geometries, windows.crs)) is not None:
-            footprints = footprints.take(members[:, 0])
-            if pairing:
-                return spatial.count_paired(footprints, fields, pairing, members[:, 0])
-            return spatial.count_touching(footprints, fields)
+            first, *others = (footprints.take(rows) for rows in members.T)
+            counts = [
+                spatial.count_paired(outlines, fields, pairing, members[:, 0])
+                if pairing
+                else spatial.count_touching(outlines, fields)
+                for outlines in (first, *(other for other in others if not other.equals(first)))
+            ]
+            return np.asarray(np.max(counts, axis=0))
     if pairing:
         return pairing.counts(members)
     return np.full(len(members), len(windows) if windows else 1)

@@ -42,7 +42,7 @@ class DiscoveryRecord(TypedDict):
     duplicates: int
     manifest_format: str | None
     key_reading: str | None
-    sidecars: Literal["listing", "manifest", "sampled", "probed"] | None
+    sidecars: Literal["listing", "manifest", "sampled", "probed", "ignored"] | None
     saved_listing: str | None
 
 

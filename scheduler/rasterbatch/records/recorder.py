@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from datetime import UTC, date, datetime
 from importlib import metadata
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -217,6 +217,8 @@ class Recorder:
             record["gdal_options"] |= settings.endpoint_options(access, bucket)
 
     def discovered(self, discovery: Discovery) -> None:
+        declined = self.record["job"].get("probe_sidecars") is False
+        unknown: Literal["ignored", "sampled"] = "ignored" if declined else "sampled"
         self.record["discovery"].update(
             {
                 "path": discovery.path,
@@ -225,7 +227,7 @@ class Recorder:
                 "duplicates": discovery.duplicates,
                 "manifest_format": discovery.manifest_format,
                 "key_reading": discovery.key_reading,
-                "sidecars": "sampled" if discovery.sidecars == "unknown" else discovery.sidecars,
+                "sidecars": unknown if discovery.sidecars == "unknown" else discovery.sidecars,
             }
         )
         logs.event("info", "discovered", path=discovery.path, objects=len(discovery.catalog))

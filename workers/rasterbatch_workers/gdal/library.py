@@ -1,8 +1,9 @@
 """The few C functions of GDAL that rasterio does not expose."""
 
 import ctypes
+import io
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import rasterio._base
 
@@ -17,11 +18,14 @@ _BLOCKING.VSIFOpenL.restype = _POINTER
 _BLOCKING.VSIFReadL.restype = _SIZE
 _BLOCKING.VSIFReadL.argtypes = [_POINTER, _SIZE, _SIZE, _POINTER]
 _BLOCKING.VSIFCloseL.argtypes = [_POINTER]
+_BLOCKING.VSIFSeekL.argtypes = [_POINTER, ctypes.c_uint64, ctypes.c_int]
+_QUICK.VSIFTellL.restype = ctypes.c_uint64
+_QUICK.VSIFTellL.argtypes = [_POINTER]
 _QUICK.VSIFileFromMemBuffer.restype = _POINTER
 _QUICK.VSIFileFromMemBuffer.argtypes = [_TEXT, _TEXT, ctypes.c_uint64, ctypes.c_int]
 _QUICK.VSIFCloseL.argtypes = [_POINTER]
 _QUICK.CPLGetConfigOption.restype = _TEXT
-_QUICK.GDALGetCacheMax64.restype = ctypes.c_int64
+_QUICK.GDALGetCacheUsed64.restype = ctypes.c_int64
 _BLOCKING.GDALSetCacheMax64.argtypes = [ctypes.c_int64]
 
 
@@ -42,11 +46,13 @@ def option(name: str) -> str | None:
     return None if value is None else value.decode(errors="surrogateescape")
 
 
-def resize_block_cache(size_bytes: int) -> int:
-    """Set the size of the process-wide block cache and return the former one."""
-    former = int(_QUICK.GDALGetCacheMax64())
+def resize_block_cache(size_bytes: int) -> None:
+    """Set the size of the block cache, which the whole process shares."""
     _BLOCKING.GDALSetCacheMax64(size_bytes)
-    return former
+
+
+def block_cache_used_bytes() -> int:
+    return int(_QUICK.GDALGetCacheUsed64())
 
 
 def forget(path: str) -> None:
@@ -66,7 +72,7 @@ def complained() -> bool:
     return worst >= _CE_WARNING
 
 
-class Handle:
+class Handle(io.RawIOBase):
     """An open virtual file. For a remote one, opening is the ranged GET of its first bytes."""
 
     def __init__(self, path: str) -> None:
@@ -75,17 +81,20 @@ class Handle:
     def __bool__(self) -> bool:
         return bool(self._pointer)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._pointer:
             _BLOCKING.VSIFCloseL(self._pointer)
             self._pointer = None
+        super().close()
 
-    def read(self, size_bytes: int) -> bytes:
-        buffer = ctypes.create_string_buffer(size_bytes)
-        return ctypes.string_at(buffer, _BLOCKING.VSIFReadL(buffer, 1, size_bytes, self._pointer))
+    def readinto(self, buffer: Any) -> int:
+        size_bytes = memoryview(buffer).nbytes
+        target = (ctypes.c_char * size_bytes).from_buffer(buffer)
+        return int(_BLOCKING.VSIFReadL(target, 1, size_bytes, self._pointer))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        _BLOCKING.VSIFSeekL(self._pointer, offset, whence)
+        return int(_QUICK.VSIFTellL(self._pointer))
 
 
 class MemoryFile:

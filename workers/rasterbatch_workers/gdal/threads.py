@@ -57,12 +57,12 @@ class _ProcessState:
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def borrowed(self, block_cache_bytes: int) -> Iterator[None]:
+    def borrowed(self) -> Iterator[None]:
         debug = library.option("CPL_DEBUG")
         with self._lock:
             self._threads += 1
             if self._threads == 1:
-                self._change(block_cache_bytes)
+                self._change()
         try:
             yield
         finally:
@@ -73,12 +73,10 @@ class _ProcessState:
                     library.set_options({"CPL_DEBUG": debug})
                     self._undo.close()
 
-    def _change(self, block_cache_bytes: int) -> None:
+    def _change(self) -> None:
         for module in _LOGGING_MODULES:
             self._undo.callback(setattr, module, "log", module.log)
             module.log = _Tap(module.log)
-        former_bytes = library.resize_block_cache(block_cache_bytes)
-        self._undo.callback(library.resize_block_cache, former_bytes)
         # Pixel windows need no georeferencing, and tasks that do need it say so themselves.
         ours = r"rasterbatch_workers\.|rasterio\b"
         warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=ours)
@@ -95,12 +93,12 @@ _PROCESS = _ProcessState()
 
 
 @contextlib.contextmanager
-def gdal_environment(block_cache_bytes: int) -> Iterator[None]:
+def gdal_environment() -> Iterator[None]:
     """Give the calling thread, which must not be the main one, our GDAL settings."""
     # Left to itself, rasterio would build a boto3 session for every thread. It is told our
     # options so that it restores them when a user's function leaves an Env of its own.
     environment = rasterio.Env(session=DummySession(), **settings.THREAD_OPTIONS)
-    with _PROCESS.borrowed(block_cache_bytes), environment:
+    with _PROCESS.borrowed(), environment:
         library.set_options(settings.THREAD_OPTIONS)
         if library.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
             library.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})
@@ -110,8 +108,8 @@ def gdal_environment(block_cache_bytes: int) -> Iterator[None]:
 class GdalThreads:
     """A pool that grows on demand. Its threads are daemons, since GDAL cannot be interrupted."""
 
-    def __init__(self, limit: int, block_cache_bytes: int) -> None:
-        self._limit, self._block_cache_bytes = limit, block_cache_bytes
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]
         self._calls = queue.SimpleQueue()
@@ -143,7 +141,7 @@ class GdalThreads:
             await asyncio.sleep(0.002)
 
     def _serve(self) -> None:
-        with gdal_environment(self._block_cache_bytes):
+        with gdal_environment():
             while self._serve_one():
                 pass
 

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable
 from typing import Self
+from urllib.parse import unquote
 
 from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library
@@ -46,7 +47,7 @@ class Trace:
     def __init__(self, uri: str, meter: Meter, cancelled: Callable[[], bool]) -> None:
         self._uri, self._meter, self._cancelled = uri, meter, cancelled
         self._etags: dict[str, str] = {}
-        self._target = ""
+        self._target = self._own_target = ""
         self._kind: Kind = "get"
         self._status = 0
         self._headers: dict[str, str] = {}
@@ -71,7 +72,7 @@ class Trace:
             library.set_options({"GDAL_HTTP_COOKIE": None, _BODIES: "NO"})
             self._shut = False
         if self._refused():
-            raise retry.classify(self._uri, self._status, self._headers, self._body)
+            raise self._refusal()
         if self._failure:
             raise self._failure
 
@@ -97,6 +98,19 @@ class Trace:
         # libcurl follows the redirects of plain URLs itself; S3's name another region.
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
+    def _refusal(self) -> ObjectError:
+        error = retry.classify(self._uri, self._status, self._headers, self._body)
+        path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
+        if (
+            error.reason is Reason.MISSING
+            and self._uri.lower().endswith(".vrt")
+            and path != own_path
+        ):
+            # The VRT itself exists, so it must not pass for an object that has been withdrawn.
+            detail = f"it needs {unquote(path)}, which is missing"
+            return ObjectError(self._uri, Reason.CORRUPT, detail)
+        return error
+
     def _shut_gate(self) -> None:
         if not self._shut:
             self._shut = True
@@ -117,6 +131,8 @@ class Trace:
             self._target = ""
             return
         self._target = rest.partition(" ")[0]
+        if not self.responses:
+            self._own_target = self._target
         self._kind = "head" if method == "HEAD" else "list" if _LISTING.match(text) else "get"
         self._status, self._headers = 0, {}
         self._meter.count(self._kind)

@@ -19,6 +19,13 @@ def pixel_area(grid: Grid) -> float:
     return abs(a * e - b * d)
 
 
+def pixels_per_pixel(grid: Grid, target: Grid) -> int:
+    """Return about how many pixels of `grid` are read for each one of `target`; at least one."""
+    if grid.transform == target.transform:
+        return 1
+    return max(1, round(pixel_area(grid) / pixel_area(target)))
+
+
 def check_alignable(uri: str, grid: Grid, target: Grid) -> None:
     """Raise unless the pixels of `target` can be found on `grid`."""
     if grid == target:

@@ -46,7 +46,7 @@ class BlockRaster:
         ranges: RangeReader,
         *,
         partial_blocks: bool,
-        notes: list[tuple[str, str]],
+        notes: dict[tuple[str, str], str],
     ) -> None:
         self.info, self.version = info, ranges.version
         self._encoding, self._locate, self._ranges, self._notes = encoding, locate, ranges, notes
@@ -62,7 +62,7 @@ class BlockRaster:
         self._cell_shape = height * stack, width
 
     def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
-        self._notes.append(("read", "blocks"))
+        self._notes["read", self._ranges.uri] = "blocks"
         mosaic = Mosaic(rects, self._cell_shape)
         return mosaic.assemble(self._cells(self._stacks(mosaic, bands), bands))
 

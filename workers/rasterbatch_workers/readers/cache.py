@@ -49,7 +49,7 @@ class CachedRaster:
         version: Version,
         cache: diskcache.Cache,
         opener: Callable[[], Raster],
-        notes: list[tuple[str, str]],
+        notes: dict[tuple[str, str], str],
     ) -> None:
         self._uri, self.version, self._cache = uri, version, cache
         self._opener, self._notes = opener, notes
@@ -81,7 +81,7 @@ class CachedRaster:
             if lacking:
                 fresh = self._source.read([extent(cell) for cell in lacking], bands)
             else:
-                self._notes.append(("read", "cache"))
+                self._notes.setdefault(("read", self._uri), "cache")
             for cell, rows in mosaic.rows.items():
                 if cell in lacking:
                     pixels = next(fresh)

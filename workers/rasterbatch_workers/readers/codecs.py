@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rasterbatch_workers.readers.layout import Encoding, Undecodable
 
 _ZLIB_HEADER_BYTES = 2
-_DECODERS = {"DEFLATE": "deflate_decode", "LZW": "lzw_decode", "ZSTD": "zstd_decode"}
+_DECODERS = {name: f"{name.lower()}_decode" for name in ("DEFLATE", "LZMA", "LZW", "ZSTD")}
 """By name, since imagecodecs loads each codec's library when it is first asked for."""
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-import re
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
-from xml.sax.saxutils import escape
 
+import numpy as np
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import CRSError, RasterioError
@@ -18,8 +18,9 @@ from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import BatchError, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.gdal.trace import Trace
-from rasterbatch_workers.messages import Asset
-from rasterbatch_workers.readers import headers, layout
+from rasterbatch_workers.messages import Asset, Reading
+from rasterbatch_workers.readers import headers, layout, staging
+from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
 from rasterbatch_workers.readers.headers import Header
 from rasterbatch_workers.readers.layout import Block, Encoding
 from rasterbatch_workers.readers.precedents import Answers, Precedents
@@ -36,11 +37,25 @@ GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
 _IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 _HEADERS = "GDAL_HTTP_HEADERS"
-_STAGED_NAME = re.compile(r"'?(/vsisparse/)?/vsimem/rasterbatch-\d+/[\w.]+'?")
+_NETCDF_SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF")
+_ARCHIVES = {
+    b"PK\x03\x04": "a zip archive",
+    b"\x1f\x8b": "compressed with gzip",
+    b"BZh": "compressed with bzip2",
+    b"7z\xbc\xaf": "a 7z archive",
+}
 # Another run in this process may refill GDAL's cache between our clearing it and our open.
 _PROBES = 30
 _LOCAL_HEAD_BYTES = 2**15
-_folder_numbers = itertools.count()
+_DEFAULT_READING = Reading()
+
+
+class NeedsCopy(Exception):
+    """The object can be read only from a whole copy in memory.
+
+    GDAL reads a remote NetCDF file on a thread of its own, which has none of our options and
+    whose requests we could neither count nor check.
+    """
 
 
 class _WithoutCrs(DatasetReader):  # type: ignore[misc]
@@ -52,6 +67,25 @@ class _WithoutCrs(DatasetReader):  # type: ignore[misc]
     @property
     def crs(self) -> None:
         return None
+
+
+class _Watched(DatasetReader):  # type: ignore[misc]
+    """Notes what a user's function reads at full resolution, so that it can be verified."""
+
+    full_resolution_reads: list[tuple[Rect, Sequence[int]]] | None = None
+
+    def read(self, indexes: Any = None, *arguments: Any, **options: Any) -> Any:
+        values = super().read(indexes, *arguments, **options)
+        # A resampled answer may come from an overview, and then these blocks were never fetched.
+        if self.full_resolution_reads is not None and options.get("out_shape") is None:
+            window = options.get("window") or ((0, None), (0, None))
+            ranges = window.toranges() if isinstance(window, Window) else window
+            (top, bottom), (left, right) = ranges
+            left, top = math.floor(left or 0), math.floor(top or 0)
+            right, bottom = math.ceil(right or self.width), math.ceil(bottom or self.height)
+            bands = self.indexes if indexes is None else np.atleast_1d(indexes).tolist()
+            self.full_resolution_reads.append((Rect(left, top, right - left, bottom - top), bands))
+        return values
 
 
 class GdalRaster:
@@ -69,13 +103,16 @@ class GdalRaster:
         with_crs: bool,
         first_read_bytes: int,
         precedents: Precedents | None = None,
+        reading: Reading = _DEFAULT_READING,
     ) -> None:
-        self.asset, self._copies, self._bridge = asset, copies, bridge
+        self.asset, self._copies, self._bridge, self._reading = asset, copies, bridge, reading
         self._with_crs, self._first_read_bytes = with_crs, first_read_bytes
         self._precedents = None if asset.sidecars else precedents
         self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
+        self._checksums: Checksums | None = None
+        self._decoded_bytes = 0
         self._access: S3Access | None = None
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
         self.head = b""
@@ -97,7 +134,7 @@ class GdalRaster:
         self.close()
 
     def close(self) -> None:
-        self._dataset = None
+        self._dataset, self._checksums, self._decoded_bytes = None, None, 0
         self._files.close()
 
     def call(self, use: Callable[[Any], T]) -> T:
@@ -127,22 +164,73 @@ class GdalRaster:
             waits = self._dataset is None or len(self.head) < self.version.size
             with self._bridge.waiting() if waits else contextlib.nullcontext(), self._trace:
                 return use(self._dataset or self._open())
-        except GDAL_ERRORS as error:
+        except (*GDAL_ERRORS, DamagedBlock) as error:
             self.confirm_version()
-            detail = _STAGED_NAME.sub("it", redact(str(error.__cause__ or error)))
-            raise ObjectError(self.asset.uri, Reason.CORRUPT, detail) from error
+            raise self._explained(error) from error
+
+    def _explained(self, error: BaseException) -> ObjectError:
+        """Return the error for a raster that GDAL cannot open or decode."""
+        uri = self.asset.uri
+        for signature, kind in _ARCHIVES.items():
+            if self.head.startswith(signature):
+                return ObjectError(uri, Reason.UNSUITABLE, f"it is {kind}; unpack it first")
+        detail = staging.without_folders(redact(str(error.__cause__ or error)))
+        companions = sidecars.companions(uri)
+        if companions and companions[0] not in (self.asset.sidecars or ()):
+            detail += f"; its format may need {companions[0]} beside it, which is missing"
+        return ObjectError(uri, Reason.CORRUPT, detail)
 
     def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
-        self._bridge.notes.append(("read", "gdal"))
+        self._bridge.notes["read", self.asset.uri] = "gdal"
         for rect in rects:
-            yield self.call(partial(self._read, rect, list(bands)))
+            pixels = self.call(partial(self._read, rect, list(bands)))
+            self.confirm_version()
+            self._release_blocks(pixels.values.nbytes)
+            yield pixels
 
     def _read(self, rect: Rect, bands: list[int], dataset: Any) -> Pixels:
         window = None if rect == self.info.grid.rect else Window(*rect)
         values = dataset.read(bands, window=window)
-        if not self.info.has_mask:
-            return Pixels(values)
-        return Pixels(values, dataset.read_masks(bands, window=window) == 0)
+        hidden = dataset.read_masks(bands, window=window) == 0 if self.info.has_mask else None
+        self._check_blocks(rect, bands)
+        return Pixels(values, hidden)
+
+    def lend(self, use: Callable[[Any], T]) -> T:
+        """As `call`, for a user's function. The blocks that it has read are verified afterwards."""
+
+        def verified(dataset: Any) -> T:
+            reads: list[tuple[Rect, Sequence[int]]] = []
+            dataset.full_resolution_reads = reads
+            result = use(dataset)
+            for rect, bands in reads:
+                self._check_blocks(rect, bands)
+            return result
+
+        return self.call(verified)
+
+    def _check_blocks(self, rect: Rect, bands: Sequence[int]) -> None:
+        """Within `call`, verify the blocks under `rect`, unless the user asked for GDAL alone."""
+        if self._reading.reader == "gdal":
+            return
+        if self._checksums is None:
+            dataset, beside = self._dataset, self.info.has_mask and self.asset.sidecars
+            masks = (
+                (path for path in dataset.files if path.lower().endswith(".msk"))
+                if beside
+                else iter(())
+            )
+            self._checksums = Checksums(dataset, next(masks, None), self._files)
+        self._checksums.check(rect, bands)
+
+    def _release_blocks(self, decoded_bytes: int) -> None:
+        """Keep to our share of a block cache whose size is the calling program's to set.
+
+        Closing a dataset is the only way to drop its blocks alone. The next read opens it again.
+        """
+        self._decoded_bytes += decoded_bytes
+        share_bytes = self._reading.block_cache_bytes
+        if self._decoded_bytes > share_bytes and library.block_cache_used_bytes() > share_bytes:
+            self.close()
 
     def encoding(self) -> Encoding | None:
         """Return the encoding of a raster that the block reader can read, else None."""
@@ -166,22 +254,32 @@ class GdalRaster:
         first = self._first_bytes(uri, self._first_read_bytes)
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
-        self.head, self.version = first.data, Version(first.size, first.etag, used)
-        is_tiff = self.head.startswith(headers.SIGNATURES)
-        if not uri.lower().endswith(".vrt") and self.head.lstrip().startswith(b"<"):
+        version = Version(first.size, first.etag, used)
+        if self.version.etag and version != self.version:
+            raise overwritten(uri)
+        self.head, self.version = first.data, version
+        is_tiff, is_vrt = self.head.startswith(headers.SIGNATURES), uri.lower().endswith(".vrt")
+        if not is_vrt and self.head.lstrip().startswith(b"<"):
             # An error page, or a VRT in disguise that would pull in other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
-        if uri in self._copies or (beside and self.remote):
-            path, options = self._stage({uri: first, **beside}), {}
-        else:
-            path = settings.vsi_path(uri) or uri
-            options = _continuing_from(first) if self.remote and is_tiff else {}
-        if beside:
-            options[_READDIR] = "TRUE" if scheme(uri) else "FALSE"
+        if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
+            raise NeedsCopy
+        # The drivers of other formats ask for files by name, whatever GDAL is told of the folder.
+        wants_files = bool(beside) or not (is_tiff or is_vrt)
+        path, options = settings.vsi_path(uri) or uri, {}
+        if uri in self._copies or (wants_files and self.remote):
+            path = staging.stage(uri, {uri: first, **beside}, self._files, linked=self.remote)
+        if self.remote and not is_vrt:
+            # Closing a handle would evict the header from GDAL's cache. The handle that fetched
+            # the header is still open and evicts it later, so the handles of this open need not.
+            options["CPL_VSIL_CURL_NON_CACHED"] = ""
+            options |= {} if beside else _pinned_to(first.etag)
+        if wants_files:
+            options[_READDIR] = "FALSE" if beside and not scheme(uri) else "TRUE"
         library.set_options(options)
         try:
             dataset = self._open_path(path, is_tiff=is_tiff)
-            if beside:
+            if wants_files:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
             return dataset
         finally:
@@ -195,7 +293,7 @@ class GdalRaster:
                 raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
             if self._precedents:
                 self.header, self._known = header, self._precedents.answers(header)
-        reader = DatasetReader if self._with_crs and self._known.crs is None else _WithoutCrs
+        reader = _Watched if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
         return dataset
@@ -221,32 +319,26 @@ class GdalRaster:
             f"GDAL sent no request for {redact(uri)}; check its credentials and options"
         )
 
-    def _stage(self, files: Mapping[str, Body]) -> str:
-        """Put a raster and exactly its sidecars in a folder of their own, and return its path.
 
-        GDAL then finds the sidecars without listing or guessing names on the store.
-        """
-        folder = f"/vsimem/rasterbatch-{next(_folder_numbers)}/"
-        raster = (
-            "raster." + self.asset.uri.partition("?")[0].rpartition(".")[2].replace("/", "")[:5]
-        )
-        self._files.callback(library.remove_folder, folder)
-        for uri, body in files.items():
-            name = raster if uri == self.asset.uri else sidecars.renamed(uri, raster)
-            data = _link(uri, body.size) if self.remote else body.data
-            self._files.enter_context(library.MemoryFile(folder + name, data))
-        return ("/vsisparse/" if self.remote else "") + folder + raster
+def gdal_finds(uri: str, bridge: Bridge) -> bool:
+    """Return whether a remote file exists, asking through GDAL and with its credentials."""
+    trace = Trace(uri, bridge.store.meter, bridge.stopping.is_set)
+    try:
+        with bridge.waiting(), trace, library.Handle(settings.vsi_path(uri) or uri) as file:
+            return bool(file)
+    except ObjectError as error:
+        if sidecars.means_absent(error):
+            return False
+        raise
 
 
-def _continuing_from(first: Body) -> dict[str, str]:
-    """Return the options for opening a remote file whose first bytes a held handle has fetched."""
-    # That handle purges the cache in the end. Those that GDAL opens in passing would do it now.
-    options = {"CPL_VSIL_CURL_NON_CACHED": ""}
+def _pinned_to(etag: str | None) -> dict[str, str]:
+    """Return the options under which GDAL's requests fail for any other version of a file."""
     # Where the user has headers of their own, the trace alone compares ETags.
-    if first.etag and not first.etag.startswith("W/") and not library.option(_HEADERS):
-        # GDAL strips the quotes unless the value ends in CRLF.
-        options[_HEADERS] = f'If-Match: "{first.etag}"\r\n'
-    return options
+    if not etag or etag.startswith("W/") or library.option(_HEADERS):
+        return {}
+    # GDAL strips the quotes unless the value ends in CRLF.
+    return {_HEADERS: f'If-Match: "{etag}"\r\n'}
 
 
 def _without_query(error: ObjectError, uri: str) -> ObjectError:
@@ -255,16 +347,6 @@ def _without_query(error: ObjectError, uri: str) -> ObjectError:
     if is_web(uri) and "?" in uri and name and name in error.detail:
         return ObjectError(error.uri, error.reason, redact(error.detail).replace(name, "it"))
     return error
-
-
-def _link(uri: str, size: int) -> bytes:
-    """Return a `/vsisparse/` file that stands for the whole of a remote one."""
-    return (
-        f"<VSISparseFile><Length>{size}</Length><SubfileRegion>"
-        f"<Filename>{escape(settings.vsi_path(uri) or uri)}</Filename>"
-        "<DestinationOffset>0</DestinationOffset><SourceOffset>0</SourceOffset>"
-        f"<RegionLength>{size}</RegionLength></SubfileRegion></VSISparseFile>"
-    ).encode()
 
 
 def _describe(uri: str, dataset: Any, known: Answers) -> Info:

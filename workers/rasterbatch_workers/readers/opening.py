@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.messages import Asset, Reading
+from rasterbatch_workers.messages import Asset, Reading, Recipe
+from rasterbatch_workers.pixels.values import marks_no_pixel
 from rasterbatch_workers.readers import headers
 from rasterbatch_workers.readers.blocks import BlockRaster
-from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.datasets import GdalRaster, NeedsCopy, gdal_finds
 from rasterbatch_workers.readers.hunches import Hunches
 from rasterbatch_workers.readers.layout import Layout
 from rasterbatch_workers.readers.precedents import Precedents
@@ -20,6 +21,7 @@ from rasterbatch_workers.readers.raster import Raster, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_if_small
+from rasterbatch_workers.storage.retry import NoLogin
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import scheme
 
@@ -34,18 +36,15 @@ class Fetched(NamedTuple):
     current: Version | None = None
     """Set where the cache is to be used."""
 
-    @property
-    def at_hand(self) -> bool:
-        """Whether reading it will not wait for the network."""
-        return bool(self.copies)
-
 
 class Opener:
     """Opens the objects of one job: `fetch` on the event loop, then `open` on a GDAL thread."""
 
-    def __init__(self, reading: Reading, *, with_crs: bool, for_user: bool) -> None:
+    def __init__(self, reading: Reading, recipe: Recipe, *, with_crs: bool, for_user: bool) -> None:
         """`for_user` says that a user's function gets the dataset, and may ask it anything."""
-        self._reading = reading
+        self._reading, self._recipe = reading, recipe
+        self._opens_probe: bool | None = None if reading.sidecars == "unmasked" else False
+        """Whether some object has had to be probed once open; None until one has been opened."""
         self._for_user, self._with_crs = for_user, with_crs or bool(reading.cache)
         self._precedents = Precedents()
         self._hunches = Hunches()
@@ -61,8 +60,14 @@ class Opener:
 
     async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
         """Settle an asset's sidecars, and fetch it whole where that beats opening it remotely."""
+        return await self._prefetch(await self._with_sidecars(asset, store), store, by_gdal)
+
+    def at_hand(self, fetched: Fetched) -> bool:
+        """Return whether an asset can be expected to open and read without the network."""
+        return bool(fetched.copies) and self._opens_probe is False
+
+    async def _prefetch(self, asset: Asset, store: Store, by_gdal: bool) -> Fetched:
         uri, name = asset.uri, scheme(asset.uri)
-        asset = await self._with_sidecars(asset, store)
         if name == "s3":
             await store.connections.s3.access(uri)  # For GDAL's thread to pick up.
         if settings.vsi_path(uri) is None:
@@ -92,8 +97,10 @@ class Opener:
     async def _with_sidecars(self, asset: Asset, store: Store) -> Asset:
         named = asset.sidecars
         if self._reading.sidecars != "listed":
-            local = not scheme(asset.uri)
-            if self._reading.sidecars == "probe" or (local and named is None):
+            is_free = named is None and not scheme(asset.uri)
+            # No listing or sample has looked for the header of a format that cannot do without.
+            is_needed = not named and sidecars.companions(asset.uri)
+            if self._reading.sidecars == "probe" or is_free or is_needed:
                 named = await sidecars.existing(store, sidecars.overriding(asset.uri))
             elif named:
                 # A manifest may name a sidecar that has since been removed.
@@ -101,7 +108,7 @@ class Opener:
         if named and not self._for_user:
             named = tuple(filter(sidecars.changes_results, named))
         if not named and not asset.sidecars:
-            return asset
+            return asset if named == asset.sidecars else asset._replace(sidecars=named)
         return asset._replace(sidecars=named, layout=None)
 
     async def _copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
@@ -117,6 +124,40 @@ class Opener:
         self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack, *, by_gdal: bool
     ) -> Raster:
         """Return the raster, which stays usable until `files` closes."""
+        raster = self._open_or_recall(fetched, bridge, files, by_gdal)
+        probed = self._probe(fetched, raster, bridge, by_gdal)
+        return self._open_or_recall(probed, bridge, files, by_gdal) if probed else raster
+
+    def open_to_describe(
+        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack
+    ) -> GdalRaster:
+        """As `open`, for a manifest, which needs what only GDAL can tell of the raster."""
+        raster = self._open_dataset(fetched, bridge, files)
+        probed = self._probe(fetched, raster, bridge, by_gdal=False)
+        return self._open_dataset(probed, bridge, files) if probed else raster
+
+    def _probe(
+        self, fetched: Fetched, raster: Raster, bridge: Bridge, by_gdal: bool
+    ) -> Fetched | None:
+        """Probe an open object whose nodata or mask may lie beside it; None if nothing does."""
+        asset = fetched.asset
+        if self._reading.sidecars != "unmasked":
+            return None
+        probes = (
+            asset.sidecars is None
+            and not raster.version.sidecar_etags
+            and not self._recipe.only_in_condition(asset.name)
+            and marks_no_pixel(raster.info, asset, self._recipe)
+        )
+        self._opens_probe = self._opens_probe or probes
+        if not probes or not (found := _existing(sidecars.overriding(asset.uri), bridge)):
+            return None
+        asset = asset._replace(sidecars=found, layout=None)
+        return bridge.wait(lambda: self._prefetch(asset, bridge.store, by_gdal))
+
+    def _open_or_recall(
+        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack, by_gdal: bool
+    ) -> Raster:
         opener = partial(self._open, fetched, bridge, files, by_gdal)
         if fetched.current is None:
             return opener()
@@ -129,7 +170,7 @@ class Opener:
     ) -> Raster:
         uri = fetched.asset.uri
         if by_gdal or scheme(uri) not in ("", *_OWN_CLIENT):
-            return self.open_dataset(fetched, bridge, files)
+            return self._open_dataset(fetched, bridge, files)
         if not scheme(uri) and not fetched.asset.sidecars:
             fetched = _with_local_copy(fetched)
         blocks = partial(
@@ -137,10 +178,10 @@ class Opener:
         )
         if layout := self._known_layout(fetched):
             copy = fetched.copies.get(uri)
-            bridge.notes.append(("opened", _way(uri, remote=False) if copy else "index"))
+            bridge.notes["opened", uri] = _way(uri, remote=False) if copy else "index"
             ranges = RangeReader(uri, layout.version, copy.data if copy else b"", bridge)
             return blocks(layout.info, layout.encoding, layout.locate, ranges)
-        raster = self.open_dataset(fetched, bridge, files)
+        raster = self._open_dataset(fetched, bridge, files)
         if not (encoding := raster.encoding()):
             return raster
         if fetched.copies and raster.header and not self._is_unplaced(raster):
@@ -164,7 +205,7 @@ class Opener:
         grid = raster.info.grid
         return grid.transform is None or (self._with_crs and grid.crs is None)
 
-    def open_dataset(
+    def _open_dataset(
         self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack
     ) -> GdalRaster:
         """Return the raster as GDAL opens it, with any sidecars that georeference it."""
@@ -174,14 +215,19 @@ class Opener:
             with_crs=self._with_crs,
             first_read_bytes=self._hunches.first_read_bytes(asset),
             precedents=None if self._for_user else self._precedents,
+            reading=self._reading,
         )
-        raster = files.enter_context(opened(asset, copies, bridge))
+        try:
+            raster = files.enter_context(opened(asset, copies, bridge))
+        except NeedsCopy:
+            copies = bridge.wait(lambda: self._copy_all(asset, bridge.store))
+            raster = files.enter_context(opened(asset, copies, bridge))
         if self._is_unplaced(raster) and self._reading.sidecars != "listed":
             known = asset.sidecars or ()
             others = _without(
                 filter(sidecars.changes_results, sidecars.candidates(asset.uri)), known
             )
-            if found := bridge.wait(lambda: sidecars.existing(bridge.store, others)):
+            if found := _existing(others, bridge):
                 raster.close()
                 asset = asset._replace(sidecars=(*known, *found))
                 if copies:
@@ -190,10 +236,18 @@ class Opener:
         header_bytes = raster.header.form.size_bytes if raster.header else None
         self._hunches.saw(asset, raster.version.size, header_bytes)
         files.push(lambda failed, *_: None if failed else raster.confirm_version())
-        bridge.notes.append(("opened", _way(asset.uri, remote=raster.remote)))
+        bridge.notes["opened", asset.uri] = _way(asset.uri, remote=raster.remote)
         if raster.version.sidecar_etags:
-            bridge.notes.append(("sidecars", "used"))
+            bridge.notes["sidecars", asset.uri] = "used"
         return raster
+
+
+def _existing(uris: list[str], bridge: Bridge) -> tuple[str, ...]:
+    try:
+        return bridge.wait(lambda: sidecars.existing(bridge.store, uris))
+    except NoLogin:
+        # GDAL may have a login that we lack, such as one in GDAL_HTTP_HEADERS.
+        return tuple(uri for uri in uris if gdal_finds(uri, bridge))
 
 
 def _with_local_copy(fetched: Fetched) -> Fetched:

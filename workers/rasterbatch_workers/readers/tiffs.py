@@ -20,13 +20,14 @@ logging.getLogger("tifffile").addFilter(_muffler)
 
 
 @contextlib.contextmanager
-def parsed(data: bytes) -> Iterator[Any]:
+def parsed(data: bytes | io.RawIOBase) -> Iterator[Any]:
     """Yield the TiffFile of a file or of its first bytes."""
     import tifffile
 
+    stream = io.BytesIO(data) if isinstance(data, bytes) else data
     _muffler.active = True
     try:
-        with tifffile.TiffFile(io.BytesIO(data), is_ome=False) as file:
+        with tifffile.TiffFile(stream, is_ome=False) as file:
             yield file
     finally:
         _muffler.active = False

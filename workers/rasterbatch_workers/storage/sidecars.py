@@ -4,12 +4,24 @@ import re
 from collections.abc import Iterable
 
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.storage.retry import NoLogin
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.uris import is_web
 
-SIDECAR_NAME = r"(?i)\.(aux\.xml|msk|ovr|wld|tfw|tifw|tiffw|j2w|jp2w|pgw|pngw|jgw|jpgw)$"
 _APPENDED = (".aux.xml", ".msk", ".ovr")
+_WORLD_FILES = ("wld", "tfw", "tifw", "tiffw", "j2w", "jp2w", "pgw", "pngw", "jgw", "jpgw")
+_COMPANIONS = {
+    **dict.fromkeys(("bil", "bip", "bsq", "flt", "dat", "raw", "bin", "envi"), ("hdr", "prj")),
+    "img": ("hdr", "ige"),
+    "grd": ("gri",),
+    "rst": ("rdc", "ref"),
+    "sdat": ("sgrd", "prj"),
+    "asc": ("prj",),
+}
+"""By a raster's extension, those of the files that hold its header, its pixels or its CRS."""
+_COMPANION_ENDINGS = sorted({ending for endings in _COMPANIONS.values() for ending in endings})
+SIDECAR_NAME = rf"(?i)\.(aux\.xml|msk|ovr|{'|'.join([*_WORLD_FILES, *_COMPANION_ENDINGS])})$"
 _SIDECAR_NAME = re.compile(SIDECAR_NAME)
 
 
@@ -24,40 +36,62 @@ def changes_results(uri: str) -> bool:
 
 def candidates(uri: str) -> list[str]:
     """Return the URIs that a raster's sidecars would have, the likeliest first."""
-    folder, slash, name = uri.rpartition("/")
-    stem, dot, extension = name.rpartition(".")
-    world = []
-    if dot and len(extension) > 1:
-        endings = [extension[0] + extension[-1] + "w", extension + "w", "wld"]
-        cased = str.upper if extension.isupper() else str.lower
-        world = [f"{folder}{slash}{stem}.{cased(ending)}" for ending in endings]
-    metadata, mask, overviews = (uri + ending for ending in _APPENDED)
-    return [metadata, mask, *world, overviews]
+    extension = _extension(uri).lower()
+    endings = [extension[0] + extension[-1] + "w", extension + "w", "wld"] if extension[1:] else []
+    world_files = [_with_extension(uri, ending) for ending in endings]
+    return [*overriding(uri), *world_files, uri + ".ovr"]
 
 
 def overriding(uri: str) -> list[str]:
     """Return the candidates that matter even to a raster with georeferencing of its own."""
-    return candidates(uri)[:2]
+    return [uri + ".aux.xml", uri + ".msk", *companions(uri)]
 
 
-def renamed(sidecar: str, raster: str) -> str:
-    """Return the name under which GDAL finds `sidecar` beside a raster called `raster`."""
-    ending = next((ending for ending in _APPENDED if sidecar.lower().endswith(ending)), None)
-    return raster + ending if ending else raster.rpartition(".")[0] + ".wld"
+def companions(uri: str) -> list[str]:
+    """Return the URIs of the other files of a format that is stored as several, such as ENVI."""
+    endings = _COMPANIONS.get(_extension(uri).lower(), ())
+    found = [_with_extension(uri, ending) for ending in endings]
+    # ENVI names its header either a.hdr or a.dat.hdr.
+    return [*found, uri + ".hdr"] if "hdr" in endings else found
+
+
+def renamed(sidecar: str, raster: str, new_raster: str) -> str:
+    """Return the name under which GDAL finds a sidecar once its raster has a new name."""
+    if sidecar.startswith(raster + "."):
+        return new_raster + sidecar.removeprefix(raster).lower()
+    ending = _extension(sidecar).lower()
+    return f"{new_raster.rpartition('.')[0]}.{ending if ending in _COMPANION_ENDINGS else 'wld'}"
+
+
+def _extension(uri: str) -> str:
+    _, dot, extension = uri.rpartition("/")[2].rpartition(".")
+    return extension if dot else ""
+
+
+def _with_extension(uri: str, ending: str) -> str:
+    extension = _extension(uri)
+    return uri.removesuffix(extension) + (ending.upper() if extension.isupper() else ending)
 
 
 async def existing(store: Store, uris: Iterable[str]) -> tuple[str, ...]:
     """Return those of `uris` that exist, for one request each."""
-    found = []
-    for uri in uris:
-        if is_web(uri) and "?" in uri:
-            continue  # A signed URL is good for one object only.
-        try:
-            await store.stat(uri)
-        except ObjectError as error:
-            # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
-            if isinstance(error, NoLogin) or error.reason not in (Reason.MISSING, Reason.DENIED):
-                raise
-        else:
-            found.append(uri)
-    return tuple(found)
+    # A signed URL is good for one object only, so no other name can be derived from it.
+    asked = [uri for uri in uris if not (is_web(uri) and "?" in uri)]
+    found = await to_the_end([_exists(store, uri) for uri in asked])
+    return tuple(uri for uri, exists in zip(asked, found, strict=True) if exists)
+
+
+async def _exists(store: Store, uri: str) -> bool:
+    try:
+        await store.stat(uri)
+    except ObjectError as error:
+        if means_absent(error):
+            return False
+        raise
+    return True
+
+
+def means_absent(error: ObjectError) -> bool:
+    """Return whether a failed probe shows that there is no such file."""
+    # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
+    return error.reason in (Reason.MISSING, Reason.DENIED) and not isinstance(error, NoLogin)

@@ -1,6 +1,8 @@
 """Calling a user's function and collecting the rows that it returns."""
 
+import contextlib
 import dataclasses
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -37,6 +39,8 @@ class RowCollector:
             text = "".join(traceback.format_exception(type(error), error, frames))
             detail = f"{about}{error!r:.300}\n{text[-_MAX_TRACEBACK_CHARACTERS:]}"
             raise ObjectError(self._uri, Reason.TASK_ERROR, detail) from None
+        finally:
+            _flush_unfinished_lines()
 
     def add(self, window: int, rows: list[Row]) -> None:
         self._rows += rows
@@ -55,6 +59,13 @@ class RowCollector:
                 detail = f"the values returned for {name!r} do not fit one Parquet column: {error}"
                 raise ObjectError(self._uri, Reason.TASK_ERROR, detail) from error
         return (self._windows, pa.RecordBatch.from_pydict(columns)) if self._rows else None
+
+
+def _flush_unfinished_lines() -> None:
+    """Write out what a function printed without a newline, before its process can be killed."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It is absent or closed.
+            stream.flush()
 
 
 def _as_rows(result: Any) -> list[Row]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
@@ -16,9 +17,9 @@ from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.placer import Placer
 from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import NO_WINDOW, Job, Product, Statistics, Unit
+from rasterbatch_workers.messages import NO_WINDOW, Estimate, Job, Product, Statistics, Unit
 from rasterbatch_workers.pixels import values
-from rasterbatch_workers.pixels.scene import Scene
+from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
 from rasterbatch_workers.readers.datasets import GdalRaster
 from rasterbatch_workers.readers.ranges import WAVE_BYTES
 from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
@@ -35,6 +36,7 @@ _USEFUL_BYTES_PER_CORE = 2**29
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
 _WRITES_IN_FLIGHT = 8
+_FORMS: dict[str, Form] = {"stats": "bands", "function": "assets"}
 
 
 class Performer:
@@ -52,28 +54,47 @@ class Performer:
         self._placer.close()
 
     def perform(self, unit: Unit, rasters: Sequence[Raster], bridge: Bridge) -> Product:
-        task = self._job.task
-        scene = Scene(unit.assets, rasters, self._job.recipe, show_all=task == "function")
-        placement = self._placer.place(scene.uri, scene.grid, unit.windows)
-        if not len(placement.windows):
-            return Product(placement.windows, None, placement.extent, self._describe(scene.grid))
+        job = self._job
+        scenes = scenes_of(unit.assets, rasters, job.recipe, _FORMS.get(job.task, "image"))
+        placements = [self._placer.place(each.uri, each.grid, unit.windows) for each in scenes]
+        product = _touched(placements)
+        if not len(product.windows):
+            return product._replace(grid=self._describe(scenes[0].grid))
+        placed = [pair for pair in zip(scenes, placements, strict=True) if len(pair[1].windows)]
+        rows, has_data = self._rows(unit, placed, bridge)
+        empty = len(has_data) - int(np.count_nonzero(has_data))
+        return product._replace(rows=rows, results=len(has_data), results_without_data=empty)
+
+    def _rows(
+        self, unit: Unit, placed: list[tuple[Scene, Placement]], bridge: Bridge
+    ) -> tuple[Any, Sequence[bool] | NDArray[Any]]:
+        """Return what the task makes, and whether each of its results had a valid pixel.
+
+        Only statistics can have more than one scene.
+        """
+        task, (scene, placement) = self._job.task, placed[0]
         if self._job.estimate:
             from rasterbatch_workers.tasks import survey
 
-            rects = self._rects(scene, placement)
-            return Product(placement.windows, survey.estimate(scene, placement, rects))
+            estimates = [survey.estimate(*pair, self._rects(*pair)) for pair in placed]
+            return Estimate(*map(sum, zip(*estimates, strict=True))), ()
         if task == "dataset":
-            assert isinstance(rasters[0], GdalRaster)
-            rows = self._call_with_dataset(unit, rasters[0], placement)
-            return Product(placement.windows, rows, placement.extent)
-        for layer in scene.layers:
-            bridge.notes.append(("values", values.describe(layer.asset.name, layer.calibration)))
+            raster = scene.layers[0].raster
+            assert isinstance(raster, GdalRaster)
+            return self._call_with_dataset(unit, raster, placement), ()
+        for layer in (layer for each, _ in placed for layer in each.layers):
+            described = values.describe(layer.asset.name, layer.calibration)
+            bridge.notes["values", layer.asset.uri] = described
         if task == "stats":
-            return Product(
-                placement.windows, self._summarise(scene, placement, bridge), placement.extent
-            )
-        make = self._write_chips if task == "chips" else self._call
-        return Product(placement.windows, make(unit, scene, placement, bridge), placement.extent)
+            tables = [self._summarise(*pair, bridge) for pair in placed]
+            # The first statistic is always the count.
+            return tables, np.concatenate([table.numbers[:, 0] for table in tables])
+        if self._job.stream:
+            self._stream(unit, scene, placement, bridge)
+            return None, ()
+        return (self._write_chips if task == "chips" else self._call)(
+            unit, scene, placement, bridge
+        )
 
     def _rects(self, scene: Scene, placement: Placement) -> list[Rect]:
         """Return the rectangles that the task reads, in their order."""
@@ -141,20 +162,31 @@ class Performer:
         labels, metadata = self._job.windows.labels, unit.metadata or {}
         return frames.frames_of(unit.assets[0].uri, grid, placement, order, labels, metadata)
 
+    def _stream(self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge) -> None:
+        assert self._job.stream
+        version = [layer.raster.version for layer in scene.layers]
+        with self._images(unit, scene, placement) as images:
+            for position, ((_, frame), stored) in enumerate(images):
+                bridge.check()
+                window = frames.with_pixels(frame, scene, stored)
+                self._job.stream((unit.number, position), version, window)
+
     def _call(
         self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge
-    ) -> "OwnRows | None":
+    ) -> tuple["OwnRows | None", list[bool]]:
         from rasterbatch_workers.tasks.function import RowCollector
 
         rows, function = RowCollector(scene.uri), self._job.function
         assert function
+        has_data = []
         with self._images(unit, scene, placement) as images:
             for (row, frame), stored in images:
                 bridge.check()
                 about = "" if frame.id is None else f"window {frame.id!r}: "
                 window = frames.with_pixels(frame, scene, stored)
+                has_data.append(not window.pixels.mask.all())
                 rows.add(row, rows.call(function, window, about=about))
-        return rows.batch()
+        return rows.batch(), has_data
 
     def _call_with_dataset(
         self, unit: Unit, raster: GdalRaster, placement: Placement
@@ -167,7 +199,7 @@ class Performer:
         described = list(self._frames(unit, raster.info.grid, placement, order))
         row_of = {frame.id: row for row, frame in described}
         windows = [frame for _, frame in described]
-        for result in raster.call(lambda dataset: rows.call(function, dataset, windows)):
+        for result in raster.lend(lambda dataset: rows.call(function, dataset, windows)):
             if result.get("id") is not None and result["id"] not in row_of:
                 detail = f"a row has the id {result['id']!r}, which none of its windows has"
                 raise ObjectError(unit.assets[0].uri, Reason.TASK_ERROR, detail)
@@ -176,17 +208,19 @@ class Performer:
 
     def _write_chips(
         self, unit: Unit, scene: Scene, placement: Placement, bridge: Bridge
-    ) -> "OwnRows | None":
+    ) -> tuple["OwnRows | None", list[bool]]:
         from rasterbatch_workers.tasks.function import RowCollector
 
         rows, folder = RowCollector(scene.uri), self._job.chips_folder
         repeats: Counter[Any] = Counter()
+        has_data = []
         writes: deque[Future[Any]] = deque()
         with self._images(unit, scene, placement) as images, bridge.computing():
             for (row, frame), stored in images:
                 data, valid = chips.encode(frame, scene, stored)
                 uri = join(folder or "", chips.chip_name(frame, repeats[frame.id]))
                 repeats[frame.id] += 1
+                has_data.append(valid > 0)
                 if folder and not scheme(folder):
                     bridge.check()
                     write_file(Path(uri), data, durable=False)  # Syncing costs more than the chip.
@@ -199,4 +233,22 @@ class Performer:
                 rows.add(row, [{"chip": uri, "size": len(data), **frame.window.todict(), **counts}])
         for write in writes:
             write.result()
-        return rows.batch()
+        return rows.batch(), has_data
+
+
+def _touched(placements: Sequence[Placement]) -> Product:
+    """Return a product without rows, for the windows that touch any of a unit's grids."""
+    first, *others = placements
+    windows, extent = first.windows, first.extent
+    for other in others:
+        windows = np.union1d(windows, other.windows)
+        if extent is None or other.extent is None:
+            extent = None
+        else:
+            (west, south), (east, north) = (
+                np.fmin(extent, other.extent)[:2],
+                np.fmax(extent, other.extent)[2:],
+            )
+            extent = west, south, east, north
+    without_pixels = max(len(each.sizes) - np.count_nonzero(each.sizes) for each in placements)
+    return Product(windows, None, extent, without_pixels=int(without_pixels))

@@ -134,4 +134,6 @@ class Summary:
         histograms = None
         if distribution and "histogram" in self._names:
             histograms = distribution.histograms(self._groups)
-        return Statistics(self._scene.names, np.array(columns).T, histograms)
+        return Statistics(
+            self._placement.windows, self._scene.names, np.array(columns).T, histograms
+        )
