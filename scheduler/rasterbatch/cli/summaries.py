@@ -41,6 +41,7 @@ def of_run(record: RunRecord) -> str:
         ("objects", counts(record["objects"])),
         ("opened by", record["opened"] and counts(record["opened"])),
         ("read by", record["read"] and counts(record["read"])),
+        *(("values", f"{text} ({count:,} objects)") for text, count in record["values"].items()),
         ("rows", f"{record['rows']:,}"),
         ("requests", bound + _requests(record["requests"])),
         ("retries", record["retries"] and retries),

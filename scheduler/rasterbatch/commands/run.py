@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from rasterbatch import logs
-from rasterbatch.commands import preparation, verdict
+from rasterbatch.commands import advice, preparation, verdict
 from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.context import Context, connected
 from rasterbatch.commands.reading import Observer, ReadingStage
@@ -130,7 +130,17 @@ class _Run:
             if windows:
                 await self._report_untouched(output, collector, windows, demand)
             verdict.judge(recorder, self._job.max_missing, self._folder.uri("failures"))
+            self._advise(windows, demand)
             await output.publish()
+
+    def _advise(self, windows: Windows | None, demand: Demand) -> None:
+        assert self._recorder.tally
+        for message in advice.of_empty_results(self._recorder.tally, self._job):
+            self._recorder.warn("mostly_empty", message)
+        for message in (
+            advice.of_ids(windows, demand.windows.keys) if windows and demand.windows else ()
+        ):
+            self._recorder.warn("repeated_ids", message)
 
     async def _discover(self, windows: Windows | None) -> Discovery:
         discovery = await preparation.find_objects(self._context, windows)

@@ -28,6 +28,7 @@ class Tally:
     def __init__(self, work: WorkList) -> None:
         self._work = work
         self.units = self.ok_units = self.stale = 0
+        self.windows = self.windows_without_pixels = self.results = self.results_without_data = 0
         self.stale_uris: list[str] = []
         self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._by_lane = [_Load() for _ in work.lane_names]
@@ -43,6 +44,11 @@ class Tally:
         if outcome.error:
             return
         self.ok_units += 1
+        if product := outcome.product:
+            self.windows += len(product.windows)
+            self.windows_without_pixels += product.without_pixels
+            self.results += product.results
+            self.results_without_data += product.results_without_data
         self._latencies[math.ceil(math.log2(outcome.seconds) * _STEPS_PER_DOUBLING)] += 1
         keep = heapq.heappush if len(self._slowest) < SAMPLES else heapq.heappushpop
         keep(self._slowest, (outcome.seconds, outcome.number))
