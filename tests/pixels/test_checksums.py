@@ -109,11 +109,17 @@ def test_a_flipped_bit_in_a_mask_file_is_corrupt(tmp_path):
     assert_right_or_corrupt(tmp_path / "in", tmp_path / "out", PIXELS[0, VALID].mean())
 
 
-def test_a_flipped_bit_in_the_tile_of_a_vrt_is_corrupt(tmp_path):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_flipped_bit_in_the_tile_of_a_vrt_is_corrupt(tmp_path, nested):
     (tmp_path / "in").mkdir()
     save(tmp_path / "in/tiles", data := geotiff(PIXELS, predictor=2, **TILED), damaged(data))
     names = ["sound", *range(FLIPS)]
-    sound, *others = (VRT.format(f"tiles/{name}.tif").encode() for name in names)
+    if nested:
+        inner = VRT.replace('xOff="44"', 'xOff="0"')
+        sound, *others = (inner.format(f"{name}.tif").encode() for name in names)
+        save(tmp_path / "in/tiles", sound, others, ".vrt")
+    ending = ".vrt" if nested else ".tif"
+    sound, *others = (VRT.format(f"tiles/{name}{ending}").encode() for name in names)
     save(tmp_path / "in", sound, others, ".vrt")
 
     assert_right_or_corrupt(tmp_path / "in", tmp_path / "out", PIXELS.mean(), glob="*.vrt")
@@ -129,3 +135,16 @@ def test_a_flipped_bit_is_corrupt_for_a_function_that_reads_for_itself(tmp_path)
             return {"mean": PIXELS.mean()}  # GDAL itself has noticed the damage.
 
     assert_right_or_corrupt(tmp_path / "in", tmp_path / "out", PIXELS.mean(), task=mean)
+
+
+def test_a_flipped_bit_in_a_png_is_corrupt_where_only_its_top_is_read(tmp_path):
+    pixels, pick = PIXELS[:, :64, :64], random.Random(1)
+    data = geotiff(pixels, driver="PNG", crs=None, transform=None)
+    places = (pick.randrange(60, len(data) // 3) for _ in range(FLIPS))
+    variants = (data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :] for at in places)
+    save(tmp_path / "in", data, variants, ".png")
+    top = [{"col_off": 0, "row_off": 0, "width": 64, "height": 32}]
+
+    assert_right_or_corrupt(
+        tmp_path / "in", tmp_path / "out", pixels[:, :32].mean(), glob="*.png", windows=top
+    )

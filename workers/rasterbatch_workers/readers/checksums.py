@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import imagecodecs
+import numpy as np
+from rasterio.io import DatasetReader
+from rasterio.windows import Window
 
 from rasterbatch_workers.gdal import library
 from rasterbatch_workers.readers import codecs, headers
@@ -25,6 +28,7 @@ _COMPRESSIONS = {8: "DEFLATE", 32946: "DEFLATE", 34925: "LZMA", 50000: "ZSTD"}
 _SEPARATE_PLANES, _REVERSED_BITS = 2, 2
 _MASK_PAGE = 4
 _MOST_PAGES = 32
+_MOST_OPEN_FILES = 16
 
 
 class DamagedBlock(Exception):
@@ -37,27 +41,69 @@ class Checksums:
     The bytes come through GDAL's own file layer, whose cache still holds what it has just read.
     """
 
-    def __init__(self, dataset: Any, mask_file: str | None, cleanup: contextlib.ExitStack) -> None:
-        self._dataset, self._mask_file, self._cleanup = dataset, mask_file, cleanup
-        self._files: dict[str, list[_Page]] = {}
+    def __init__(self, dataset: Any, mask_file: str | None = None) -> None:
+        self._dataset, self._mask_file = dataset, mask_file
+        self._files: dict[str, tuple[_Checker, contextlib.ExitStack]] = {}
         self._sources = _vrt_sources(dataset) if dataset.driver == "VRT" else []
+        self._shown = np.array([source.shown for source in self._sources]).reshape(-1, 4)
+        self._read_to_end = False
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1][1].close()
 
     def check(self, rect: Rect, bands: Sequence[int]) -> None:
-        """Raise DamagedBlock unless the blocks and masks under `rect` are sound."""
+        """Raise DamagedBlock, or one of GDAL's errors, unless the blocks under `rect` are sound."""
         dataset = self._dataset
         if dataset.driver == "GTiff":
-            self._check_file(dataset.name, rect, bands)
+            self._checker(dataset.name).check(rect, bands)
+        elif dataset.driver == "PNG" and not self._read_to_end:
+            # A PNG is one stream, and libpng meets its last checksum only with its last row.
+            dataset.read(1, window=Window(0, dataset.height - 1, 1, 1))
+            self._read_to_end = True
         if self._mask_file:
-            self._check_file(self._mask_file, rect, bands)
-        for source in self._sources:
-            if source.band in bands and (part := source.under(rect)).area:
-                self._check_file(source.path, part, [source.source_band])
+            self._checker(self._mask_file).check(rect, bands)
+        corners, sizes = self._shown[:, :2], self._shown[:, 2:]
+        meets = (corners < np.add(rect[:2], rect[2:])) & (corners + sizes > rect[:2])
+        for source in (self._sources[number] for number in np.flatnonzero(meets.all(axis=1))):
+            if source.band in bands:
+                self._checker(source.path).check(source.under(rect), [source.source_band])
 
-    def _check_file(self, path: str, rect: Rect, bands: Sequence[int]) -> None:
+    def _checker(self, path: str) -> "_Checker":
         if path not in self._files:
-            self._files[path] = _pages(path, self._cleanup.enter_context(library.Handle(path)))
-        for page in self._files[path]:
+            if len(self._files) >= _MOST_OPEN_FILES:
+                self._files.pop(next(iter(self._files)))[1].close()
+            with contextlib.ExitStack() as cleanup:
+                checker: _Checker
+                if path.lower().endswith(".vrt"):
+                    checker = Checksums(cleanup.enter_context(DatasetReader(path)))
+                    cleanup.callback(checker.close)
+                else:
+                    checker = _Tiff(path, cleanup.enter_context(library.Handle(path)))
+                self._files[path] = checker, cleanup.pop_all()
+        return self._files[path][0]
+
+
+class _Tiff:
+    """The pages of a file that have checksums; none unless it is a TIFF."""
+
+    def __init__(self, path: str, file: library.Handle) -> None:
+        self._pages: list[_Page] = []
+        if file and file.read(4).startswith(headers.SIGNATURES):
+            file.seek(0)
+            with parsed(file) as tiff:
+                image, *others = itertools.islice(tiff.pages, _MOST_PAGES)
+                used = [image, *(page for page in others if page.subfiletype == _MASK_PAGE)]
+                self._pages = [
+                    _Page(path, file, page) for page in used if page.compression in _COMPRESSIONS
+                ]
+
+    def check(self, rect: Rect, bands: Sequence[int]) -> None:
+        for page in self._pages:
             page.check(rect, bands)
+
+
+_Checker = Checksums | _Tiff
 
 
 class _Page:
@@ -77,7 +123,8 @@ class _Page:
         self._checked: set[int] = set()
 
     def check(self, rect: Rect, bands: Sequence[int]) -> None:
-        for block in self._blocks(rect.meet(self._extent), bands):
+        part = rect.meet(self._extent)
+        for block in self._blocks(part, bands) if part.area else ():
             if block not in self._checked and block < len(self._sizes) and self._sizes[block]:
                 self._check_block(self._offsets[block], self._sizes[block])
                 self._checked.add(block)
@@ -102,17 +149,6 @@ class _Page:
             raise DamagedBlock(f"the block at byte {offset} of {self._name} is damaged") from None
 
 
-def _pages(path: str, file: library.Handle) -> list[_Page]:
-    """Return the pages of a file that have checksums; none unless it is a TIFF."""
-    if not file or not file.read(4).startswith(headers.SIGNATURES):
-        return []
-    file.seek(0)
-    with parsed(file) as tiff:
-        image, *others = itertools.islice(tiff.pages, _MOST_PAGES)
-        pages = [image, *(page for page in others if page.subfiletype == _MASK_PAGE)]
-        return [_Page(path, file, page) for page in pages if page.compression in _COMPRESSIONS]
-
-
 class _Source(NamedTuple):
     """A part of a file that a VRT shows; rectangles are left, top, width and height."""
 
@@ -123,14 +159,12 @@ class _Source(NamedTuple):
     shown: list[float]
 
     def under(self, rect: Rect) -> Rect:
-        """Return the pixels of the file that lie under a rectangle of the VRT."""
+        """Return the pixels of the file that lie under a rectangle that meets `shown`."""
         edges = []
         for axis in (0, 1):
             origin, length = self.shown[axis], self.shown[axis + 2]
             start = max(rect[axis], origin)
             stop = min(rect[axis] + rect[axis + 2], origin + length)
-            if stop <= start:
-                return Rect(0, 0, 0, 0)
             scale = self.taken[axis + 2] / length
             first = math.floor(self.taken[axis] + (start - origin) * scale)
             edges.append((first, math.ceil(self.taken[axis] + (stop - origin) * scale) - first))

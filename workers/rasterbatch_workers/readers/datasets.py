@@ -219,7 +219,8 @@ class GdalRaster:
                 if beside
                 else iter(())
             )
-            self._checksums = Checksums(dataset, next(masks, None), self._files)
+            self._checksums = Checksums(dataset, next(masks, None))
+            self._files.callback(self._checksums.close)
         self._checksums.check(rect, bands)
 
     def _release_blocks(self, decoded_bytes: int) -> None:
