@@ -143,3 +143,14 @@ def test_the_summary_says_what_was_applied(tmp_path):
     summary = cli("run", tmp_path / "in", "--out", tmp_path / "out").stdout
 
     assert "nodata=0 scale=2.75e-05 offset=-0.2" in summary
+
+
+def test_a_function_that_reads_for_itself_is_not_asked_for_a_scale(tmp_path):
+    source = folder(tmp_path, a=scaled(constant(7000), 10_000, 0))
+
+    def stored_mean(dataset, windows):
+        return {"mean": dataset.read().mean()}
+
+    found = run_item(item({"a": source / "a.tif"}, {"scale": 1e-4}), tmp_path, task=stored_mean)
+
+    assert means(found) == [7000]

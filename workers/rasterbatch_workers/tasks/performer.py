@@ -17,7 +17,7 @@ from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.placer import Placer
 from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import NO_WINDOW, Estimate, Job, Product, Statistics, Unit
+from rasterbatch_workers.messages import NO_WINDOW, Estimate, Job, Product, Recipe, Statistics, Unit
 from rasterbatch_workers.pixels import values
 from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
 from rasterbatch_workers.readers.datasets import GdalRaster
@@ -55,7 +55,9 @@ class Performer:
 
     def perform(self, unit: Unit, rasters: Sequence[Raster], bridge: Bridge) -> Product:
         job = self._job
-        scenes = scenes_of(unit.assets, rasters, job.recipe, _FORMS.get(job.task, "image"))
+        # A function that reads for itself gets stored numbers, so no scale can be in doubt.
+        recipe = Recipe(raw=True) if job.task == "dataset" else job.recipe
+        scenes = scenes_of(unit.assets, rasters, recipe, _FORMS.get(job.task, "image"))
         placements = [self._placer.place(each.uri, each.grid, unit.windows) for each in scenes]
         product = _touched(placements)
         if not len(product.windows):
