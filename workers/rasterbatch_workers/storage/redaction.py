@@ -1,30 +1,75 @@
 """Keeping the secrets in URLs out of all that is stored or shown.
 
-Output folders know an object by its redacted URI, so what becomes of one must not change.
+A login is left out. A query or a fragment is secret unless it is known to be harmless: it is left
+out where it only grants access, and becomes a digest where it may say which object is meant.
+
+Output folders know an object by its redacted URI, so what becomes of a URI must not change.
 """
 
 import hashlib
 import re
 
-_SECRET_NAMES = "sig|token|key|credential|auth|policy|jwt|hmac|secret|passw|session"
-_SIGNED_URL = re.compile(
-    rf"(?i)(https?://[^\n?]{{0,4096}})\?(\S*?(?:{_SECRET_NAMES})\w{{0,64}}=[^\s\"']*)"
+_LOGIN = r"[^/\s:@]+:[^/\s@]+@"
+_PASSWORD = re.compile(rf"(?<=://){_LOGIN}")
+# A query ends at a space, at punctuation before a space, or at the quote that opened the URL.
+_QUERY_TEXT = r"(?:(?![:;,]\s|(?P=quote))\S)*+"
+# Every part stops at the next URL, or consumes it, so the time is linear in the length of the text.
+_URL = re.compile(
+    rf"""(?ix)
+    (?: (?P<quote>["']) | )
+    (?P<scheme>https?://) (?:{_LOGIN})? (?:[^/\s?]*@)?
+    # A path may hold spaces, and a number sign after a space belongs to the path.
+    (?P<path> (?: (?!["']?https?://|\s\w+://) (?:[ ]\#|[^\n?\#]) )*+ )
+    # The query and the fragment go on after a space if another parameter follows on the line.
+    (?P<suffix> [?\#] {_QUERY_TEXT} (?: (?: (?!://|(?P=quote))[^\n] )* &\w+= {_QUERY_TEXT} )? )?
+    """
 )
-# Where the path names a file, or a store has signed it, the query only grants access.
+_HARMLESS_PARAMETER = r"(versionId=[\w.-]+|(band|generation|v|version)=[\d.]{1,16})"
+_DIGEST = r"[0-9a-f]{16}"
+_HARMLESS = re.compile(
+    rf"""[?\#]|\?({_DIGEST}|{_HARMLESS_PARAMETER}(&{_HARMLESS_PARAMETER})*)[.)\]"']{{0,3}}"""
+)
+_CREDENTIAL = re.compile(
+    r"(?i)(sig|token|key|credential|auth|policy|jwt|hmac|secret|passw|session)\w{0,64}="
+)
 _FILE_NAME = re.compile(r"(?i)[^/]/[^/]+\.(?!php$|as[hp]x?$|jsp$|cgi$)\w+$")
 _STORE_SIGNATURE = re.compile(r"(?i)(^|&)(x-amz-signature|x-goog-signature|sig|awsaccesskeyid)=")
-_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+@")
-_WEB_LOGIN = re.compile(r"(?i)(https?://)[^/\s?]*@")
 
 
 def redact(text: str) -> str:
-    """Return `text` without the signed query strings and logins of the URLs in it."""
-    return _WEB_LOGIN.sub(r"\1", _PASSWORD.sub("", _SIGNED_URL.sub(_unsigned, text)))
+    """Return `text` without the logins, queries and fragments of the URLs in it.
+
+    Redacting the result again changes nothing.
+    """
+    # Once a query is left out, the words after it look like more of the path. The digests are
+    # therefore made in a second pass, which sees the text as any later call will.
+    unsigned = _URL.sub(_without_credentials, text)
+    return _PASSWORD.sub("", _URL.sub(_with_digest, unsigned))
 
 
-def _unsigned(url: re.Match[str]) -> str:
-    path, query = url.groups()
-    if _FILE_NAME.search(path) or _STORE_SIGNATURE.search(query):
-        return path
-    # It may be the query that tells one object from another.
-    return f"{path}?{hashlib.blake2b(query.encode(errors='replace'), digest_size=8).hexdigest()}"
+def without_login(url: str) -> str:
+    """Return a URL without its user name and password, but with its query."""
+    return _URL.sub(lambda parts: _location(parts) + (parts["suffix"] or ""), url)
+
+
+def _location(url: re.Match[str]) -> str:
+    return f"{url['quote'] or ''}{url['scheme']}{url['path']}"
+
+
+def _without_credentials(url: re.Match[str]) -> str:
+    """Leave out the login, and a query that a store has signed or that unlocks a named file."""
+    location, suffix = _location(url), url["suffix"] or ""
+    query = suffix.removeprefix("?")
+    if _STORE_SIGNATURE.search(query) or (
+        _CREDENTIAL.search(query) and _FILE_NAME.search(location)
+    ):
+        return location
+    return location + suffix
+
+
+def _with_digest(url: re.Match[str]) -> str:
+    location, suffix = _location(url), url["suffix"] or ""
+    if not suffix or _HARMLESS.fullmatch(suffix):
+        return location + suffix
+    query = suffix.removeprefix("?").encode(errors="replace")
+    return f"{location}?{hashlib.blake2b(query, digest_size=8).hexdigest()}"
