@@ -8,22 +8,25 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rasterbatch import parsing, user_task
+from rasterbatch import option_limits, parsing, user_task
 from rasterbatch.discovery.selection import Selection
+from rasterbatch.excerpts import excerpt
+from rasterbatch.inputs.locations import normalise
 from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe, Rule
 from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.storage.access import S3Options
 from rasterbatch_workers.storage.meter import Limit, Prices
-from rasterbatch_workers.storage.uris import normalise, scheme
+from rasterbatch_workers.storage.uris import scheme
 from rasterbatch_workers.tasks import statistic_names
 
 _TEXT_OPTIONS = (
-    *("source", "out", "cache", "glob", "template", "id_column", "where"),
+    *("source", "out", "cache", "glob", "template", "id_column", "layer", "where"),
     *("profile", "endpoint_url", "region"),
 )
 _GOES_WITH = {
+    "layer": ("fields",),
     "fields_crs": ("fields",),
     "inward_buffer": ("fields",),
     "id_column": ("fields", "windows"),
@@ -87,6 +90,14 @@ class CheckedJob:
 
 def check(options: Options) -> CheckedJob:
     """Return the job, or raise InputError naming the option at fault."""
+    try:
+        return _checked(options)
+    except InputError as error:
+        raise InputError(excerpt(str(error))) from error.__cause__
+
+
+def _checked(options: Options) -> CheckedJob:
+    option_limits.check_sizes(options)
     _check_types(options)
     _check_window_options(options)
     located: dict[str, Any] = {
@@ -231,8 +242,9 @@ def _recipe(options: Options) -> Recipe:
         }
 
     bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
+    numbers = (parsing.whole_number("bands", band, 1, option_limits.MAX_BAND) for band in bands)
     return Recipe(
-        bands=tuple(dict.fromkeys(parsing.whole_number("bands", band, 1) for band in bands)),
+        bands=tuple(dict.fromkeys(numbers)),
         formulas=formulas,
         where=where,
         assets=parsing.items(options.assets),
@@ -246,7 +258,7 @@ def _recipe(options: Options) -> Recipe:
 def _grid(options: Options) -> tuple[int, int] | None:
     if options.grid is None:
         return None
-    size = parsing.whole_number("grid", options.grid, 1)
+    size = parsing.whole_number("grid", options.grid, 1, option_limits.MAX_PIXELS)
     overlap = parsing.whole_number("overlap", options.overlap, 0)
     if overlap >= size:
         raise InputError("--overlap must be smaller than --grid")
@@ -270,10 +282,12 @@ def _capacity(options: Options) -> Capacity:
     concurrency, processes, memory = options.concurrency, options.processes, options.memory
     if options.dask is not None and not importlib.util.find_spec("distributed"):
         raise InputError("--dask needs distributed; install rasterbatch[dask]")
+    if processes is not None:
+        processes = parsing.whole_number("processes", processes, 0, option_limits.MAX_PROCESSES)
     automatic = concurrency in ("auto", None)
     return Capacity(
         concurrency=None if automatic else parsing.whole_number("concurrency", concurrency, 1),
-        processes=None if processes is None else parsing.whole_number("processes", processes, 0),
+        processes=processes,
         memory_bytes=None if memory is None else parsing.size_bytes("memory", memory),
         dask=options.dask,
     )

@@ -9,10 +9,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from rasterbatch.excerpts import excerpt
 from rasterbatch.options import LOCATIONS, Location, Options
 from rasterbatch_workers.errors import InputError, ObjectError, OutputError
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import join, normalise, scheme
+from rasterbatch_workers.storage.uris import is_web, join, normalise, scheme
 
 
 def load_job(location: Location, *, access: Options | None = None) -> dict[str, Any]:
@@ -26,13 +27,20 @@ def load_job(location: Location, *, access: Options | None = None) -> dict[str, 
         text = _read(uri, access or Options()).decode("utf-8-sig")
         is_json = text.lstrip().startswith("{")
         stated = _of_record(json.loads(text)) if is_json else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"cannot read the job file {redact(uri)}: {error}") from error
+    except RecursionError:
+        raise InputError(
+            f"cannot read the job file {redact(uri)}: its values nest too deeply; "
+            "give each option a single value or a flat list"
+        ) from None
+    except ValueError as error:
+        raise InputError(excerpt(f"cannot read the job file {redact(uri)}: {error}")) from error
+    # A URL's query may hold slashes.
+    folder = (uri.partition("?")[0] if is_web(uri) else uri).rpartition("/")[0]
     options = {_option_name(key, uri): value for key, value in stated.items()}
     for name in LOCATIONS:
         value = options.get(name)
         if value and isinstance(value, str) and not scheme(value) and value[0] not in "/~":
-            options[name] = normalise(join(uri.rpartition("/")[0], value))
+            options[name] = normalise(join(folder, value))
     return options
 
 
@@ -42,7 +50,7 @@ def _option_name(key: str, uri: str) -> str:
         return name
     near = difflib.get_close_matches(name, known, 1)
     hint = f"; did you mean {near[0]}?" if near else ""
-    raise InputError(f"{redact(uri)} has the unknown option {key!r}{hint}")
+    raise InputError(excerpt(f"{redact(uri)} has the unknown option {key!r}{hint}"))
 
 
 def _plain(key: str) -> str:

@@ -81,7 +81,13 @@ class Options:
         None,
         "windows",
         "FILE",
-        "Polygons, lines or points: GeoJSON, GeoPackage, shapefile, GeoParquet or CSV.",
+        "Polygons, lines or points: GeoJSON, GeoPackage, shapefile, GeoParquet, KML or CSV.",
+    )
+    layer: str | None = _option(
+        None,
+        "windows",
+        "NAME",
+        "Which layer of the fields file. Default: its only one, or all folders of a KML file.",
     )
     id_column: str | None = _option(
         None, "windows", "NAME", "The column that names fields. Default: row numbers."
@@ -142,13 +148,19 @@ class Options:
         None, "task", "[ASSET=]VALUE", "Replace the declared nodata. Repeatable.", repeats=True
     )
     scale: PerAsset = _option(
-        None, "task", "[ASSET=]VALUE", "Replace the declared scale. Repeatable.", repeats=True
+        None,
+        "task",
+        "[ASSET=]VALUE",
+        "Replace the declared scale. A value without an asset's name leaves alone an asset that "
+        "only --where uses. Repeatable.",
+        repeats=True,
     )
     offset: PerAsset = _option(
         None,
         "task",
         "[ASSET=]VALUE",
-        "Replace the declared offset, which is added after scaling. Repeatable.",
+        "Replace the declared offset, which is added after scaling. A value without an asset's "
+        "name leaves alone an asset that only --where uses. Repeatable.",
         repeats=True,
     )
     raw: bool = _option(False, "task", "", "Ignore declared scales and offsets.")

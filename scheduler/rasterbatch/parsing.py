@@ -12,13 +12,21 @@ from rasterbatch_workers.storage.meter import Prices
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _PAIR = re.compile(r"\s*([\w.*-]+)\s*=(?!=)(.*)", re.DOTALL)
-_LARGEST = 2**63
+_LARGEST = 2**63 - 1
+_MAX_SIZE_BYTES = 10**18
+_MAX_PRICE_USD = 10**6
 
 
-def whole_number(flag: str, value: Any, least: int) -> int:
-    if not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value)) or not least <= int(value) < _LARGEST:
+def whole_number(flag: str, value: Any, least: int, most: int = _LARGEST) -> int:
+    if not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value)) or int(value) < least:
         raise InputError(f"--{flag} must be a whole number from {least}, not {value!r}")
+    _check_at_most(flag, int(value), most)
     return int(value)
+
+
+def _check_at_most(flag: str, value: float, most: int, unit: str = "") -> None:
+    if value > most:
+        raise InputError(f"--{flag} must be at most {most:,}{unit}, not {value:,}")
 
 
 def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) -> float:
@@ -46,7 +54,9 @@ def size_bytes(flag: str, value: int | str) -> int:
     if not match:
         raise InputError(f"--{flag} must be a size such as 512MB or 4GiB, not {value!r}")
     power = " kmgt".index((match[2] or " ").lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    _check_at_most(flag, size, _MAX_SIZE_BYTES, " bytes")
+    return size
 
 
 def items(value: Any) -> tuple[str, ...]:
@@ -78,7 +88,9 @@ def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) 
         parsed = datetime.fromisoformat(text)
         if inclusive_end:
             whole_day = len(text) <= len("2024-06-01") and parsed.time() == time()
-            parsed += timedelta(days=1) if whole_day else timedelta(milliseconds=1)
+            step = timedelta(days=1) if whole_day else timedelta(milliseconds=1)
+            # People write 9999-12-31 for "no end", and no date follows that one.
+            parsed += min(step, datetime.max.replace(tzinfo=parsed.tzinfo) - parsed)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise InputError(f"--{flag} must be a date such as 2024-06-01, not {value!r}") from None
@@ -102,4 +114,6 @@ def prices(value: str | Mapping[str, float] | None) -> Prices:
         raise InputError(
             f"--prices takes KIND=USD with the kinds {', '.join(known)}, not {value!r}"
         )
-    return Prices(**{kind: number("prices", usd) for kind, usd in stated.items()})
+    usd = {kind: number("prices", text) for kind, text in stated.items()}
+    _check_at_most("prices", max(usd.values(), default=0), _MAX_PRICE_USD)
+    return Prices(**usd)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from rasterbatch import logs
+from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.errors import BatchError, BudgetSpent, InputError
 from rasterbatch_workers.startup import lean_imports
 
@@ -27,6 +28,9 @@ class Commands(click.Group):
         except BatchError as error:
             _complain(error)
             ctx.exit(_exit_code(error))
+        except click.UsageError as error:
+            error.message = excerpt(error.message)
+            raise
         except KeyboardInterrupt:
             ctx.exit(130)
 
@@ -38,11 +42,12 @@ def _exit_code(error: BatchError) -> int:
 
 
 def _complain(error: BatchError) -> None:
+    message = excerpt(str(error))
     if sys.stderr.isatty():
-        click.echo(f"Error: {printable(str(error))}", err=True)
+        click.echo(f"Error: {printable(message)}", err=True)
     else:
         configure_logging()
-        logs.event("error", "command_failed", error=str(error))
+        logs.event("error", "command_failed", error=message)
 
 
 def configure_logging() -> None:

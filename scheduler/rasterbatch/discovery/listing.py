@@ -10,14 +10,19 @@ from rasterbatch.discovery.patterns import Pattern, has_raster_extension
 from rasterbatch.discovery.scans import scan
 from rasterbatch.discovery.scope import Scope
 from rasterbatch.discovery.sidecars import are_sidecars, attach_sidecars
+from rasterbatch.inputs.files import path_of
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.storage.backend import Entry
+from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.sidecars import candidates, existing
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
 
 _BATCH_ENTRIES = 20_000
 _EXTENSION = re.compile(r"[^/]\.\w+$")
+_TABLE_NAME = re.compile(
+    r"(?i)\.((geo|nd)?jsonl?|[ct]sv|txt|lst|(geo)?parquet|pq|xlsx?|ods)(\.gz)?$"
+)
 
 
 async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
@@ -27,7 +32,9 @@ async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
     """
     source = pattern.selection.source
     assert source, "only a selection with a source can be listed"
-    if is_web(source) and has_raster_extension(source.partition("?")[0]):
+    if is_web(source) and _TABLE_NAME.search(path_of(source)):
+        raise _not_a_raster(source)
+    if is_web(source) and has_raster_extension(path_of(source)):
         return await _probe_object(store, pattern, source)
     key = split_bucket(source)[1] if scheme(source) else source
     if has_raster_extension(key) and len(found := await _list_object(store, pattern, source)):
@@ -35,7 +42,18 @@ async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
     found = await _list(store, pattern, Scope.of(pattern))
     if len(found) or has_raster_extension(key) or not _EXTENSION.search(key):
         return found
-    return await _list_object(store, pattern, source)
+    found = await _list_object(store, pattern, source)
+    # GDAL reads some text files as rasters, so a pattern that selects the file is obeyed.
+    if _TABLE_NAME.search(key) and (pattern.is_default or not len(found)):
+        raise _not_a_raster(source)
+    return found
+
+
+def _not_a_raster(source: str) -> InputError:
+    return InputError(
+        f"SOURCE {redact(source)} is named like a STAC file, a list or a table, but SOURCE is a "
+        "folder of rasters or one raster; give a file that names rasters as --manifest"
+    )
 
 
 async def _list(store: Store, pattern: Pattern, scope: Scope) -> Catalog:

@@ -11,11 +11,13 @@ from rasterbatch.discovery.dates import TimeRange
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.shapes import ANY_FOLDERS, Shape, parse, regex
 from rasterbatch.discovery.templates import ROW, Template
+from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import join, scheme
 
 _RASTER_NAME = r"(?i)\.(tiff?|jp2)$"
+_LOGIN = r"^(https?://)[^/?]*@"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +45,8 @@ class Pattern:
                 ids=selection.field_ids,
                 assets=selection.assets,
             )
+        for shapes in (glob, template and template.shapes):
+            _check_compiles(shapes or [])
         return cls(selection=selection, glob=glob, template=template)
 
     @property
@@ -68,7 +72,7 @@ class Pattern:
     def describe(self) -> str:
         """Return what is looked for and where, as a noun phrase."""
         selection = self.selection
-        patterns = [repr(text) for text in (selection.glob, selection.template) if text]
+        patterns = [excerpt(repr(text)) for text in (selection.glob, selection.template) if text]
         words = [f"objects matching {' and '.join(patterns)}"]
         if self.is_default:
             words = [".tif, .tiff or .jp2 files"]
@@ -109,13 +113,14 @@ class Pattern:
         return catalog if self.template is None else self._captured(catalog, names, self.template)
 
     def _names(self, uris: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Return what patterns apply to: each URI without the source and any query string."""
+        """Return what patterns apply to: each URI without the source, login or query."""
         source = self.selection.source
         names = pc.utf8_replace_slice(uris, 0, len(self.root), "") if self.root else uris
         if source and pc.any(is_source := pc.equal(uris, source)).as_py():
             names = pc.if_else(is_source, source.rpartition("/")[2], names)
         if pc.any(is_url := _matches(uris, "^https?://")).as_py():
-            names = pc.if_else(is_url, pc.replace_substring_regex(names, r"\?.*", ""), names)
+            public = pc.replace_substring_regex(names, _LOGIN, r"\1")
+            names = pc.if_else(is_url, pc.replace_substring_regex(public, "[?#].*", ""), names)
         return names
 
     def _captured(self, catalog: Catalog, names: pa.ChunkedArray, template: Template) -> Catalog:
@@ -147,6 +152,16 @@ def _parse_relative(text: str, source: str | None) -> list[Shape]:
     if source and (scheme(relative) or relative.startswith(("/", "../"))):
         raise InputError(f"the pattern {text!r} must be relative to {redact(source)}")
     return [shape if source else (ANY_FOLDERS, *shape) for shape in parse(relative)]
+
+
+def _check_compiles(shapes: list[Shape]) -> None:
+    try:
+        _matches(pa.chunked_array([[""]]), regex(shapes))
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            "the pattern is too large once its alternatives are written out; use fewer "
+            "alternatives or wildcards, or a manifest"
+        ) from error
 
 
 def _matches(texts: pa.ChunkedArray, expression: str) -> pa.ChunkedArray:

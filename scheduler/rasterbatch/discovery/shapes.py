@@ -4,9 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.errors import InputError
 
 _MAX_SHAPES = 2000
+_MAX_NESTING = 10
+_MAX_WILDCARDS = 64
+# No key of S3 is longer.
+_MAX_SHAPE_CHARACTERS = 1024
+_MAX_TOTAL_CHARACTERS = 200_000
+_TOO_MANY_SHAPES = f"it has more than {_MAX_SHAPES} alternatives; use a manifest"
 _TOKEN = re.compile(r"(?s)\*\*+/?|\[[!^]?+.[^]]*]|\{[^\W\d]\w*}|.")
 
 
@@ -38,11 +45,15 @@ def parse(pattern: str) -> list[Shape]:
     """Return one shape for each way of choosing among the pattern's `{a,b}` alternatives."""
     tokens = iter(_TOKEN.findall(pattern))
     try:
-        shapes, end = _sequence(tokens, nested=False)
+        sequences, _ = _sequence(tokens, depth=0)
+        shapes = [_joined(shape) for shape in dict.fromkeys(sequences)]
+        if any(sum(part.text is None for part in shape) > _MAX_WILDCARDS for shape in shapes):
+            raise ValueError(
+                f"it has more than the limit of {_MAX_WILDCARDS} wildcards and captures; use fewer"
+            )
     except ValueError as error:
-        raise InputError(f"cannot read the pattern {pattern!r}: {error}") from error
-    assert end is None
-    return [_joined(shape) for shape in dict.fromkeys(shapes)]
+        raise InputError(excerpt(f"cannot read the pattern {pattern!r}: {error}")) from error
+    return shapes
 
 
 def literal(text: str) -> Part:
@@ -66,31 +77,50 @@ def regex(shapes: list[Shape], *, groups: bool = False) -> str:
     return f"(?s)^(?:{'|'.join(options)})$"
 
 
-def _sequence(tokens: Iterator[str], *, nested: bool) -> tuple[list[Shape], str | None]:
+def _sequence(tokens: Iterator[str], *, depth: int) -> tuple[list[Shape], str | None]:
     """Read up to the end of the pattern or of one alternative, and return what ended it."""
     shapes: list[Shape] = [()]
     for token in tokens:
-        if nested and token in (",", "}"):
+        if depth and token in (",", "}"):
             return shapes, token
         if token == "}":
             raise ValueError("a } has no {; write [}] for the character itself")
-        options = _choice(tokens) if token == "{" else [(_part(token),)]
-        if len(shapes) * len(options) > _MAX_SHAPES:
-            raise ValueError(f"it has more than {_MAX_SHAPES} alternatives; use a manifest")
+        options: list[Shape] = _choice(tokens, depth + 1) if token == "{" else [(_part(token),)]
+        _check_size(shapes, options)
         shapes = [shape + option for shape in shapes for option in options]
-    if nested:
+    if depth:
         raise ValueError("a { is never closed; write [{] for the character itself")
     return shapes, None
 
 
-def _choice(tokens: Iterator[str]) -> list[Shape]:
-    options, end = _sequence(tokens, nested=True)
+def _choice(tokens: Iterator[str], depth: int) -> list[Shape]:
+    if depth > _MAX_NESTING:
+        raise ValueError(f"its braces nest deeper than the limit of {_MAX_NESTING}; flatten them")
+    options, end = _sequence(tokens, depth=depth)
     if end == "}":
         raise ValueError("braces hold a name, as in {date}, or alternatives, as in {tif,jp2}")
     while end == ",":
-        more, end = _sequence(tokens, nested=True)
+        more, end = _sequence(tokens, depth=depth)
         options += more
+        if len(options) > _MAX_SHAPES:
+            raise ValueError(_TOO_MANY_SHAPES)
     return options
+
+
+def _check_size(starts: list[Shape], ends: list[Shape]) -> None:
+    """Refuse to join every start to every end if the result would pass a limit."""
+    if len(starts) * len(ends) > _MAX_SHAPES:
+        raise ValueError(_TOO_MANY_SHAPES)
+    if max(map(len, starts)) + max(map(len, ends)) > _MAX_SHAPE_CHARACTERS:
+        raise ValueError(
+            f"it is longer than the limit of {_MAX_SHAPE_CHARACTERS:,} characters; shorten it"
+        )
+    total = sum(map(len, starts)) * len(ends) + sum(map(len, ends)) * len(starts)
+    if total > _MAX_TOTAL_CHARACTERS:
+        raise ValueError(
+            f"its alternatives, written out, pass the limit of {_MAX_TOTAL_CHARACTERS:,} "
+            "characters; use a manifest"
+        )
 
 
 def _part(token: str) -> Part:
@@ -123,7 +153,9 @@ def _joined(shape: Shape) -> Shape:
     parts: list[Part] = []
     for part in shape:
         before = parts[-1] if parts else SLASH
-        if part == ANY_FOLDERS and before not in (SLASH, ANY_FOLDERS):
+        if part == before == ANY_FOLDERS:
+            continue
+        if part == ANY_FOLDERS and before != SLASH:
             parts += [_ANY_PATH, SLASH]  # Only a whole level may match no folder at all.
         elif before.text and part.text and SLASH not in (before, part):
             parts[-1] = literal(before.text + part.text)

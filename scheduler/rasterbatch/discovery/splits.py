@@ -1,18 +1,28 @@
 """Dividing one name among the parts of a shape, under rules that RE2 cannot express."""
 
+import itertools
 import re
 from collections.abc import Iterator, Set
 
 from rasterbatch.discovery.shapes import Part, Shape
+from rasterbatch_workers.errors import InputError
+
+_MAX_STEPS = 250_000
+# The callers ask for the values of these captures, or put conditions on them.
+_MEANINGFUL = ("id", "date", "year", "month", "day")
 
 
 def splits(shape: Shape, name: str, ids: Set[str] | None) -> Iterator[list[str]]:
     """Yield each way to give every part its piece of `name`, the one RE2 prefers first.
 
-    Parts of the same name take the same text, and `{id}` takes one of `ids`. Ways that differ only
-    in what wildcards take are yielded once, which keeps the search polynomial.
+    Parts of the same name take the same text, and `{id}` takes one of `ids`. Ways that agree in
+    the id, the time and the repeated captures are yielded once, which keeps the search short.
+    Raises InputError where the search is long all the same.
     """
     tried: set[tuple[object, ...]] = set()
+    names = [part.name for part in shape if part.name]
+    tracked = {each for each in names if each in _MEANINGFUL or names.count(each) > 1}
+    steps = itertools.count()
 
     def extend(pieces: list[str], start: int, values: dict[str, str]) -> Iterator[list[str]]:
         if (state := (len(pieces), start, *values.values())) in tried:
@@ -26,8 +36,13 @@ def splits(shape: Shape, name: str, ids: Set[str] | None) -> Iterator[list[str]]
         known = values.get(part.name) if part.name else part.text
         following = "".join(after.text or "" for after in shape[len(pieces) + 1 :][:1])
         for piece in _pieces(part, known, name[start:], following):
+            if next(steps) > _MAX_STEPS:
+                raise InputError(
+                    f"the pattern can divide {name} in too many ways; put more fixed text between "
+                    "its wildcards and captures, or repeat fewer captures"
+                )
             if part.name != "id" or ids is None or piece in ids:
-                captured = {**values, part.name: piece} if part.name else values
+                captured = {**values, part.name: piece} if part.name in tracked else values
                 yield from extend([*pieces, piece], start + len(piece), captured)
 
     return extend([], 0, {})

@@ -101,25 +101,47 @@ def whole_numbers(column: pa.ChunkedArray, name: str) -> NDArray[np.float64]:
     return values
 
 
+def beyond_exact_floats(column: pa.ChunkedArray) -> Flags:
+    """Return which values are floats so large that neighbouring integers become the same float."""
+    if column.type != pa.float64():
+        return np.zeros(len(column), bool)
+    return flags(pc.greater_equal(pc.abs(column), 2.0**53))
+
+
+def check_encoding(column: pa.ChunkedArray, name: str) -> None:
+    """Refuse text that is not UTF-8, which the readers of Parquet and OGR pass on unchecked."""
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"the column {name} holds text that is not UTF-8; save the file as UTF-8, or name a "
+            "shapefile's real encoding in its .cpg file"
+        ) from error
+
+
 def as_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return text as integers where they would be written the same again, so not `007`."""
     # An export that passed through floats writes 7 as 7.0.
-    whole = pc.replace_substring_regex(text, r"\.0$", "") if _all_match(text, r"\.0$") else text
-    return whole.cast(pa.int64()) if _all_match(whole, _INTEGER) else text
+    whole = pc.replace_substring_regex(text, r"\.0$", "") if all_match(text, r"\.0$") else text
+    return whole.cast(pa.int64()) if all_match(whole, _INTEGER) else text
 
 
 def inferred(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return text as integers, floats or booleans where every value clearly is one."""
     values = without_placeholders(text)
-    if _all_match(values, _INTEGER):
+    if all_match(values, _INTEGER):
         return values.cast(pa.int64())
-    if _all_match(values, "(?i)^(true|false)$"):
+    if all_match(values, "(?i)^(true|false)$"):
         return values.cast(pa.bool_())
     with_comma = values.filter(pc.match_substring(values, ","))
-    if _all_match(values, _DECIMAL) and not _all_match(with_comma, _MAYBE_THOUSANDS):
+    if all_match(values, _DECIMAL) and not all_match(with_comma, _MAYBE_THOUSANDS):
         return pc.replace_substring(values, ",", ".").cast(pa.float64())
     return text
 
 
-def _all_match(text: pa.ChunkedArray, pattern: str) -> bool:
+def any_match(text: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+
+def all_match(text: pa.ChunkedArray, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.inputs.columns import plain_name
-from rasterbatch.inputs.files import decode
+from rasterbatch.inputs.files import decode, refuse_packed_table
 from rasterbatch_workers.errors import InputError
 
 SEPARATORS = ",;\t|"
@@ -33,6 +33,7 @@ class Header:
 
 
 def first_lines(data: bytes) -> list[str]:
+    refuse_packed_table(data)
     # Cutting a character in two would make good UTF-8 look bad.
     head = data[:_HEAD_BYTES].rstrip(_NOT_ASCII) if len(data) > _HEAD_BYTES else data
     return [decode(line) for line in head.splitlines()[:_HEAD_LINES]]

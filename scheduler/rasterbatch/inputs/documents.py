@@ -89,8 +89,8 @@ def parse_json(text: str, *, lines_before: int = 0) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 20) : error.pos + 20]
-        # A piece of a signed URL is too short for `redact` to recognise.
-        shown = "" if "?" in text else f", near {near!r}"
+        # A piece of a URL is too short for `redact` to recognise.
+        shown = "" if "://" in text or "?" in text else f", near {near!r}"
         raise InputError(
             f"line {lines_before + error.lineno} is not valid JSON ({error.msg}{shown}); "
             "correct it, or copy the file again if it is cut short"

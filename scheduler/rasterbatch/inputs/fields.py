@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import shapely
 
-from rasterbatch.inputs import columns, geometry, ogr, tables
+from rasterbatch.inputs import archives, columns, geojson, geometry, kml, ogr, shapefiles, tables
 from rasterbatch.inputs.documents import is_json, json_batches
-from rasterbatch.inputs.files import gunzip, reading, unzip
-from rasterbatch.inputs.geojson import from_geojson, is_geojson
+from rasterbatch.inputs.files import gunzip, is_zip, path_of, reading, unzip
 from rasterbatch.inputs.geometry import Geometries
+from rasterbatch.inputs.layers import refuse_layer
 from rasterbatch.inputs.windows import Windows
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.store import Store
@@ -21,7 +22,7 @@ from rasterbatch_workers.storage.store import Store
 if TYPE_CHECKING:
     from pyproj import CRS
 
-_SHAPES = ("geometry", "wkt", "geom", "the_geom", "wkb", "wkb_geometry", "geometry_wkt")
+_SHAPES = ("geometry", "wkt", "geom", "the_geom", "wkb", "wkb_geometry", "geometry_wkt", ".geo")
 _LONGITUDES = ("lon", "longitude", "lng", "long")
 _LATITUDES = ("lat", "latitude")
 _KNOWN = (*_SHAPES, *_LONGITUDES, *_LATITUDES, "x", "y")
@@ -32,31 +33,51 @@ _MAX_LONGITUDE = 360.5
 
 
 async def load_fields(
-    store: Store, location: Any, *, id_column: str | None, crs: str | None
+    store: Store,
+    location: Any,
+    *,
+    id_column: str | None,
+    crs: str | None,
+    layer: str | None = None,
+    with_attributes: bool = True,
 ) -> Windows:
     """Return the fields at a full URI, in one GET per file, or those in memory.
 
     `crs` replaces whatever the fields declare; "raster" leaves them without one. A bad geometry is
-    noted in `problems`, and is never an error.
+    noted in `problems`, and is never an error. Without attributes, no column but the ids has to
+    be readable.
     """
     with reading("fields", location):
         if isinstance(location, str):
-            table = await _fetch(store, location)
+            table = await _fetch(store, location, layer)
         else:
+            refuse_layer(layer)
             table = _from_memory(location)
-        return await asyncio.to_thread(_fields, table, id_column, crs)
+        return await asyncio.to_thread(_fields, table, id_column, crs, with_attributes)
 
 
-async def _fetch(store: Store, uri: str) -> tables.Table:
+async def _fetch(store: Store, uri: str, layer: str | None) -> tables.Table:
     data = await asyncio.to_thread(gunzip, (await store.read(uri)).data)
-    if data.startswith(b"PK\x03\x04"):
-        return await asyncio.to_thread(lambda: ogr.read_dataset(ogr.dataset_in(unzip(data))))
+    if is_zip(data):
+        return await asyncio.to_thread(
+            lambda: _from_dataset(*archives.dataset_in(unzip(data), layer))
+        )
     if extension := ogr.extension_of(data):
-        companions = await ogr.fetch_companions(store, uri) if extension == ".shp" else {}
-        return await asyncio.to_thread(ogr.read_dataset, {extension: data, **companions})
+        companions = await shapefiles.fetch_companions(store, uri) if extension == ".shp" else {}
+        dataset = ogr.Dataset(PurePosixPath(path_of(uri)).stem, {extension: data, **companions})
+        return await asyncio.to_thread(_from_dataset, dataset, layer)
     if is_json(data):
-        return await asyncio.to_thread(_from_json, json_batches(data))
-    return await asyncio.to_thread(tables.read_table, data, _KNOWN)
+        table = await asyncio.to_thread(_from_json, json_batches(data))
+    else:
+        table = await asyncio.to_thread(tables.read_table, data, _KNOWN)
+    refuse_layer(layer)
+    return table
+
+
+def _from_dataset(dataset: ogr.Dataset, layer: str | None) -> tables.Table:
+    if dataset.extension == ".kml":
+        return kml.read_kml(dataset.files[".kml"], layer)
+    return ogr.read_dataset(dataset, layer)
 
 
 def _from_memory(value: Any) -> tables.Table:
@@ -72,12 +93,14 @@ def _from_memory(value: Any) -> tables.Table:
 
 def _from_json(batches: Iterator[list[Any]]) -> tables.Table:
     opening = next(batches)
-    if opening and is_geojson(opening[0]):
-        return from_geojson(chain([opening], batches))
+    if opening and geojson.is_geojson(opening[0]):
+        return geojson.from_geojson(chain([opening], batches))
     return tables.from_json(chain([opening], batches), _KNOWN)
 
 
-def _fields(table: tables.Table, id_column: str | None, stated_crs: str | None) -> Windows:
+def _fields(
+    table: tables.Table, id_column: str | None, stated_crs: str | None, with_attributes: bool
+) -> Windows:
     if not table.arrow.num_rows:
         raise InputError("it has no features; add at least one field")
     given, column, declared_crs = _geometries(table.arrow)
@@ -93,7 +116,7 @@ def _fields(table: tables.Table, id_column: str | None, stated_crs: str | None) 
         problems[row] = f"unusable: {invalid.get(row) or _why_unusable(given[row])}"
     return Windows(
         ids=table.ids(id_column),
-        attributes=table.others([column]),
+        attributes=table.others([column], id_column) if with_attributes else {},
         geometries=usable,
         crs=crs.to_wkt() if crs else None,
         problems=dict(sorted(problems.items())),
@@ -107,11 +130,14 @@ def _geometries(table: pa.Table) -> tuple[Geometries, str | None, Any]:
         decoded = geometry.decode_geometries(table[column.name], column.encoding)
         return decoded, column.name, column.crs
     if name := columns.find_column(names, *_SHAPES):
-        decoded = geometry.decode_geometries(table[name])
+        if columns.is_text(table[name]) and columns.any_match(table[name], r"^\s*\{"):
+            decoded, crs = geojson.from_cells(table[name], name)
+        else:
+            decoded, crs = geometry.decode_geometries(table[name]), None
         if shapely.is_missing(decoded).all():
             fix = "write geometries as WKT, such as POINT (5.1 52.3)"
             columns.refuse_rows(shapely.is_missing(decoded), table[name], name, fix)
-        return decoded, name, None
+        return decoded, name, crs
     for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, geometry.LON_LAT), ("x", "y", None)):
         x, y = columns.find_column(names, *eastings), columns.find_column(names, *northings)
         if x and y:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
+from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import is_web
@@ -17,6 +19,13 @@ MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_EXPANSION = 200
 _ALWAYS_ALLOWED_BYTES = 64 * 2**20
 _STEP_BYTES = 2**24
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+# A file of one of these names makes a zip archive an .xlsx, .xlsb or .ods file.
+_WORKBOOK_FILES = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+_SPREADSHEET = (
+    "it is a spreadsheet (Excel .xlsx or .xls, or OpenDocument .ods), which is not read; "
+    "save the sheet as CSV in UTF-8"
+)
 
 
 @contextmanager
@@ -28,21 +37,34 @@ def reading(what: str, location: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(redact(f"{name}: {error}")) from error.__cause__
+        raise InputError(excerpt(f"{name}: {error}")) from error.__cause__
     except ObjectError as error:
         other = "" if error.uri == location else f"{redact(error.uri)}: "
         cause = f"{other}{error.reason}: {error.detail}"
-        raise InputError(redact(f"{name} cannot be read: {cause}")) from error
+        raise InputError(excerpt(f"{name} cannot be read: {cause}")) from error
     except UnicodeError as error:
         cause = "it is neither UTF-8 text nor a known binary format; save it as UTF-8"
-        raise InputError(redact(f"{name}: {cause}")) from error
+        raise InputError(excerpt(f"{name}: {cause}")) from error
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-        raise InputError(redact(f"{name}: {error}; correct it or export it again")) from error
+        raise InputError(excerpt(f"{name}: {error}; correct it or export it again")) from error
 
 
 def path_of(uri: str) -> str:
-    """Return `uri` without its query string; in a key or a path, `?` is just a character."""
-    return uri.partition("?")[0] if is_web(uri) else uri
+    """Return `uri` without its query or fragment; in a key or a path, `?` is just a character."""
+    return re.split("[?#]", uri, maxsplit=1)[0] if is_web(uri) else uri
+
+
+def is_zip(data: bytes) -> bool:
+    return data.startswith(b"PK\x03\x04")
+
+
+def refuse_packed_table(data: bytes) -> None:
+    """Raise an InputError for a spreadsheet or a zip archive, where text is expected."""
+    if data.startswith(_OLD_EXCEL):
+        raise InputError(_SPREADSHEET)
+    if is_zip(data):
+        unzip(data)  # This refuses the spreadsheets among zip archives.
+        raise InputError("it is a zip archive; unpack it and name the table inside")
 
 
 def decode(data: bytes) -> str:
@@ -74,9 +96,14 @@ def gunzip(data: bytes) -> bytes:
 
 
 def unzip(data: bytes) -> dict[str, bytes]:
-    """Return the files of a zip archive by name, without the hidden ones that macOS adds."""
+    """Return the files of a zip archive by name, without the hidden ones that macOS adds.
+
+    A spreadsheet is a zip archive too, and is refused.
+    """
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if _WORKBOOK_FILES.intersection(archive.namelist()):
+                raise InputError(_SPREADSHEET)
             members = [
                 member
                 for member in archive.infolist()

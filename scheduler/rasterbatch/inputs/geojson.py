@@ -1,5 +1,6 @@
 """GeoJSON as a table. OGR is not used: it fetches linked CRSs and changes the types of ids."""
 
+import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -53,6 +54,22 @@ def from_geojson(batches: Iterable[list[Any]]) -> tables.Table:
         others = {name: table[name] for name in table.column_names}
         table = pa.table({"id": tables.as_column(ids), **others})
     return tables.Table(tables.with_geometry(table, "geometry", np.concatenate(wkb), _crs(crs)))
+
+
+def from_cells(cells: pa.ChunkedArray, name: str) -> tuple[Geometries, str]:
+    """Return the geometries and the CRS of a column of GeoJSON text, as Earth Engine writes."""
+    values = [_parsed_cell(cell) for cell in cells.to_pylist()]
+    declared = sorted({_crs(value.get("crs")) for value in values if value}) or [LON_LAT]
+    if len(declared) > 1:
+        raise InputError(f"{name} mixes the CRSs {', '.join(declared)}; export it in one CRS")
+    return shapes(values), declared[0]
+
+
+def _parsed_cell(cell: str | None) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(cell or ""), dict):
+            return value
+    return None
 
 
 def shapes(geometries: list[Any]) -> Geometries:

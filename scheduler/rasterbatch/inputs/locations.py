@@ -1,16 +1,32 @@
 """Columns of keys, paths and URLs, made into full URIs."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.inputs.columns import any_match
+from rasterbatch.inputs.files import path_of
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage import uris
+from rasterbatch_workers.storage.redaction import redact
 
 _FULL = r"^(/|~/|[A-Za-z][A-Za-z0-9+.-]+://)"
-# Anything else may be a spelling that `uris.normalise` changes.
-_UNUSUAL = r"^(~/|/vsis3/|(s3a|s3n|gcs|file|\w*[A-Z]\w*)://)|^/(.*/)?\.{0,2}/"
+# Anything else may be a spelling that `normalise` changes.
+_UNUSUAL = r"^(~/|/vsis3/|(s3a|s3n|gcs|file|\w*[A-Z]\w*)://)|^/(.*/)?\.{0,2}/|^http.*\?.* "
+_MAYBE_SECRET = r"(?is)https?://.*[?#@]|://[^/]*:[^/]*@"
+
+
+def normalise(location: str | os.PathLike[str]) -> str:
+    """Return the full URI of a path or URL, with the spaces in a URL's query encoded.
+
+    In a message, a space would hide from `redact` where the query ends.
+    """
+    uri = uris.normalise(location)
+    path = path_of(uri) if "?" in uri else uri
+    return path + uri.removeprefix(path).replace(" ", "%20")
 
 
 def is_relative(locations: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -30,8 +46,40 @@ def full_uris(locations: pa.ChunkedArray, prefix: str | None) -> pa.ChunkedArray
                 )
             keys = rewrite(chunk, r"^\./", lambda key: key.removeprefix("./"))
             chunk = pc.if_else(relative, pc.binary_join_element_wise(prefix, keys, ""), chunk)
-        chunks.append(rewrite(chunk, _UNUSUAL, uris.normalise))
+        chunks.append(rewrite(chunk, _UNUSUAL, normalise))
     return pa.chunked_array(chunks, pa.string())
+
+
+def redacted(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column without the secrets of its URLs, even those inside lists and structs."""
+    if not any(any_match(text, _MAYBE_SECRET) for text in _texts(column)):
+        return column
+    return pa.chunked_array([pa.array(map(_redacted_value, column.to_pylist()), column.type)])
+
+
+def _texts(column: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
+    """Yield all the text that a column holds, at any depth."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        for member in column.flatten():
+            yield from _texts(member)
+    elif pa.types.is_map(kind):
+        entries = pa.list_(pa.struct([kind.key_field, kind.item_field]))
+        yield from _texts(column.cast(entries))
+    elif pa.types.is_dictionary(kind):
+        yield from _texts(column.cast(kind.value_type))
+    elif hasattr(kind, "value_field"):
+        yield from _texts(pc.list_flatten(column))
+    elif kind in (pa.string(), pa.large_string(), pa.string_view(), pa.json_()):
+        yield column.cast(pa.string())
+
+
+def _redacted_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _redacted_value(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_redacted_value, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def rewrite(text: pa.Array, pattern: str, change: Callable[[str], str]) -> pa.Array:

@@ -7,17 +7,20 @@ extension of that format.
 
 import re
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from rasterbatch.inputs import tables
-from rasterbatch.inputs.files import path_of
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.groups import task_group
-from rasterbatch_workers.storage.store import Store
+from rasterbatch.inputs import columns, gpx, shapefiles, tables
+from rasterbatch.inputs.layers import choose_layer
+from rasterbatch_workers.errors import InputError
 
 _XML = rb"(?s)(\xef\xbb\xbf)?\s*(<\?.*?\?>\s*|<!--.*?-->\s*)*+<(\w+:)?"
 _SIGNATURES = {
@@ -29,80 +32,57 @@ _SIGNATURES = {
     ".gpx": re.compile(_XML + rb"gpx\b"),
     ".gml": re.compile(_XML + rb"FeatureCollection\b"),
 }
+EXTENSIONS = tuple(_SIGNATURES)
 # Drivers look for these anywhere in a file's first bytes, whatever its extension.
 _INDIRECT = re.compile(rb"(?i)<OGR\w+DataSource|WFS_Capabilities|gdal_streamed_alg")
 _HEAD_BYTES = 2**16
-_COMPANIONS = (".shx", ".dbf", ".prj", ".cpg")
 # The GML driver would fetch schemas that the file, or its registry of namespaces, names.
 _OPEN_OPTIONS = {".gml": {"DOWNLOAD_SCHEMA": "NO", "REGISTRY": "/dev/null"}}
 _STEM = "fields"
+_GML_FIELD_TYPES = "GML_FIELDTYPES"
+_CONFIGURATION_LOCK = threading.Lock()
 
-Dataset = dict[str, bytes]
-"""Files by what follows their common stem, such as ".shp" or ".gdb/gdb"; the main one first."""
+
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    """The files of one vector dataset."""
+
+    stem: str
+    """The name of the main file without its extension."""
+    files: dict[str, bytes]
+    """The files by what follows the stem, such as ".shp" or ".gdb/gdb", with the main one first."""
+
+    @property
+    def extension(self) -> str:
+        return next(iter(self.files)).partition("/")[0]
 
 
 def extension_of(data: bytes) -> str | None:
-    """Return the extension of the format that OGR is to read `data` as, if there is one."""
+    """Return the extension of the format of `data`, if it is one of EXTENSIONS."""
     head = data[:_HEAD_BYTES]
     if _INDIRECT.search(head):
         raise InputError("it only points to other data, which is not followed; name that data")
     return next((ending for ending, start in _SIGNATURES.items() if start.match(head)), None)
 
 
-async def fetch_companions(store: Store, uri: str) -> Dataset:
-    """Return the files beside a shapefile, in one GET each."""
-    path = path_of(uri)
-    stem, _, extension = path.rpartition(".")
-    found: Dataset = {}
-
-    async def fetch(ending: str) -> None:
-        name = stem + (ending.upper() if extension.isupper() else ending)
-        try:
-            found[ending] = (await store.read(name + uri.removeprefix(path))).data
-        except ObjectError as error:
-            # Without the right to list, S3 calls a missing key denied, and most have no .cpg.
-            absent = (Reason.MISSING, Reason.DENIED) if ending == ".cpg" else (Reason.MISSING,)
-            if error.reason not in absent:
-                raise
-
-    async with task_group() as group:
-        for ending in _COMPANIONS:
-            group.create_task(fetch(ending))
-    return found
-
-
-def dataset_in(archive: dict[str, bytes]) -> Dataset:
-    """Return the one dataset among the files of a zip archive."""
-    paths = {PurePosixPath(name.lower()): data for name, data in archive.items()}
-    mains = {path for path in paths if path.suffix in _SIGNATURES}
-    mains |= {path.parent for path in paths if path.suffix == ".gdbtable"}
-    if len(mains) != 1:
-        held = ", ".join(sorted(map(str, mains or paths))[:10]) or "nothing"
-        raise InputError(f"the zip archive holds {held}; unpack it and name the file of fields")
-    (main,) = mains
-    if main not in paths:
-        return {f".gdb/{p.name}": data for p, data in paths.items() if p.parent == main}
-    if not (extension := extension_of(paths[main])):
-        raise InputError(f"{main} in the zip archive is damaged; export it again")
-    beside = {ending: main.with_suffix(ending) for ending in _COMPANIONS}
-    return {extension: paths[main]} | {e: paths[p] for e, p in beside.items() if p in paths}
-
-
-def read_dataset(dataset: Dataset) -> tables.Table:
-    """Return the one layer that has geometry, with its feature ids where they are a column."""
+def read_dataset(dataset: Dataset, layer: str | None) -> tables.Table:
+    """Return the named layer or the only one, with its feature ids where they are a column."""
     from pyogrio.errors import DataLayerError, DataSourceError
 
-    extension = next(iter(dataset)).partition("/")[0]
-    if extension == ".shp" and ".shx" not in dataset:
+    if dataset.extension == ".shp" and ".shx" not in dataset.files:
         raise InputError("its .shx file is missing; put all of the shapefile's parts beside it")
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        for ending, data in dataset.items():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore"),
+        _gml_as_text(),
+    ):
+        for ending, data in dataset.files.items():
             path = Path(folder, _STEM + ending)
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(data)
-        main = str(Path(folder, _STEM + extension))
+        main = str(Path(folder, _STEM + dataset.extension))
         try:
-            return _read_layer(main, _OPEN_OPTIONS.get(extension, {}))
+            return _read_layer(main, dataset, _find_layer(main, dataset, layer))
         except (DataSourceError, DataLayerError, OSError) as error:
             cause = str(error).replace(main, "the file").partition(";")[0]
             raise InputError(f"it is damaged ({cause}); export it again") from error
@@ -112,33 +92,86 @@ def straightened(curves: Iterable[str | bytes]) -> list[bytes | None]:
     """Return WKB with straight segments for curves, which must be valid WKT or WKB."""
     rows = (f'"{curve.hex() if isinstance(curve, bytes) else curve}",\n' for curve in curves)
     # OGR takes hexadecimal WKB too under a name that starts with _WKT, and wants two columns.
-    table = read_dataset({".csv": "".join(["_WKTcurve,unused\n", *rows]).encode()})
+    text = "".join(["_WKTcurve,unused\n", *rows])
+    table = read_dataset(Dataset("curves", {".csv": text.encode()}), None)
     wkb: list[bytes | None] = table.arrow["geometry"].to_pylist()
     return wkb
 
 
-def _read_layer(path: str, options: dict[str, str]) -> tables.Table:
+@contextmanager
+def _gml_as_text() -> Iterator[None]:
+    """Keep the GML driver from guessing types, by which it would read 1.10 as 1.1.
+
+    The driver has no open option for this, only a setting that the whole process shares.
+    """
     import pyogrio
 
-    # `list_layers` takes no open options, so a format that needs them is read as one layer.
-    layer = None if options else _only_layer(path)
-    has_fids = bool(pyogrio.read_info(path, layer, **options)["fid_column"])
-    _, table = pyogrio.read_arrow(path, layer, read_geometry=False, return_fids=True, **options)
+    with _CONFIGURATION_LOCK:
+        before = pyogrio.get_gdal_config_option(_GML_FIELD_TYPES)
+        pyogrio.set_gdal_config_options({_GML_FIELD_TYPES: "ALWAYS_STRING"})
+        try:
+            yield
+        finally:
+            pyogrio.set_gdal_config_options({_GML_FIELD_TYPES: before})
+
+
+def _find_layer(path: str, dataset: Dataset, wanted: str | None) -> dict[str, Any]:
+    """Return pyogrio's description of a layer. Empty layers are chosen only by their names."""
+    layers = {info["layer_name"]: info for info in _layers(path, dataset) if info["geometry_type"]}
+    if dataset.extension == ".shp":
+        # OGR names the layer after the private copy.
+        layers = dict(zip([dataset.stem], layers.values(), strict=False))
+    if wanted is None and len(layers) > 1:
+        repeated = gpx.VERTEX_LAYERS if dataset.extension == ".gpx" else ()
+        layers = {n: info for n, info in layers.items() if info["features"] and n not in repeated}
+    return layers[choose_layer(list(layers), wanted)]
+
+
+def _layers(path: str, dataset: Dataset) -> Iterator[dict[str, Any]]:
+    import pyogrio
+
+    # `list_layers` takes no open options, so the layers are asked for until there is none left.
+    options = _OPEN_OPTIONS.get(dataset.extension, {})
+    for index in count():
+        try:
+            yield pyogrio.read_info(path, index, force_feature_count=True, **options)
+        except pyogrio.errors.DataLayerError:
+            return
+
+
+def _read_layer(path: str, dataset: Dataset, info: dict[str, Any]) -> tables.Table:
+    import pyogrio
+
+    layer, options = info["layer_name"], _OPEN_OPTIONS.get(dataset.extension, {})
+    # The Arrow reader leaves the bytes of a shapefile that declares no encoding as they are.
+    encoding = info["encoding"] if dataset.extension == ".shp" else "UTF-8"
+    _, arrow = pyogrio.read_arrow(
+        path,
+        layer,
+        encoding=None if encoding == "UTF-8" else encoding,
+        read_geometry=False,
+        return_fids=True,
+        **options,
+    )
     # Unlike the Arrow reader, this one turns curves into lines, which shapely needs.
     meta, _, wkb, _ = pyogrio.raw.read(path, layer, columns=[], force_2d=True, **options)
-    attributes: pa.Table = table if has_fids else table.remove_column(0)
-    return tables.Table(tables.with_geometry(attributes, "geometry", wkb, meta["crs"]))
+    attributes = arrow if info["fid_column"] else arrow.remove_column(0)
+    table = _as_stored(attributes, arrow.column(0), dataset, layer)
+    return replace(table, arrow=tables.with_geometry(table.arrow, "geometry", wkb, meta["crs"]))
 
 
-def _only_layer(path: str) -> str:
-    import pyogrio
-
-    layers = [str(name) for name, kind in pyogrio.list_layers(path) if kind]
-    if len(layers) > 1:
-        layers = [name for name in layers if pyogrio.read_info(path, name)["features"]]
-    if len(layers) != 1:
-        raise InputError(
-            f"it has {len(layers)} layers with geometry ({', '.join(layers)}); "
-            "export the layer of fields to a file of its own"
-        )
-    return layers[0]
+def _as_stored(
+    arrow: pa.Table, fids: pa.ChunkedArray, dataset: Dataset, layer: str
+) -> tables.Table:
+    """Return the attributes, having undone or noted what the format's driver changes in them."""
+    match dataset.extension:
+        case ".shp":
+            exact = shapefiles.with_exact_integers(arrow, fids, dataset.files.get(".dbf", b""))
+            doubts = {} if ".cpg" in dataset.files else shapefiles.encoding_doubts(exact)
+            return tables.Table(exact, doubts=doubts, rounds_numbers=True)
+        case ".gpx":
+            return gpx.with_written_extensions(arrow, dataset.files[".gpx"], layer)
+        case ".gml":
+            return tables.Table(arrow, [n for n in arrow.column_names if columns.is_text(arrow[n])])
+    # OGR reads the unsigned 64-bit integers of FlatGeobuf as floats.
+    return tables.Table(arrow, rounds_numbers=dataset.extension == ".fgb")

@@ -4,7 +4,8 @@ import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -26,26 +27,43 @@ class Table:
     """Rows as a user gave them. Geometry is described by GeoParquet's schema metadata."""
 
     arrow: pa.Table
-    untyped: bool = False
-    """Whether every column is text because the format has no types."""
+    untyped: Collection[str] = ()
+    """The columns that are text only because the format gives them no type."""
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """By column: why its values may have been misread, which is an error once they are used."""
+    rounds_numbers: bool = False
+    """Whether a float may be the reader's approximation of a longer number."""
 
     def ids(self, id_column: str | None) -> pa.Array:
         """Return the values of a column that must be filled, else the row numbers from 0."""
         if id_column is None:
             return pa.array(np.arange(self.arrow.num_rows))
         name = columns.require_column(self.arrow, id_column)
-        ids = columns.as_ids(self.arrow[name]) if self.untyped else self.arrow[name]
+        ids = self._typed(name, is_id=True)
         fix = "give every row a single value there, or name another column with --id-column"
         unusable = columns.flags(ids.is_null(nan_is_null=True)) | pa.types.is_nested(ids.type)
         columns.refuse_rows(unusable, ids, name, fix)
+        if self.rounds_numbers:
+            fix = "a number this large cannot be read exactly, so store the ids as text"
+            columns.refuse_rows(columns.beyond_exact_floats(ids), ids, name, fix)
         return ids.combine_chunks()
 
-    def others(self, used: Collection[str | None]) -> dict[str, pa.ChunkedArray]:
-        """Return the columns that are not in `used`, typed."""
-        names = [name for name in self.arrow.column_names if name not in used]
-        return {
-            n: columns.inferred(self.arrow[n]) if self.untyped else self.arrow[n] for n in names
-        }
+    def others(
+        self, used: Collection[str | None], id_column: str | None = None
+    ) -> dict[str, pa.ChunkedArray]:
+        """Return the columns that are not in `used`, typed. The ids keep their spelling."""
+        names = self.arrow.column_names
+        id_name = columns.find_column(names, id_column or "id")
+        return {n: self._typed(n, is_id=n == id_name) for n in names if n not in used}
+
+    def _typed(self, name: str, *, is_id: bool) -> pa.ChunkedArray:
+        column = self.arrow[name]
+        if name in self.doubts:
+            raise InputError(self.doubts[name])
+        columns.check_encoding(column, name)
+        if name not in self.untyped:
+            return column
+        return columns.as_ids(column) if is_id else columns.inferred(column)
 
 
 def read_table(data: bytes, known: Collection[str]) -> Table:
@@ -84,7 +102,8 @@ def from_parquet(data: bytes) -> Table:
 
 
 def from_delimited(data: bytes, header: Header) -> Table:
-    return Table(_tidied(read_delimited(data, header)), untyped=True)
+    table = _tidied(read_delimited(data, header))
+    return Table(table, untyped=table.column_names)
 
 
 def from_json(batches: Iterable[list[Any]], known: Collection[str]) -> Table:
@@ -160,22 +179,33 @@ def _from_frame(frame: Any) -> pa.Table:
 
 def as_column(values: Any) -> pa.Array:
     """Return values in their common type, or as text where they have none."""
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return pa.array([_text(value) for value in values], pa.string())
+    with suppress(pa.ArrowException, OverflowError):
+        column = pa.array(values, from_pandas=True)
+        if not _has_converted(values, column.type):
+            return column
+    return pa.array([_text(value) for value in values], pa.string())
+
+
+def _has_converted(values: Any, kind: pa.DataType) -> bool:
+    """Return whether Arrow has taken booleans for floats, or text for bytes, to find one type."""
+    converted = {pa.float64(): bool, pa.binary(): str}.get(kind)
+    return converted is not None and converted in set(map(type, values))
 
 
 def _text(value: Any) -> str | None:
-    if value is None or (isinstance(value, float) and value != value):
-        return None
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, default=str)
+    # Arrow knows all the ways in which pandas and NumPy mark a missing value.
+    with suppress(pa.ArrowException, OverflowError):
+        if not isinstance(value, str | int) and not pa.scalar(value, from_pandas=True).is_valid:
+            return None
+    return str(value)
 
 
 def _tidied(table: pa.Table) -> pa.Table:
     """Return `table` in plain types, without the unnamed columns that exports add."""
-    for position, field in reversed(list(enumerate(table.schema))):
-        name, column = field.name.strip(), table.column(position)
+    for position, stored in reversed(list(enumerate(table.schema))):
+        name, column = stored.name.strip(), table.column(position)
         if not name or name.startswith("__index_level_"):
             table = table.remove_column(position)
             continue
@@ -183,7 +213,9 @@ def _tidied(table: pa.Table) -> pa.Table:
             column = column.cast(column.type.value_type)
         if column.type in (pa.large_string(), pa.string_view()):
             column = column.cast(pa.string())
-        table = table.set_column(position, field.with_name(name).with_type(column.type), column)
+        if column.type == pa.binary_view():
+            column = column.cast(pa.binary())
+        table = table.set_column(position, stored.with_name(name).with_type(column.type), column)
     for name, count in Counter(table.column_names).items():
         if count > 1:
             raise InputError(f"it has {count} columns named {name!r}; rename or remove one")

@@ -12,7 +12,7 @@ from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.inputs import columns, tables
 from rasterbatch.inputs.delimited import SEPARATORS, Header, first_lines
 from rasterbatch.inputs.documents import line_batches
-from rasterbatch.inputs.locations import rewrite
+from rasterbatch.inputs.locations import redacted, rewrite
 from rasterbatch.inputs.times import times
 from rasterbatch.manifests.manifest import DATE_COLUMNS
 
@@ -44,6 +44,8 @@ def from_table(table: tables.Table) -> Catalog:
     arrow = table.arrow
     if not arrow.num_rows:
         return Catalog(pa.table({"uri": pa.array([], pa.string())}), {})
+    for name in arrow.column_names:
+        columns.check_encoding(arrow[name], name)
     locations, used = _locations(arrow)
     objects = {"uri": locations}
     for name, spellings in _NAMES.items():
@@ -53,7 +55,7 @@ def from_table(table: tables.Table) -> Catalog:
         used.append(found)
     if b"geo" in (arrow.schema.metadata or {}):
         used += _add_footprints(arrow, objects)
-    carried = table.others(used)
+    carried = {name: redacted(column) for name, column in table.others(used).items()}
     if dated := columns.find_column(carried, *DATE_COLUMNS):
         carried[dated] = times(arrow[dated], dated)
     return Catalog(pa.table(objects), _beside_results(carried))
@@ -145,4 +147,4 @@ def with_decoded_keys(table: tables.Table) -> tables.Table:
     keys = [rewrite(chunk, "[%+]", unquote_plus) for chunk in table.arrow[name].chunks]
     position = table.arrow.schema.get_field_index(name)
     decoded = table.arrow.set_column(position, name, pa.chunked_array(keys, pa.string()))
-    return tables.Table(decoded, untyped=True)
+    return tables.Table(decoded, untyped=table.untyped)

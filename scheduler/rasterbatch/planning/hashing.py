@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch.inputs.locations import redacted
 
 Hashes = NDArray[np.uint64]
 UNKNOWN = np.uint64(0)
@@ -24,8 +23,7 @@ def of_text(text: str | None) -> int:
 
 def of_column(column: pa.Array | pa.ChunkedArray) -> Hashes:
     """Return the hash of each value's text or bytes; UNKNOWN for null."""
-    if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
-        column = column.cast(pa.string()).cast(pa.binary())
+    column = _as_bytes(column)
     hashes = np.empty(len(column), np.uint64)
     for start in range(0, len(column), _CHUNK):
         values = column.slice(start, _CHUNK).fill_null(b"").to_numpy(zero_copy_only=False)
@@ -35,6 +33,16 @@ def of_column(column: pa.Array | pa.ChunkedArray) -> Hashes:
     if column.null_count:
         hashes[column.is_null().to_numpy(zero_copy_only=False)] = UNKNOWN
     return hashes
+
+
+def _as_bytes(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = column.cast(column.type.storage_type)
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        return column
+    if not pa.types.is_fixed_size_binary(column.type):
+        column = column.cast(pa.string())
+    return column.cast(pa.binary())
 
 
 def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
@@ -48,8 +56,7 @@ def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
 
 
 def public_uris(uris: pa.Array | pa.ChunkedArray) -> Any:
-    """Return URIs without signatures, which are secrets and differ from day to day."""
-    if not pc.any(pc.match_substring_regex(uris, "^http.*[?@]")).as_py():
-        return uris
-    public = pa.array([uri and redact(uri) for uri in uris.to_pylist()], uris.type)
-    return public if isinstance(uris, pa.Array) else pa.chunked_array([public])
+    """Return URIs as results show them, without the secrets that may differ from day to day."""
+    if isinstance(uris, pa.Array):
+        return redacted(pa.chunked_array([uris])).chunk(0)
+    return redacted(uris)

@@ -81,11 +81,14 @@ def divide(
     share_bytes = (
         free_bytes // processes - fixed_bytes if processes else free_bytes - _WORKER_BYTES // 2
     )
-    if share_bytes < _LEAST_WORKING_BYTES and capacity.memory_bytes:
+    # The default is only an estimate, so it never refuses one process for each core.
+    if share_bytes < _LEAST_WORKING_BYTES and (capacity.memory_bytes or processes > cores):
         least = memory_bytes + (_LEAST_WORKING_BYTES - share_bytes) * max(1, processes)
         fewer = ", or use fewer --processes" if processes > 1 else ""
+        default = "" if capacity.memory_bytes else f", by default {memory_bytes // _MIB}MiB,"
         raise InputError(
-            f"--memory is too small for this job; give at least {least // _MIB + 1}MiB{fewer}"
+            f"--memory{default} is too small for this job; "
+            f"give at least {least // _MIB + 1}MiB{fewer}"
         )
     share_bytes = max(share_bytes, _LEAST_WORKING_BYTES)
     units_each = min(MAX_UNITS, share_bytes // 3 // _THREAD_BYTES)

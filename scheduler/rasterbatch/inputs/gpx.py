@@ -1,0 +1,37 @@
+"""The attributes of GPX files as they are written."""
+
+import pyarrow as pa
+
+from rasterbatch.inputs import columns, tables
+from rasterbatch.inputs.markup import parse_xml, text_of
+
+VERTEX_LAYERS = ("route_points", "track_points")
+"""The layers in which OGR shows the vertices of routes and tracks a second time."""
+
+_TAGS = {
+    "waypoints": "wpt",
+    "routes": "rte",
+    "tracks": "trk",
+    "route_points": "rtept",
+    "track_points": "trkpt",
+}
+
+
+def with_written_extensions(table: pa.Table, data: bytes, layer: str) -> tables.Table:
+    """Return a layer with the text of its extensions in place of the numbers that OGR guessed.
+
+    OGR reads 1.10 as 1.1, and cuts integers off at 32 bits.
+    """
+    rows = [
+        {item.tag: text_of(item) for item in feature.iterfind("extensions/*")}
+        for feature in parse_xml(data).iter(_TAGS[layer])
+    ]
+    written = tables.from_records(rows)
+    untyped = set()
+    for position, name in enumerate(table.column_names):
+        # OGR puts the prefix of an extension's namespace, and an underscore, before its tag.
+        tags = [tag for tag in (name, name.partition("_")[2]) if tag in written.column_names]
+        if tags and not columns.is_text(table[name]):
+            table = table.set_column(position, name, written[tags[0]].cast(pa.string()))
+            untyped.add(name)
+    return tables.Table(table, untyped)
