@@ -243,7 +243,7 @@ def _recipe(options: Options) -> Recipe:
 
     bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
     numbers = (parsing.whole_number("bands", band, 1, option_limits.MAX_BAND) for band in bands)
-    return Recipe(
+    recipe = Recipe(
         bands=tuple(dict.fromkeys(numbers)),
         formulas=formulas,
         where=where,
@@ -253,6 +253,10 @@ def _recipe(options: Options) -> Recipe:
         offset=by_asset("offset"),
         nodata=by_asset("nodata"),
     )
+    option_limits.check_names(
+        [*formulas, *used, *recipe.assets, *recipe.scale, *recipe.offset, *recipe.nodata]
+    )
+    return recipe
 
 
 def _grid(options: Options) -> tuple[int, int] | None:

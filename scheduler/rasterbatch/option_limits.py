@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from itertools import islice
 
@@ -12,6 +12,7 @@ from rasterbatch_workers.storage.uris import scheme
 
 MAX_CHARACTERS = 2**14
 MAX_ITEMS = 4096
+MAX_NAME_CHARACTERS = 255
 MAX_PROCESSES = 1024
 # TIFF counts bands in 16 bits, and GDAL counts pixels in signed 32-bit integers.
 MAX_BAND = 2**16 - 1
@@ -39,6 +40,15 @@ def check_sizes(options: Options) -> None:
             _check_item(flag, os.fspath(item) if isinstance(item, os.PathLike) else item)
         if field.name in LOCATIONS and isinstance(value, str | os.PathLike):
             _check_path(flag, os.fspath(value))
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Refuse an overlong name of an asset or a formula, which results and messages would repeat."""
+    if len(longest := max(names, key=len, default="")) > MAX_NAME_CHARACTERS:
+        raise InputError(
+            f"the name {longest!r} has more than the limit of {MAX_NAME_CHARACTERS} characters; "
+            "shorten it"
+        )
 
 
 def _items(value: object) -> list[object]:

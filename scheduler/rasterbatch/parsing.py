@@ -26,7 +26,7 @@ def whole_number(flag: str, value: Any, least: int, most: int = _LARGEST) -> int
 
 def _check_at_most(flag: str, value: float, most: int, unit: str = "") -> None:
     if value > most:
-        raise InputError(f"--{flag} must be at most {most:,}{unit}, not {value:,}")
+        raise InputError(f"--{flag} must be at most {most:,}{unit}")
 
 
 def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) -> float:
@@ -88,9 +88,7 @@ def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) 
         parsed = datetime.fromisoformat(text)
         if inclusive_end:
             whole_day = len(text) <= len("2024-06-01") and parsed.time() == time()
-            step = timedelta(days=1) if whole_day else timedelta(milliseconds=1)
-            # People write 9999-12-31 for "no end", and no date follows that one.
-            parsed += min(step, datetime.max.replace(tzinfo=parsed.tzinfo) - parsed)
+            parsed += timedelta(days=1) if whole_day else timedelta(milliseconds=1)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise InputError(f"--{flag} must be a date such as 2024-06-01, not {value!r}") from None

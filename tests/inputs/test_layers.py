@@ -45,7 +45,7 @@ def folder(name, *content):
 
 
 KML = (
-    '<kml xmlns="http://www.opengis.net/kml/2.2"><Document>'
+    '<kml xmlns="http://www.opengis.net/kml/2.2"><Document xsi:schemaLocation="undeclared">'
     + folder("north", placemark("a"), folder("hill", placemark("b")))
     + folder("south", placemark("c", '<Data name="plot"><value>1.10</value></Data>'))
     + placemark("d")

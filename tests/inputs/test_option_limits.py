@@ -31,6 +31,7 @@ def source(tmp_path):
         ({"template": "{p}{q}{r}{s}{t}{p}{q}{r}{s}{t}b/*.tif"}, "in too many ways"),
         ({"stats": "p" + "9" * 5000}, "unknown statistic"),
         ({"expr": "x=" + "(" * 900 + "b1" + ")" * 900}, "--expr"),
+        ({"assets": "a" * 9000}, "limit of 255 characters"),
         ({"bands": range(1, 10**12)}, "limit of 4,096 items"),
         ({"bands": [[1]]}, "no list or table inside another"),
         ({"bands": [2**40]}, "at most 65,535"),
@@ -57,7 +58,7 @@ def test_an_oversized_value_is_refused_briefly(source, options, cause):
         {"glob": "**/" * 500 + "*.tif"},
         {"glob": "{" + ",".join([*(f"T{n:05}" for n in range(1500)), FOLDER]) + "}/*.tif"},
         {"template": "".join(f"{{c{n}}}a" for n in range(40)) + "/*.tif"},
-        {"template": "*/{date}.tif", "start": "0001-01-01", "end": "9999-12-31"},
+        {"template": "*/{date}.tif", "start": "0001-01-01", "end": "9999-12-30"},
     ],
     ids=["folders", "alternatives", "captures", "dates"],
 )

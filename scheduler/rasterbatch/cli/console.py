@@ -29,7 +29,9 @@ class Commands(click.Group):
             _complain(error)
             ctx.exit(_exit_code(error))
         except click.UsageError as error:
-            error.message = excerpt(error.message)
+            # Click quotes an argument that it does not expect, which may be a signed URL.
+            if (message := excerpt(error.message)) != error.message:
+                raise click.UsageError(message, error.ctx) from None
             raise
         except KeyboardInterrupt:
             ctx.exit(130)

@@ -22,16 +22,15 @@ def with_written_extensions(table: pa.Table, data: bytes, layer: str) -> tables.
 
     OGR reads 1.10 as 1.1, and cuts integers off at 32 bits.
     """
+    # OGR calls the column of the tag `ogr:plot` by the name `ogr_plot`.
     rows = [
-        {item.tag: text_of(item) for item in feature.iterfind("extensions/*")}
+        {item.tag.replace(":", "_"): text_of(item) for item in feature.iterfind("extensions/*")}
         for feature in parse_xml(data).iter(_TAGS[layer])
     ]
     written = tables.from_records(rows)
     untyped = set()
     for position, name in enumerate(table.column_names):
-        # OGR puts the prefix of an extension's namespace, and an underscore, before its tag.
-        tags = [tag for tag in (name, name.partition("_")[2]) if tag in written.column_names]
-        if tags and not columns.is_text(table[name]):
-            table = table.set_column(position, name, written[tags[0]].cast(pa.string()))
+        if name in written.column_names and not columns.is_text(table[name]):
+            table = table.set_column(position, name, written[name].cast(pa.string()))
             untyped.add(name)
     return tables.Table(table, untyped)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from rasterbatch.inputs import tables
+from rasterbatch.inputs import columns, tables
 from rasterbatch.inputs.geojson import from_geojson
 from rasterbatch.inputs.layers import choose_layer, refuse_layer
 from rasterbatch.inputs.markup import parse_xml, text_of
@@ -32,17 +32,20 @@ Geometry = dict[str, Any]
 def read_kml(data: bytes, layer: str | None) -> tables.Table:
     """Return the placemarks of all folders, or those in and below the folders named `layer`."""
     root = parse_xml(data)
+    for element in root.iter():
+        element.tag = element.tag.rpartition(":")[2]
     features = [
         {"id": mark.get("id"), "properties": _properties(mark), "geometry": _geometry(mark)}
         for mark in _placemarks(root, layer)
     ]
     not_text = {
-        field.get("name")
+        field.get("name", "")
         for field in root.iter("SimpleField")
         if not field.get("type", "string").endswith("string")
     }
     table = from_geojson([features])
-    return replace(table, untyped=not_text & set(table.arrow.column_names))
+    declared = not_text.intersection(table.arrow.column_names)
+    return replace(table, untyped=[name for name in declared if columns.is_text(table.arrow[name])])
 
 
 def _placemarks(root: Element, layer: str | None) -> list[Element]:

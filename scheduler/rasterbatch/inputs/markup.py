@@ -1,20 +1,26 @@
 """XML documents as trees of elements."""
 
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
 from rasterbatch_workers.errors import InputError
 
 
 def parse_xml(data: bytes) -> Element:
-    """Return the root element, with the namespaces taken off all tags. Nothing is fetched."""
+    """Return the root element, with tags as they are written, such as `gx:Track`.
+
+    Nothing that the document refers to is fetched.
+    """
+    # ElementTree's own parser refuses a prefix that is not declared, which many exports have.
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    parser.StartElementHandler = builder.start
+    parser.EndElementHandler = builder.end
+    parser.CharacterDataHandler = builder.data
     try:
-        root = ElementTree.fromstring(data.lstrip())
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        parser.Parse(data.lstrip(), True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
         raise InputError(f"its XML is damaged ({error}); export it again as UTF-8") from error
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-    return root
+    return builder.close()
 
 
 def text_of(element: Element | None) -> str | None:
