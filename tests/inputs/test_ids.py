@@ -85,14 +85,15 @@ def test_a_shapefile_without_a_cpg_is_in_its_language_or_latin_1(tmp_path, ids, 
 
 
 @pytest.mark.parametrize("language", [0, 0x57])
-def test_text_that_may_be_undeclared_utf_8_is_refused_where_it_is_used(tmp_path, language):
-    path = without_cpg(tmp_path / "f.shp", ["Peñas", "b"], "UTF-8", language)
+def test_undeclared_utf_8_is_read_unless_a_value_contradicts_it(tmp_path, language):
+    ids = ["Peñas", "Łąka 田", "b#"]
+    path = without_cpg(tmp_path / "f.shp", ids, "UTF-8", language)
+    assert load(path).ids.to_pylist() == ids
 
+    dbf = path.with_suffix(".dbf")
+    dbf.write_bytes(dbf.read_bytes().replace(b"b#", b"b\xe9"))
     with pytest.raises(InputError, match=r"may be UTF-8; put a \.cpg file"):
         load(path)
-    assert len(load(path, id_column=None, with_attributes=False)) == 2
-    (tmp_path / "f.cpg").write_text("UTF-8")
-    assert load(path).ids.to_pylist() == ["Peñas", "b"]
 
 
 @pytest.mark.parametrize("ids", [[2**53 + 1, 7], ["18446744073709551615", "7"]])

@@ -97,3 +97,13 @@ def test_a_folder_that_holds_an_unredacted_url_gets_no_second_row(url, tmp_path,
     rasterbatch.run(**job)
 
     assert [row["uri"] for row in rows(tmp_path)] == [redact(f"{url}?id=1")]
+
+
+def test_a_source_that_is_a_url_leaves_no_listing_with_its_query(bucket, tmp_path):
+    bucket.put("a.tif", geotiff(noise()))
+    bucket.configure(public=True)
+
+    record = rasterbatch.run(f"{bucket.endpoint}/{bucket.name}/a.tif?code=hunter2", out=tmp_path)
+
+    assert (record["rows"], record["discovery"]["saved_listing"]) == (1, None)
+    assert not (tmp_path / "_manifests/listing.parquet").exists()

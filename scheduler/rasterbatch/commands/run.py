@@ -38,7 +38,7 @@ from rasterbatch_workers.errors import (
 )
 from rasterbatch_workers.groups import uninterrupted
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.uris import is_web, scheme
 
 # What a stopped run needs on a remote store to keep its work, and to write its record.
 _CLOSING_REQUESTS = 16
@@ -145,12 +145,13 @@ class _Run:
     async def _discover(self, windows: Windows | None) -> Discovery:
         discovery = await preparation.find_objects(self._context, windows)
         self._recorder.discovered(discovery)
-        if discovery.path == "listing":
+        # The listing of a URL is that one URL, whose query would be stored with it.
+        if discovery.path == "listing" and not is_web(self._job.selection.source or ""):
             uri = await reports.write_listing(self._folder, discovery.catalog, self._job.selection)
             self._record["discovery"]["saved_listing"] = uri
             hint = f"to skip the listing next time, add --manifest {uri}"
             logs.event("info", "listing_saved", hint=hint)
-        elif self._job.options.reconcile:
+        elif discovery.path == "manifest" and self._job.options.reconcile:
             found = await reconcile_with_listing(
                 self._context, discovery.catalog, most=NAMED_AT_MOST
             )

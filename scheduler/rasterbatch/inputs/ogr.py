@@ -167,8 +167,11 @@ def _as_stored(
     match dataset.extension:
         case ".shp":
             exact = shapefiles.with_exact_integers(arrow, fids, dataset.files.get(".dbf", b""))
-            doubts = {} if ".cpg" in dataset.files else shapefiles.encoding_doubts(exact)
-            return tables.Table(exact, doubts=doubts, rounds_numbers=True)
+            if ".cpg" in dataset.files:
+                return tables.Table(exact, rounds_numbers=True)
+            decoded = shapefiles.with_undeclared_utf8(exact)
+            doubts = shapefiles.encoding_doubts(decoded)
+            return tables.Table(decoded, doubts=doubts, rounds_numbers=True)
         case ".gpx":
             return gpx.with_written_extensions(arrow, dataset.files[".gpx"], layer)
         case ".gml":

@@ -1,6 +1,7 @@
 """The parts of a shapefile, and the attributes that OGR does not read from them exactly."""
 
 import struct
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +65,21 @@ def _cells(dbf: bytes, position: int) -> pa.Array:
     first = start + 1 + sum(widths[:position])
     cells = (dbf[at : at + widths[position]] for at in range(first, len(dbf), record_bytes))
     return pa.array([cell.strip(b" \0").decode("latin-1") for cell in cells], pa.string())
+
+
+def with_undeclared_utf8(table: pa.Table) -> pa.Table:
+    """Return the attributes of a shapefile without a .cpg file, reading valid UTF-8 as UTF-8.
+
+    Many programs write UTF-8 and declare nothing. Real Latin-1 text is almost never valid UTF-8.
+    """
+    for position, column in enumerate(table.columns):
+        if columns.is_text(column) and columns.any_match(column, _UTF8_AS_LATIN1):
+            with suppress(UnicodeError):
+                texts = [text and text.encode("latin-1").decode() for text in column.to_pylist()]
+                table = table.set_column(
+                    position, table.field(position), pa.array(texts, column.type)
+                )
+    return table
 
 
 def encoding_doubts(table: pa.Table) -> dict[str, str]:
