@@ -33,7 +33,7 @@ def written(path, ids, **options):
 def without_cpg(path, ids, encoding, language=0):
     written(path, ids, encoding=encoding)
     path.with_suffix(".cpg").unlink()
-    dbf = path.with_suffix(".dbf").read_bytes()
+    dbf = tmp_path / "f.dbf".read_bytes()
     path.with_suffix(".dbf").write_bytes(dbf[:29] + bytes([language]) + dbf[30:])
     return str(path)
 
@@ -86,11 +86,11 @@ def test_a_shapefile_without_a_cpg_is_in_its_language_or_latin_1(tmp_path, ids, 
 
 @pytest.mark.parametrize("language", [0, 0x57])
 def test_undeclared_utf_8_is_read_unless_a_value_contradicts_it(tmp_path, language):
-    ids = ["Peñas", "Łąka 田", "b#"]
+    ids = ["Peñas, Łąka, 田", "b#"]
     path = without_cpg(tmp_path / "f.shp", ids, "UTF-8", language)
     assert load(path).ids.to_pylist() == ids
 
-    dbf = path.with_suffix(".dbf")
+    dbf = tmp_path / "f.dbf"
     dbf.write_bytes(dbf.read_bytes().replace(b"b#", b"b\xe9"))
     with pytest.raises(InputError, match=r"may be UTF-8; put a \.cpg file"):
         load(path)

@@ -9,7 +9,7 @@ import rasterbatch
 from rasterbatch.planning import hashing
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.redaction import redact
-from tests.support.rasters import geotiff, records, rows
+from tests.support.rasters import geotiff, noise, records, rows
 from tests.support.website import SECRET, website
 
 PIECES = [*"?#&=@:/ \n'\"a.,", "https://", "h/a.tif", "sig=", "v=1", "0123456789abcdef", "s3://"]
