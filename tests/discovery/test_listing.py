@@ -3,7 +3,6 @@ import math
 import os
 from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
-from urllib.parse import urlencode
 
 import botocore.session
 import fsspec
@@ -20,7 +19,7 @@ from rasterbatch.discovery.patterns import Pattern
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.sidecars import attach_sidecars
 from rasterbatch_workers.errors import BudgetSpent, ObjectError
-from rasterbatch_workers.storage import s3
+from rasterbatch_workers.storage import s3_http
 from rasterbatch_workers.storage.backend import Entry, Page
 from rasterbatch_workers.storage.meter import Limit
 from rasterbatch_workers.storage.sidecars import is_sidecar
@@ -256,6 +255,36 @@ def test_other_object_stores_are_not_listed_folder_by_folder(monkeypatch):
     assert with_store(counted, Pattern.of(Selection(source="gs://b"))) == (keys, {"list": 2})
 
 
+@pytest.mark.parametrize(
+    ("options", "folders"),
+    [
+        ({}, ["a b", "a-b", "a", "b"]),
+        ({"field_ids": ("a",)}, ["a"]),
+        ({"field_ids": ("a", "b")}, ["a", "b"]),
+    ],
+)
+def test_a_store_that_ends_a_listing_early_loses_no_key(bucket, options, folders):
+    def keys(folder):
+        return [f"{folder}/{number:03}.tif" for number in range(60)]
+
+    bucket.put_many(key for folder in ("a b", "a-b", "a", "b") for key in keys(folder))
+    bucket.configure(page_size=5, ends_listings_early=True, server="nginx")
+
+    found = find(bucket.uri(), template="{id}/*.tif", **options)
+
+    assert uris(found) == [bucket.uri(key) for folder in folders for key in keys(folder)]
+
+
+def test_checking_the_end_of_a_listing_does_not_list_what_was_skipped(bucket):
+    bucket.put_many(deliveries(100, 5))
+    bucket.configure(page_size=10, server="Ceph")
+
+    found = find(bucket.uri("p"), template="{id}/{date}_sr.tif", field_ids=("e", "f099"))
+
+    assert len(found) == 5
+    assert requests(bucket)["list"] <= 4  # A plain scan takes 50.
+
+
 def test_minio_lists_the_same_keys_in_ranges(minio, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", minio.access_key)
@@ -267,7 +296,7 @@ def test_minio_lists_the_same_keys_in_ranges(minio, monkeypatch):
         for key in keys:
             client.put_object(Bucket="ranges", Key=key, Body=b"")
     # Small pages make for many ranges without many objects.
-    monkeypatch.setattr(s3, "urlencode", lambda q, **how: urlencode(q | {"max-keys": 5}, **how))
+    monkeypatch.setattr(s3_http, "PAGE_KEYS", 5)
 
     assert uris(find("s3://ranges")) == sorted(f"s3://ranges/{key}" for key in keys)
     assert len(find("s3://ranges", template="{id}/{date}/**", field_ids=("a", "é"), **JUNE)) == 42

@@ -17,18 +17,20 @@ XML = """<?xml version="1.0" encoding="UTF-8"?>
 @pytest.mark.parametrize("prefix", ["", "s3:"])
 def test_a_page_is_read_whatever_its_order_gaps_and_namespace(prefix):
     xml = XML.replace("<", f"<{prefix}").replace(f"<{prefix}/", f"</{prefix}")
+    xml = xml.replace("xmlns=", "xmlns:s3=" if prefix else "xmlns=")
 
-    assert parse_page(xml.replace(f"<{prefix}?", "<?"), "b/") == Page(
+    assert parse_page(xml.replace(f"<{prefix}?", "<?").encode(), "b/") == Page(
         [Entry("b/a+%2B&lt;é", 1, "e", None), Entry("b/ab", 2, None, "t")], ["b/a+/"], "x&y"
     )
 
 
 def test_keys_are_decoded_only_where_the_store_says_it_encoded_them():
-    page = parse_page(XML.replace("<KeyCount>", "<EncodingType>url</EncodingType><KeyCount>"), "")
+    xml = XML.replace("<KeyCount>", "<EncodingType>url</EncodingType><KeyCount>")
+    page = parse_page(xml.encode(), "")
     assert (page.entries[0].uri, page.folders) == ("a +&lt;é", ["a /"])
 
 
 @pytest.mark.parametrize("xml", ["", XML[:-20], "<Error></Error>", XML.replace("x&amp;y", "")])
 def test_a_broken_page_is_never_taken_for_a_short_one(xml):
     with pytest.raises(ValueError, match=r"the (answer|page)"):
-        parse_page(xml, "")
+        parse_page(xml.encode(), "")

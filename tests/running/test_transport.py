@@ -1,4 +1,4 @@
-"""A GET that goes straight to aiohttp's pool behaves as one through its session."""
+"""The transport pairs each request with one whole answer, whatever a server sends."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.backend import Span
 from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.transport import Transport
+from rasterbatch_workers.storage.transport import StrayAnswer, Transport
 from rasterbatch_workers.storage.web import WebBackend
 from tests.support.wire import PAUSE_S, wire_server
 
@@ -31,8 +31,8 @@ def runner(request):
         yield started
 
 
-@pytest.fixture(params=["plain", "session"])
-def get(request, runner, origin, monkeypatch):
+@pytest.fixture
+def get(runner, origin, monkeypatch):
     """A function that makes one GET; all of a test's share a pool."""
     monkeypatch.setattr(retry, "STALL_TIMEOUT_S", 0.5)
 
@@ -42,8 +42,6 @@ def get(request, runner, origin, monkeypatch):
     async def send(target, headers, patience_s):
         url = URL(f"{origin}/{target}", encoded=True)
         async with asyncio.timeout(patience_s):
-            if request.param == "plain":
-                return await transport.plain_get(url, headers)
             return await transport.request("GET", url, headers, None)
 
     transport = runner.run(connect())
@@ -89,7 +87,7 @@ def test_an_answer_that_nobody_asked_for_goes_to_no_request(get, runner):
     assert get("late-twice").data == b"pixels"
     runner.run(asyncio.sleep(PAUSE_S * 5))
 
-    with pytest.raises(aiohttp.ClientConnectorError, match="unasked"):
+    with pytest.raises(StrayAnswer):
         get("sized")
 
     assert get("sized").data == b"pixels"

@@ -91,7 +91,7 @@ class Bucket:
 
         `action` is one of these, or a list to draw from:
 
-            slowdown, 429, 500, denied, missing, archived, expired    S3's error answers
+            slowdown, 400, 429, 500, denied, missing, archived, expired    S3's error answers
             reset, stall        no answer: the connection is reset, or left open
             cut, stall_body     half of the body, then the connection is closed, or left open;
                                 a request with no body to answer takes effect and gets no answer

@@ -21,10 +21,10 @@ class Relay(NamedTuple):
 
 
 @contextlib.contextmanager
-def https_relay(upstream: str, folder: Path) -> Iterator[Relay]:
-    """Run the relay in a process of its own, with a certificate from a new authority."""
+def https_relay(upstream: str, folder: Path, *hosts: str) -> Iterator[Relay]:
+    """Run the relay in a process of its own, with a certificate for 127.0.0.1 and `hosts`."""
     ca_bundle, port = folder / "authority.pem", upstream.rpartition(":")[2]
-    with serving(__name__, port, ca_bundle) as (direct, proxy):
+    with serving(__name__, port, ca_bundle, *hosts) as (direct, proxy):
         yield Relay(f"https://127.0.0.1:{direct}", f"http://127.0.0.1:{proxy}", ca_bundle)
 
 
@@ -35,9 +35,9 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             await writer.drain()
 
 
-async def _serve(port: int, ca_bundle: str) -> None:
+async def _serve(port: int, ca_bundle: str, *hosts: str) -> None:
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.issue_cert("127.0.0.1", *hosts).configure_cert(context)
     authority.cert_pem.write_to_path(ca_bundle)
 
     async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -57,4 +57,4 @@ async def _serve(port: int, ca_bundle: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(int(sys.argv[1]), sys.argv[2]))
+    asyncio.run(_serve(int(sys.argv[1]), *sys.argv[2:]))

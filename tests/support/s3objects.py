@@ -61,7 +61,7 @@ class Objects:
     def keys(self, prefix: str) -> list[str]:
         return self._sorted[bisect.bisect_left(self._sorted, prefix) : self._end_of(prefix)]
 
-    def listing(self, query: Mapping[str, str], page_size: int) -> bytes:
+    def listing(self, query: Mapping[str, str], page_size: int, *, ends_early: bool) -> bytes:
         """Return the answer to a ListObjects request of either version."""
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
         version_2 = query.get("list-type") == "2"
@@ -70,6 +70,9 @@ class Objects:
             after = base64.b64decode(token, validate=True).decode()
         limit = min(int(query.get("max-keys", page_size)), page_size)
         page = self._page(prefix, delimiter, after, limit)
+        if ends_early and not token and (wasted := self._siblings_before(after)):
+            page = self._page(prefix, delimiter, after, max(0, limit - wasted))
+            page = Page(page.keys, page.folders, None)
 
         encoded = query.get("encoding-type") == "url"
         text = _url_encode if encoded else escape
@@ -116,6 +119,11 @@ class Objects:
                 folders.append(folder)
             at = self._end_of(folder)
         return Page(keys, folders, max(keys[-1:] + folders[-1:]) if at < end and limit else None)
+
+    def _siblings_before(self, key: str) -> int:
+        """Return how many keys are in folders like `a-b/`, where `key` is inside `a/`."""
+        folder, slash, _ = key.partition("/")
+        return sum(other < folder + slash for other in self.keys(folder)) if slash else 0
 
     def _end_of(self, prefix: str) -> int:
         return bisect.bisect_right(self._sorted, prefix, key=lambda key: key[: len(prefix)])

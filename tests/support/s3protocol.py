@@ -1,14 +1,19 @@
 """How one bucket of the scripted server answers a request, apart from any transport."""
 
+import base64
+import hashlib
 import re
 from dataclasses import dataclass, field
 from email.utils import format_datetime
+from xml.sax.saxutils import escape
 
 from tests.support.s3objects import XML_DECLARATION, Blob, Objects
 from tests.support.s3script import ERROR_ACTIONS, Fault, Request, Settings
+from tests.support.s3signatures import credential_of, is_authentic, signed_headers
 
 _BURST_S = 0.2
-_CREDENTIAL = re.compile(r"(?:^|Credential=)([^/ ]+)/\d{8}/([^/]*)/")
+_HOST_REGION = re.compile(r"\.([a-z]+-[a-z]+-\d)\.(?:vpce\.)?amazonaws\.com$")
+_SESSION_TOKEN = "session-of-a-directory-bucket"
 _RANGE = re.compile(r"bytes=(\d+)-(\d*)|bytes=-(\d+)")
 _XML = {"Content-Type": "application/xml"}
 
@@ -20,12 +25,12 @@ class Answer:
     headers: dict[str, str] = field(default_factory=dict)
 
 
-def error(status: int, code: str, *, region: str | None = None) -> Answer:
+def error(status: int, code: str, message: str | None = None, **elements: str) -> Answer:
     """Return an error document as S3 writes it."""
-    message = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", code).capitalize()
-    detail = f"<Region>{region}</Region>" if region else ""
-    xml = f"{XML_DECLARATION}<Error><Code>{code}</Code><Message>{message}</Message>{detail}</Error>"
-    return Answer(status, xml.encode(), _XML | ({"x-amz-bucket-region": region} if region else {}))
+    message = message or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", code).capitalize()
+    elements = {"Code": code, "Message": message, **elements}
+    xml = "".join(f"<{name}>{escape(text)}</{name}>" for name, text in elements.items())
+    return Answer(status, f"{XML_DECLARATION}<Error>{xml}</Error>".encode(), dict(_XML))
 
 
 def parse_range(header: str, size: int) -> tuple[int, int] | None:
@@ -42,7 +47,8 @@ def parse_range(header: str, size: int) -> tuple[int, int] | None:
 class BucketState:
     """A bucket's objects, script and log."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.objects = Objects()
         self.settings = Settings()
         self.faults: list[Fault] = []
@@ -60,8 +66,18 @@ class BucketState:
 
     def answer(self, request: Request, body: bytes, action: str | None) -> Answer:
         if action in ERROR_ACTIONS:
-            return error(*ERROR_ACTIONS[action])
-        answer = self._refusal(request) or self._serve(request, body)
+            message = self.settings.denial_message if action == "denied" else None
+            return error(*ERROR_ACTIONS[action], message)
+        answer = (
+            self._wrong_region(request)
+            or self._bad_signature(request, body)
+            or self._refusal(request)
+            or self._refused_write(request, body)
+            or self._serve(request, body)
+        )
+        if request.kind == "head" and not request.key:
+            # Whatever the answer to HeadBucket is, it names the region.
+            answer.headers["x-amz-bucket-region"] = self.settings.region or "us-east-1"
         if action == "broken_xml":
             return Answer(200, answer.body[: len(answer.body) // 2], _XML)
         return answer
@@ -82,36 +98,79 @@ class BucketState:
         self._tokens[prefix] = (tokens - allowed, request.time)
         return allowed
 
+    def _wrong_region(self, request: Request) -> Answer | None:
+        region, code = self.settings.region, self.settings.wrong_region_code
+        credential, host = credential_of(request), _HOST_REGION.search(request.headers["host"])
+        asked_for = {credential and credential.region, host and host[1]} - {None}
+        if region is None or asked_for <= {region}:
+            return None
+        if code == "PermanentRedirect":
+            answer = error(301, code, Endpoint=f"{self.name}.s3.{region}.amazonaws.com")
+            answer.headers["x-amz-bucket-region"] = region
+            return answer
+        # The answer to a HEAD loses its body, which leaves a bare 400.
+        named = {"Region": region} if code == "AuthorizationHeaderMalformed" else {}
+        return error(400, code, **named)
+
+    def _bad_signature(self, request: Request, body: bytes) -> Answer | None:
+        settings, headers = self.settings, request.headers
+        if not (credential := credential_of(request)):
+            return None
+        if credential.access_key in (settings.expired_keys or ()):
+            return error(400, "ExpiredToken")
+        if settings.access_keys is not None and credential.access_key not in settings.access_keys:
+            return error(403, "InvalidAccessKeyId")
+        if settings.secret_key and not is_authentic(request, body, settings.secret_key):
+            return error(403, "SignatureDoesNotMatch")
+        is_unsigned = "content-type" in headers and "content-type" not in signed_headers(request)
+        if settings.needs_signed_content_type and is_unsigned:
+            return error(403, "AccessDenied")
+        needs_session = self.name.endswith("--x-s3") and "session" not in request.query
+        if needs_session and headers.get("x-amz-s3session-token") != _SESSION_TOKEN:
+            return error(403, "AccessDenied")
+        return None
+
     def _refusal(self, request: Request) -> Answer | None:
         settings = self.settings
-        signature = request.headers.get("authorization", request.query.get("X-Amz-Credential", ""))
-        if credential := _CREDENTIAL.search(signature):
-            access_key, region = credential.groups()
-            if settings.region not in (None, region):
-                return error(400, "AuthorizationHeaderMalformed", region=settings.region)
-            if access_key in (settings.expired_keys or ()):
-                return error(400, "ExpiredToken")
-            if settings.access_keys is not None and access_key not in settings.access_keys:
-                return error(403, "InvalidAccessKeyId")
-        elif not settings.public or settings.requester_pays:
+        if not credential_of(request) and (not settings.public or settings.requester_pays):
             return error(403, "AccessDenied")
         pays = (request.query | request.headers).get("x-amz-request-payer") == "requester"
         if settings.requester_pays and not pays:
             return error(403, "AccessDenied")
-        if request.kind == "list" and not settings.can_list:
+        # HeadBucket needs the same permission as a listing.
+        is_head_bucket = request.kind == "head" and not request.key
+        if (request.kind == "list" or is_head_bucket) and not settings.can_list:
             return error(403, "AccessDenied")
         return None
 
+    def _refused_write(self, request: Request, body: bytes) -> Answer | None:
+        settings, headers = self.settings, request.headers
+        if request.kind != "put":
+            return None
+        if md5 := headers.get("content-md5"):
+            if self.name.endswith("--x-s3"):
+                return error(501, "NotImplemented")
+            if base64.b64decode(md5) != hashlib.md5(body, usedforsecurity=False).digest():
+                return error(400, "BadDigest")
+        elif settings.object_lock and not any(n.startswith("x-amz-checksum-") for n in headers):
+            return error(400, "InvalidRequest", "Content-MD5 OR x-amz-checksum- is required")
+        if settings.encryption not in (None, headers.get("x-amz-server-side-encryption")):
+            message = "Not authorized to perform s3:PutObject with an explicit deny in a policy"
+            return error(403, "AccessDenied", message)
+        return None
+
     def _serve(self, request: Request, body: bytes) -> Answer:
+        settings = self.settings
         if request.kind == "list":
             try:
-                xml = self.objects.listing(request.query, self.settings.page_size)
+                xml = self.objects.listing(
+                    request.query, settings.page_size, ends_early=settings.ends_listings_early
+                )
             except ValueError:
                 return error(400, "InvalidArgument")
-            return Answer(200, xml, _XML)
+            return Answer(200, xml, _XML | {"Server": settings.server})
         if not request.key:
-            # HeadBucket, which clients use to learn the region.
-            return Answer(200, b"", {"x-amz-bucket-region": self.settings.region or "us-east-1"})
+            return _session(settings.secret_key) if "session" in request.query else Answer(200)
         blob = self.objects.get(request.key)
         if failure := self._unmet_condition(request, blob):
             return failure
@@ -126,7 +185,8 @@ class BucketState:
         if wanted := request.headers.get("if-match"):
             if blob is None:
                 return self._missing()
-            if wanted.strip('"') not in (blob.etag, "*"):
+            literally = self.settings.needs_unquoted_etags and request.kind == "put"
+            if (wanted if literally else wanted.strip('"')) not in (blob.etag, "*"):
                 return error(412, "PreconditionFailed")
         if blob and request.headers.get("if-none-match", "").strip('"') in (blob.etag, "*"):
             return error(412, "PreconditionFailed") if request.kind == "put" else Answer(304)
@@ -134,6 +194,17 @@ class BucketState:
 
     def _missing(self) -> Answer:
         return error(404, "NoSuchKey") if self.settings.can_list else error(403, "AccessDenied")
+
+
+def _session(secret_key: str | None) -> Answer:
+    """Return the answer to CreateSession, whose keys sign the requests to a directory bucket."""
+    xml = (
+        f"{XML_DECLARATION}<CreateSessionResult><Credentials><AccessKeyId>session</AccessKeyId>"
+        f"<SecretAccessKey>{secret_key}</SecretAccessKey><SessionToken>{_SESSION_TOKEN}"
+        "</SessionToken><Expiration>2100-01-01T00:00:00Z</Expiration>"
+        "</Credentials></CreateSessionResult>"
+    )
+    return Answer(200, xml.encode(), _XML)
 
 
 def _read(blob: Blob, span: tuple[int, int] | None) -> Answer:

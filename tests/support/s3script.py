@@ -8,6 +8,7 @@ KINDS = ("list", "head", "get", "put", "delete")
 
 ERROR_ACTIONS = {
     "slowdown": (503, "SlowDown"),
+    "400": (400, "InvalidRequest"),
     "429": (429, "TooManyRequests"),
     "500": (500, "InternalError"),
     "denied": (403, "AccessDenied"),
@@ -33,6 +34,8 @@ class Request:
     by_gdal: bool
     time: float
     """Of arrival, by `time.time()`."""
+    path: str = field(repr=False)
+    """As it was sent, percent-encoded."""
     headers: dict[str, str] = field(repr=False)
     query: dict[str, str] = field(repr=False)
 
@@ -46,14 +49,33 @@ class Settings:
     rate_per_prefix: float | dict[str, float] | None = None
     """Requests a second for each first path component, or for just the given prefixes."""
     region: str | None = None
-    """If set, requests signed for another region are refused."""
+    """If set, requests that are signed for another region, or sent to its host, are refused."""
+    wrong_region_code: str = "AuthorizationHeaderMalformed"
+    """How they are refused; the others are PermanentRedirect, and, as in a region that accounts
+    opt in to, IllegalLocationConstraintException."""
     requester_pays: bool = False
     public: bool = True
     access_keys: list[str] | None = None
-    """The accepted key ids; None accepts all. Signatures are never checked."""
+    """The accepted key ids; None accepts all."""
+    secret_key: str | None = None
+    """If set, signatures are checked against it."""
     expired_keys: list[str] | None = None
     can_list: bool = True
     """If false, S3 also hides whether a key exists, so missing keys are denied."""
+    denial_message: str | None = None
+    """The Message of the `denied` fault."""
+    server: str = "AmazonS3"
+    """The Server header of a listing."""
+    ends_listings_early: bool = False
+    """As MinIO does: a page that starts inside `a/` is used up by the keys in `a-b/`."""
+    needs_signed_content_type: bool = False
+    """As some releases of Ceph do: refuse a Content-Type that is not signed."""
+    needs_unquoted_etags: bool = False
+    """As DigitalOcean Spaces does: on a PUT, an If-Match in quotes matches nothing."""
+    object_lock: bool = False
+    """Refuse a PUT without a checksum."""
+    encryption: str | None = None
+    """Deny a PUT unless its x-amz-server-side-encryption header has this value."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,6 +7,7 @@ It prints its S3 port and its control port, and exits when its standard input cl
 import asyncio
 import base64
 import json
+import re
 import socket
 import struct
 import sys
@@ -20,9 +21,11 @@ from aiohttp import web
 from tests.support.s3protocol import Answer, BucketState, error, parse_range
 from tests.support.s3script import KINDS, Fault, Request
 
+_BUCKET_IN_HOST = re.compile(r"([^.]+)\.(?:bucket\.vpce-[^.]+\.)?s3.*\.amazonaws\.com")
+
 
 class S3Service:
-    """Answers path-style S3 requests."""
+    """Answers S3 requests that name their bucket in the path, or in one of AWS's host names."""
 
     def __init__(self, buckets: dict[str, BucketState]) -> None:
         self._buckets = buckets
@@ -30,7 +33,9 @@ class S3Service:
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, _, query = http.raw_path.partition("?")
         # S3 reads a bare + in a path as a space, which catches clients that do not encode it.
-        name, _, key = unquote_plus(path).removeprefix("/").partition("/")
+        in_host = _BUCKET_IN_HOST.fullmatch(http.headers.get("Host", ""))
+        location = in_host[1] + unquote_plus(path) if in_host else unquote_plus(path)[1:]
+        name, _, key = location.partition("/")
         if http.headers.get("Expect", "").lower() == "100-continue":
             await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             http.writer.output_size = 0  # Otherwise aiohttp thinks that the answer has begun.
@@ -65,7 +70,7 @@ def _describe(
     http: web.BaseRequest, bucket: BucketState, key: str, query: dict[str, str]
 ) -> Request:
     headers = {name.lower(): value for name, value in http.headers.items()}
-    is_listing = http.method == "GET" and not key
+    is_listing = http.method == "GET" and not key and "session" not in query
     blob = bucket.objects.get(key)
     return Request(
         kind="list" if is_listing else http.method.lower(),
@@ -73,6 +78,7 @@ def _describe(
         range=parse_range(headers.get("range", ""), len(blob.data) if blob else 0),
         by_gdal="GDAL" in headers.get("user-agent", ""),
         time=time.time(),
+        path=http.raw_path.partition("?")[0],
         headers=headers,
         query=query,
     )
@@ -127,7 +133,7 @@ class ControlService:
             return web.json_response(str(problem), status=400)
 
     def create(self, name: str) -> None:
-        self._buckets[name] = BucketState()
+        self._buckets[name] = BucketState(name)
 
     def remove(self, name: str) -> None:
         del self._buckets[name]

@@ -53,9 +53,18 @@ class BudgetSpent(BatchError):
 class ObjectError(BatchError):
     """One stored object could not be read or computed."""
 
+    region: str = ""
+    """The region of the object's bucket, where the store's answer named it."""
+
     def __init__(self, uri: str, reason: Reason, detail: str) -> None:
         super().__init__(uri, reason, detail)  # Pickle rebuilds an exception from its args.
         self.uri, self.reason, self.detail = uri, reason, detail
+
+    @property
+    def means_absent(self) -> bool:
+        """Whether this is what a store answers for an object that does not exist."""
+        # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
+        return self.reason in (Reason.MISSING, Reason.DENIED)
 
     def __str__(self) -> str:
         return redact(f"{self.uri}: {self.reason}: {self.detail}")

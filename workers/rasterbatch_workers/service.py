@@ -9,7 +9,7 @@ import rasterio
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.groups import task_group
 from rasterbatch_workers.messages import Job, Order, Ready, Report, Stop, Throttled, Unit
-from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.worker import Worker
 
 
@@ -44,7 +44,7 @@ async def serve(
         try:
             while not any(isinstance(order, Stop) for order in orders):
                 for order in orders:
-                    if isinstance(order, S3Access):
+                    if isinstance(order, SharedAccess):
                         worker.access = order
                     elif isinstance(order, Unit):
                         running.add(task := group.create_task(answer(order)))

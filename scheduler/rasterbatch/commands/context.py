@@ -15,7 +15,6 @@ from rasterbatch_workers.storage.store import Connections, Store
 class Context:
     job: CheckedJob
     budget: Budget
-    access: AccessResolver
     connections: Connections
     spare: WorkerProcess | None
     """A process that was started ahead of the job."""
@@ -26,6 +25,5 @@ class Context:
 
 @contextlib.asynccontextmanager
 async def connected(job: CheckedJob, spare: WorkerProcess | None = None) -> AsyncIterator[Context]:
-    access = AccessResolver(job.s3)
-    async with Connections(access) as connections:
-        yield Context(job, Budget(job.limit, job.prices), access, connections, spare)
+    async with Connections(AccessResolver(job.s3)) as connections:
+        yield Context(job, Budget(job.limit, job.prices), connections, spare)

@@ -118,3 +118,40 @@ class RangePlan:
             upper = KeyRange(after, span.last, pages=span.pages, trail=span.trail)
         span.last = middle
         return upper
+
+
+class DoubtfulEnds:
+    """Finds the keys that a store left out when it wrongly said that a listing had ended.
+
+    Only a page that starts after a given key can end wrongly. So what lies beyond such an end is
+    listed once more, from the nearest continuation token before it.
+    """
+
+    def __init__(self) -> None:
+        self._gaps: list[KeyRange] = []
+        self._tokens: dict[str, str | None] = {"": None}
+        self._true_end: str | None = None
+
+    def record(
+        self, span: KeyRange, keys: Sequence[str], token: str | None, *, doubtful: bool
+    ) -> None:
+        """Take in the page that was listed for `span`, before the plan moves `span` on."""
+        reached = max([span.after, *keys[-1:]])
+        if token and keys:
+            self._tokens[keys[-1]] = token
+        elif doubtful and span.reaches_beyond(reached):
+            self._gaps.append(KeyRange(reached, span.last))
+        elif not token and not doubtful:
+            self._true_end = min(reached, self._true_end or reached)
+
+    def unchecked(self) -> KeyRange | None:
+        """Return the range to list once more, with the token that starts it, if there is one."""
+        gaps = [gap for gap in self._gaps if self._true_end is None or gap.after < self._true_end]
+        if not gaps:
+            return None
+        gaps.sort(key=lambda gap: gap.after)
+        after = max(key for key in self._tokens if key <= gaps[0].after)
+        return KeyRange(after, gaps[-1].last, self._tokens[after])
+
+    def was_missed(self, key: str) -> bool:
+        return any(gap.holds(key) for gap in self._gaps)

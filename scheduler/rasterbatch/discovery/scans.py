@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from rasterbatch.discovery.ranges import KeyRange, RangePlan
+from rasterbatch.discovery.ranges import DoubtfulEnds, KeyRange, RangePlan
 from rasterbatch.discovery.scope import Scope
 from rasterbatch_workers.groups import task_group
 from rasterbatch_workers.storage.backend import Entry, Page
@@ -32,7 +32,7 @@ async def scan(store: Store, scope: Scope, sink: Sink) -> None:
 
 
 async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
-    plan = RangePlan(scope.prefix, scope.skip)
+    plan, ends = RangePlan(scope.prefix, scope.skip), DoubtfulEnds()
 
     async def fetch(after: str, token: str | None) -> Page:
         return await store.list_page(
@@ -42,7 +42,8 @@ async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
     async def follow(span: KeyRange, page: Page | None = None) -> None:
         page = page or await fetch(span.after, span.token)
         entries = [entry for entry in page.entries if span.holds(entry.uri)]
-        keys = sorted([entry.uri for entry in page.entries] + page.folders)
+        keys = _keys(page)
+        ends.record(span, keys, page.token, doubtful=page.end_is_doubtful)
         for wanted in plan.record(span, keys, page.token):
             group.create_task(follow(wanted))
         sink(entries)
@@ -50,15 +51,26 @@ async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
     if not plan.open:
         return
     page = await fetch(plan.open[0].after, None)
-    if page.entries == sorted(page.entries):
-        async with task_group() as group:
-            await follow(plan.open[0], page)
-        return
-    # Some stores speak S3 but keep no order, and can only be read from end to end.
-    sink(page.entries)
-    while page.token:
-        page = await fetch("", page.token)
+    if page.entries != sorted(page.entries):
+        # Some stores speak S3 but keep no order, and can only be read from end to end.
         sink(page.entries)
+        while page.token:
+            page = await fetch("", page.token)
+            sink(page.entries)
+        return
+    async with task_group() as group:
+        await follow(plan.open[0], page)
+    unchecked = ends.unchecked()
+    while unchecked:
+        page = await fetch("", unchecked.token)
+        sink([entry for entry in page.entries if ends.was_missed(entry.uri)])
+        unchecked.token = page.token
+        if not page.token or not unchecked.reaches_beyond(max(_keys(page), default="")):
+            return
+
+
+def _keys(page: Page) -> list[str]:
+    return sorted([entry.uri for entry in page.entries] + page.folders)
 
 
 async def _scan_flat(store: Store, scope: Scope, sink: Sink) -> None:

@@ -21,7 +21,7 @@ from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Optio
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import normalise, scheme, split_bucket
+from rasterbatch_workers.storage.uris import normalise, scheme
 
 _PROBE_TIMEOUT_S = 120
 
@@ -118,7 +118,7 @@ async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[
         structure = await inspect(Store(connections, Meter()), uri)
         if scheme(uri) == "s3":
             access = await connections.s3.access(uri)  # By now it knows the bucket's region.
-            routing = dict(s3_options(access, split_bucket(uri)[0]))
+            routing = dict(s3_options(access))
     if not scheme(uri):
         return structure, {}
     defaults = {name: value for name, value in os.environ.items() if name not in findings.TUNING}

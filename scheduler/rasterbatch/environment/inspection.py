@@ -39,8 +39,11 @@ async def inspect(store: Store, uri: str) -> Structure:
         raise ObjectError(
             uri,
             Reason.UNSUITABLE,
-            "GDAL cannot reach it: its store has no driver, or its key has ./ or ../ in it",
+            "GDAL cannot reach it: its store has no driver, it is in a directory bucket, "
+            "or its key has ./ or ../ in it",
         )
+    if uri.startswith("s3://"):
+        await store.connections.s3.access(uri)  # GDAL's thread reads the result from the backend.
     beside = await sidecars.existing(store, sidecars.candidates(uri))
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
     bridge, threads = (

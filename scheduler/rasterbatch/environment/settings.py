@@ -114,5 +114,5 @@ def has_own_endpoint(access: S3Access) -> bool:
 
 def endpoint_settings(access: S3Access) -> dict[str, str]:
     """Return the settings that send plain GDAL to the endpoint of `access`."""
-    options = endpoint_options(replace(access, endpoint=redact(access.endpoint)), "any-bucket")
+    options = endpoint_options(replace(access, endpoint=redact(access.endpoint)))
     return {name: options[name] for name in ("AWS_S3_ENDPOINT", "AWS_HTTPS", "AWS_VIRTUAL_HOSTING")}

@@ -16,7 +16,7 @@ from rasterbatch.running.processes import WorkerProcess
 from rasterbatch.running.resources import Resources
 from rasterbatch_workers.errors import BatchError, InputError
 from rasterbatch_workers.messages import Job, Ready, Report, Stop
-from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.access import SharedAccess
 
 _STOP_WAIT_S = 2.5
 _FAILED_STARTS = 3
@@ -52,7 +52,8 @@ class Crew:
         self._measured = time.monotonic(), 0.0
         self.gdal_version: str | None = None
         self._job: Job | bytes | None = None
-        self._access: S3Access | None = None
+        self.access = SharedAccess()
+        """What the workers were last told of S3."""
         self._failed_starts = 0
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -102,10 +103,10 @@ class Crew:
         for link in self.links:
             link.send(self._job)
 
-    def share(self, access: S3Access) -> None:
-        """Give the workers new credentials, if these are new."""
-        if access != self._access:
-            self._access = access
+    def share(self, access: SharedAccess) -> None:
+        """Give the workers the access to S3, unless they have it already."""
+        if access is not self.access:
+            self.access = access
             for link in self.links:
                 if link.ready:
                     link.send(access)
@@ -136,8 +137,8 @@ class Crew:
     def heard(self, link: Link, report: Report | Died) -> None:
         if isinstance(report, Ready):
             link.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
-            if self._access:
-                link.send(self._access)
+            if self.access.buckets:
+                link.send(self.access)
         elif isinstance(report, BatchError):
             self.failure = report
         elif isinstance(report, Died):

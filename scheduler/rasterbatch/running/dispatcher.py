@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from rasterbatch import logs
 from rasterbatch.planning.worklist import WorkList
+from rasterbatch.running.access import WorkerAccess
 from rasterbatch.running.breaker import Breaker
 from rasterbatch.running.budget import Allowances, Budget
 from rasterbatch.running.concurrency import Concurrency
@@ -22,7 +23,7 @@ from rasterbatch_workers.errors import (
     RunFailed,
 )
 from rasterbatch_workers.messages import Job, Outcome, Report, Throttled, Unit
-from rasterbatch_workers.storage.access import AccessSource, Keys
+from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.storage.meter import Usage
 from rasterbatch_workers.storage.uris import scheme
 
@@ -51,7 +52,7 @@ class Terms:
     job: Job
     budget: Budget
     breaker: Breaker
-    access: AccessSource | None
+    access: WorkerAccess | None
     """None where no unit is on S3."""
     concurrency: int | None
     """None to find the best."""
@@ -62,7 +63,7 @@ class Terms:
 class _Flight(NamedTuple):
     unit: Unit
     sent_at: float
-    keys: Keys | None
+    access: SharedAccess
 
 
 class Dispatcher:
@@ -79,8 +80,7 @@ class Dispatcher:
         self._flights: dict[int, _Flight] = {}
         self._suspects: deque[Unit] = deque()
         self._crashes: Counter[int] = Counter()
-        self._expired: list[tuple[_Flight, Outcome]] = []
-        self._keys: Keys | None = None
+        self._refused: list[tuple[_Flight, Outcome, ObjectError]] = []
         self._requests_per_unit = float(work.assets_per_unit)
         self._was_full = False
         self._unfinished = len(work)
@@ -133,17 +133,27 @@ class Dispatcher:
         self.wake()
 
     async def _renew_access(self) -> None:
-        if self._terms.access is None:
+        """Give the workers current keys and regions, and retry the units that lacked them."""
+        access, refused = self._terms.access, list(self._refused)
+        if access is None:
             return
-        expired, self._expired = self._expired, []
-        access = await self._terms.access(expired[-1][0].keys if expired else None)
-        self._crew.share(access)
-        self._keys = access.keys
-        for flight, outcome in expired:
-            if flight.keys == access.keys:
-                self._conclude(outcome)
-            else:
+        try:
+            for flight, _, error in refused:
+                await access.correct(error, flight.access)
+            await access.refresh()
+        except BudgetSpent:
+            if not self._flights:
+                raise
+            # A unit that ends returns the part of its allowance that it has not used.
+            await self._changed.wait()
+            return
+        self._crew.share(access.shared)
+        del self._refused[: len(refused)]
+        for flight, outcome, error in refused:
+            if access.has_changed(error.uri, flight.access):
                 self._queue.put_back(flight.unit)
+            else:
+                self._conclude(outcome)
 
     def _dispatch(self) -> bool:
         """Start what may start, and return whether more is to come."""
@@ -152,7 +162,7 @@ class Dispatcher:
             return False
         while (self._queue or self._suspects) and not self._sink.full:
             if self._allowances.exhausted or terms.breaker.tripped:
-                if self._flights or self._expired:
+                if self._flights or self._refused:
                     break
                 raise (
                     BudgetSpent if self._allowances.exhausted else RunFailed(terms.breaker.tripped)
@@ -189,6 +199,10 @@ class Dispatcher:
         return link, False
 
     def _send(self, link: Link, unit: Unit, now: float) -> bool:
+        access = self._terms.access
+        if access and not access.covers(unit):
+            self.wake()  # The next round settles the unit's bucket.
+            return False
         if self._terms.budget.limit:
             limit = self._allowances.grant(
                 unit.number, concurrency=self.concurrency, alone=not self._flights
@@ -197,7 +211,7 @@ class Dispatcher:
                 return False
             unit = unit._replace(limit=limit)
         self._queue.pacers[self._work.lanes[unit.number]].sent(now, self._requests_per_unit)
-        self._flights[unit.number] = _Flight(unit, now, self._keys)
+        self._flights[unit.number] = _Flight(unit, now, self._crew.access)
         link.units.add(unit.number)
         link.send(unit)
         return True
@@ -236,8 +250,8 @@ class Dispatcher:
             self._queue.put_back(flight.unit)
         elif not isinstance(error, ObjectError):
             self.abort(error)
-        elif error.reason is Reason.EXPIRED_CREDENTIALS and self._terms.access:
-            self._expired.append((flight, outcome))
+        elif self._terms.access and self._terms.access.may_correct(error):
+            self._refused.append((flight, outcome, error))
         else:
             self._conclude(outcome)
 

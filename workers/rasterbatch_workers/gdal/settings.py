@@ -1,12 +1,13 @@
 """The GDAL options that rasters are opened with. Importing this does not load GDAL."""
 
 import functools
+import itertools
 import string
 from collections.abc import Mapping
 
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
+from rasterbatch_workers.storage.uris import in_directory_bucket, is_web, scheme, split_bucket
 
 COPY_FIRST_BYTES = 2**20
 UNKNOWN_SIZE_HEADER_BYTES = 2**18
@@ -58,6 +59,9 @@ PROCESS_OPTIONS = {
 }
 """GDAL reads these once per process, so they are set only in processes of our own."""
 
+SECRET_OPTIONS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+"""The options that take `S3Access.secrets`, in the same order."""
+
 ANY_EXTENSION = ",".join([*string.ascii_lowercase, *string.digits, "_", "-", "=", "{noext}"])
 """An option cannot be unset for one thread, so a caller's extension filter is widened instead."""
 
@@ -69,6 +73,10 @@ def vsi_path(uri: str) -> str | None:
         return None if name else uri
     if is_web(uri):
         return _PREFIXES[name] + uri.replace(" ", "%20")
+    if in_directory_bucket(uri):
+        # GDAL before 3.12 cannot create the session that such a bucket needs, and later releases
+        # would choose the endpoint and renew the session by themselves.
+        return None
     bucket, key = split_bucket(uri)
     if "/./" in f"/{key}" or "/../" in f"/{key}":
         return None  # libcurl would resolve the dots, and ask for another object.
@@ -88,7 +96,7 @@ def whole_chunks(size_bytes: int) -> int:
     return -(-size_bytes // CHUNK_BYTES) * CHUNK_BYTES
 
 
-def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
+def endpoint_options(access: S3Access) -> dict[str, str]:
     """Return the options that send GDAL where botocore goes; they hold no secret."""
     protocol, _, host = access.endpoint.partition("://")
     # Importing rasterio sets this one, which GDAL then prefers to CURL_CA_BUNDLE.
@@ -97,7 +105,7 @@ def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
         # GDAL ignores AWS_ENDPOINT_URL, and takes a scheme here only from 3.11.
         "AWS_S3_ENDPOINT": host,
         "AWS_HTTPS": "YES" if protocol == "https" else "NO",
-        "AWS_VIRTUAL_HOSTING": "TRUE" if access.hosts_virtually(bucket) else "FALSE",
+        "AWS_VIRTUAL_HOSTING": "TRUE" if access.virtual_hosting else "FALSE",
         "AWS_REGION": access.region,
         "AWS_DEFAULT_REGION": access.region,
         "AWS_REQUEST_PAYER": "requester" if access.requester_pays else "",
@@ -106,11 +114,7 @@ def endpoint_options(access: S3Access, bucket: str) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=8)
-def s3_options(access: S3Access, bucket: str) -> Mapping[str, str]:
+def s3_options(access: S3Access) -> Mapping[str, str]:
     """Return the endpoint's options and the secret ones."""
-    keys = access.keys
-    return endpoint_options(access, bucket) | {
-        "AWS_ACCESS_KEY_ID": keys.access_key if keys else "",
-        "AWS_SECRET_ACCESS_KEY": keys.secret_key if keys else "",
-        "AWS_SESSION_TOKEN": (keys.token or "") if keys else "",
-    }
+    secrets = itertools.zip_longest(SECRET_OPTIONS, access.secrets)
+    return endpoint_options(access) | {name: secret or "" for name, secret in secrets}

@@ -1,19 +1,25 @@
-"""The one S3 configuration that every client uses."""
+"""The one S3 configuration that every client uses.
+
+The scheduler resolves the configuration by botocore's rules, and hands the result to the workers.
+"""
 
 import asyncio
 import os
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.storage import s3_addressing
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import normalise
 
 _RECHECK_S = 1.0
+_ORDINARY_BUCKET = "any-bucket"
+_ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +31,16 @@ class S3Options:
     region: str | None = None
     anonymous: bool = False
     requester_pays: bool = False
+    server_side_encryption: str | None = None
+    """What writes ask for: AES256, aws:kms, aws:kms:dsse, or the ARN of a KMS key."""
+
+    def __post_init__(self) -> None:
+        encryption = self.server_side_encryption
+        if encryption and encryption not in _ENCRYPTIONS and not encryption.startswith("arn:"):
+            raise InputError(
+                f"--server-side-encryption must be {', '.join(_ENCRYPTIONS)} "
+                "or the ARN of a KMS key"
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,100 +52,141 @@ class Keys:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class S3Access:
-    """Where S3 is and how to sign for it, at one moment."""
+    """Where one bucket is and how to sign for it, at one moment."""
 
     endpoint: str
-    region: str
+    """The URL of the service, without the bucket's name."""
     virtual_hosting: bool
+    """Whether the bucket's name goes in front of the endpoint's host, or else into the path."""
+    region: str
     requester_pays: bool
+    server_side_encryption: str | None
     keys: Keys | None
     ca_bundle: str | None
 
-    def in_region(self, region: str) -> "S3Access":
-        """Return the access to a bucket that turned out to be in `region`."""
-        host, found, domain = self.endpoint.partition(".amazonaws.")
-        if found:
-            host = f"{host.removesuffix('.' + self.region)}.{region}"
-        return replace(self, endpoint=host + found + domain, region=region)
-
-    def hosts_virtually(self, bucket: str) -> bool:
-        # A dot or a capital in the host name would not match the TLS certificate.
-        return self.virtual_hosting and "." not in bucket and bucket == bucket.lower()
+    @property
+    def secrets(self) -> tuple[str | None, ...]:
+        """The texts that no message may show."""
+        return (self.keys.access_key, self.keys.secret_key, self.keys.token) if self.keys else ()
 
 
-AccessSource = Callable[[Keys | None], Awaitable[S3Access]]
-"""Returns the current access; its argument is a set of keys that the store called expired."""
+@dataclass(frozen=True, slots=True)
+class SharedAccess:
+    """The access to each bucket that the scheduler has handed to the workers."""
+
+    buckets: Mapping[str, S3Access] = field(default_factory=dict)
+
+
+AccessSource = Callable[[str | None], Awaitable[S3Access]]
+"""Returns the current access to the named bucket, or with None to any in the default region."""
 
 
 class AccessResolver:
-    """An AccessSource that asks aiobotocore, so that profiles, roles and SSO work as in the CLI."""
+    """An AccessSource that asks aiobotocore, so that profiles, roles and SSO work as in the CLI.
+
+    The resolver sends no request to S3. It assumes that a bucket is in the default region until
+    `move` says otherwise.
+    """
 
     def __init__(self, options: S3Options) -> None:
         self._options = options
         self._lock = asyncio.Lock()
+        self._session: Any = None
         self._credentials: Any = None
-        self._access: S3Access | None = None
-        self._checked_at = 0.0
+        self._keys: Keys | None = None
+        self._keys_expired = False
+        self._keys_checked_at = 0.0
+        self._buckets: dict[str, S3Access] = {}
+        self.moved: dict[str, str] = {}
+        """The region of each bucket that turned out not to be in the default region."""
 
-    async def __call__(self, expired: Keys | None) -> S3Access:
+    async def __call__(self, bucket: str | None) -> S3Access:
         from botocore.exceptions import BotoCoreError, ClientError
 
+        bucket = _ORDINARY_BUCKET if bucket is None else bucket
         async with self._lock:
             try:
-                if self._access is None or (expired and expired == self._access.keys):
-                    self._access = await self._resolve()
-                elif time.monotonic() - self._checked_at > _RECHECK_S:
-                    self._access = replace(self._access, keys=await self._current_keys())
+                await self._refresh_keys()
             except (BotoCoreError, ClientError, ValueError) as error:
-                if self._access is None:
-                    raise InputError(f"cannot set up access to S3: {error}") from error
                 # A failed renewal leaves the old keys; the store will say if they have expired.
-            return self._access
+                if self._keys is None:
+                    raise InputError(f"cannot set up access to S3: {error}") from error
+            try:
+                access = self._buckets.get(bucket) or await self._resolve(bucket)
+            except (BotoCoreError, ValueError) as error:
+                raise InputError(redact(f"cannot set up access to S3: {error}")) from error
+            if access.keys != self._keys:
+                access = replace(access, keys=self._keys)
+            self._buckets[bucket] = access
+            return access
 
-    async def _current_keys(self) -> Keys | None:
-        self._checked_at = time.monotonic()
-        if self._credentials is None:
-            return None
-        frozen = await self._credentials.get_frozen_credentials()  # Renews them near expiry.
-        return Keys(frozen.access_key, frozen.secret_key, frozen.token)
+    async def move(self, bucket: str, region: str) -> None:
+        """Address and sign for `bucket` in `region` from now on."""
+        async with self._lock:
+            self.moved[bucket] = region
+            self._buckets.pop(bucket, None)
 
-    async def _resolve(self) -> S3Access:
-        from aiobotocore.session import AioSession
-        from botocore.configprovider import ConfiguredEndpointProvider
-        from botocore.exceptions import NoCredentialsError
+    def expire(self, keys: Keys | None) -> None:
+        """Look for new credentials at the next call, if `keys` are still the current ones."""
+        self._keys_expired |= keys is not None and keys == self._keys
 
-        options = self._options
-        session = AioSession(profile=options.profile)
-        if not options.anonymous:
-            credentials = await session.get_credentials()
-            if credentials is None and self._access is None:
+    async def _refresh_keys(self) -> None:
+        if self._session is None or self._keys_expired:
+            self._keys_expired = False
+            await self._find_credentials()
+        elif self._keys and time.monotonic() - self._keys_checked_at < _RECHECK_S:
+            return
+        self._keys_checked_at = time.monotonic()
+        if self._credentials is not None:
+            # botocore renews the credentials here when they are close to their expiry.
+            frozen = await self._credentials.get_frozen_credentials()
+            self._keys = Keys(frozen.access_key, frozen.secret_key, frozen.token)
+
+    async def _find_credentials(self) -> None:
+        # A session keeps the credentials that it has found, so a new search needs a new session.
+        session = s3_addressing.new_session(profile=self._options.profile)
+        if not self._options.anonymous:
+            self._credentials = await session.get_credentials() or self._credentials
+            if self._credentials is None:
                 raise InputError(
                     "no AWS credentials were found; set them up, name a profile, "
                     "or use --anonymous for a public bucket"
                 )
-            if credentials is None:
-                raise NoCredentialsError
-            self._credentials = credentials
-        region = options.region or session.get_config_variable("region") or "us-east-1"
-        endpoint = options.endpoint_url
-        # Asking the providers saves the 0.1 s that building a client spends on its service model.
-        if not endpoint and not session.get_config_variable("ignore_configured_endpoint_urls"):
-            endpoint = ConfiguredEndpointProvider(
-                session.full_config, session.get_scoped_config(), "s3"
-            ).provide()
-        if endpoint:
-            _check_endpoint(endpoint, signed=not options.anonymous)
-        style = (session.get_config_variable("s3") or {}).get("addressing_style", "auto")
-        virtual_hosting = style == "virtual" or (style == "auto" and not endpoint)
-        endpoint = endpoint or await _aws_endpoint(session, region)
-        return S3Access(
-            endpoint=endpoint.rstrip("/"),
-            region=region,
-            virtual_hosting=virtual_hosting,
-            requester_pays=options.requester_pays,
-            keys=await self._current_keys(),
-            ca_bundle=_ca_bundle(session) if endpoint.startswith("https:") else None,
+        self._session = session
+
+    async def _resolve(self, bucket: str) -> S3Access:
+        options, session = self._options, self._session
+        region = (
+            self.moved.get(bucket)
+            or options.region
+            # The AWS CLI reads this variable, but botocore reads only AWS_DEFAULT_REGION.
+            or os.environ.get("AWS_REGION")
+            or session.get_config_variable("region")
+            or "us-east-1"
         )
+        endpoint_url = options.endpoint_url or _configured_endpoint(session)
+        if endpoint_url:
+            _check_endpoint(endpoint_url, signed=not options.anonymous)
+        address = await s3_addressing.resolve(session, bucket, region, endpoint_url)
+        return S3Access(
+            endpoint=address.endpoint,
+            virtual_hosting=address.virtual_hosting,
+            region=address.region,
+            requester_pays=options.requester_pays,
+            server_side_encryption=options.server_side_encryption,
+            keys=self._keys,
+            ca_bundle=_ca_bundle(session) if address.endpoint.startswith("https:") else None,
+        )
+
+
+def _configured_endpoint(session: Any) -> str | None:
+    """Return the endpoint that the environment or the profile names, so that it can be checked."""
+    from botocore.configprovider import ConfiguredEndpointProvider
+
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return None
+    provider = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3")
+    return str(provider.provide() or "") or None
 
 
 def _check_endpoint(endpoint: str, *, signed: bool) -> None:
@@ -153,12 +210,3 @@ def _ca_bundle(session: Any) -> str | None:
     except OSError as error:
         raise ValueError(f"{path} is no bundle of PEM certificates: {error}") from error
     return path
-
-
-async def _aws_endpoint(session: Any, region: str) -> str:
-    from aiobotocore.config import AioConfig
-    from botocore import UNSIGNED
-
-    config = AioConfig(signature_version=UNSIGNED)
-    async with session.create_client("s3", region_name=region, config=config) as client:
-        return str(client.meta.endpoint_url)

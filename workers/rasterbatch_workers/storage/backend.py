@@ -44,6 +44,8 @@ class Page:
     """Full URIs that end in "/"; empty unless the request was delimited."""
     token: str | None
     """Continues the listing; None on its last page. A page may be short and still have one."""
+    end_is_doubtful: bool = False
+    """The page says that it is the last, but the store may have left out later keys."""
 
 
 class Backend(Protocol):

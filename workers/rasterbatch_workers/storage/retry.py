@@ -1,12 +1,12 @@
 """The one retry policy, for our own requests and for GDAL's."""
 
-import html
 import random
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.error_documents import parse_error
 from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.uris import in_directory_bucket
 
 CONNECT_TIMEOUT_S = 5
 STALL_TIMEOUT_S = 15
@@ -43,21 +43,33 @@ _REMEDIES = {
     "InvalidAccessKeyId": "check the credentials and the endpoint",
     "SignatureDoesNotMatch": "check the secret key",
 }
+_REDIRECTS = (301, 302, 307)
+# S3 gives the first code for a signature of another region, and the second for a bucket in a
+# region that accounts must opt in to.
+_REGION_CODES = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _JITTER = random.Random()  # Its own generator leaves the caller's seeded one alone.
 
 
-class WrongRegion(ObjectError):
-    """The bucket is in the region that `detail` names."""
+class Rejected(ObjectError):
+    """The store refused the request itself, so its answer says nothing of the object."""
+
+    @property
+    def means_absent(self) -> bool:
+        return False
 
 
-class NoLogin(ObjectError):
-    """The server wants a login first, so its refusal says nothing of the object."""
+class WrongRegion(Rejected):
+    """The bucket is in another region than the one that the request was made for."""
+
+
+class NoLogin(Rejected):
+    """The server wants a login first."""
 
 
 def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float | None:
     """Return how long to wait after `attempts` failures, or None where trying again is futile."""
-    if isinstance(error, WrongRegion):
-        return 0 if attempts < 3 else None
+    if isinstance(error, Rejected):
+        return None
     # A store that has answered is having a blip; one that never has is probably misnamed.
     blip = reached_before and error.reason is Reason.UNREACHABLE
     if attempts >= _ATTEMPTS.get(Reason.THROTTLED if blip else error.reason, 1):
@@ -66,29 +78,36 @@ def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float
     return _JITTER.uniform(ceiling / 2, ceiling)
 
 
-def classify(uri: str, status: int, headers: Mapping[str, str], body: str) -> ObjectError:
-    """Return the error that a failed HTTP response stands for."""
-    region = headers.get("x-amz-bucket-region") or _element("Region", body)
-    code = _element("Code", body)
-    misdirected = status in (301, 307) or code in ("AuthorizationHeaderMalformed", "")
-    if region and misdirected and status in (301, 307, 400):
-        return WrongRegion(uri, Reason.UNREACHABLE, region)
+def classify(
+    uri: str,
+    status: int,
+    headers: Mapping[str, str],
+    body: str,
+    secrets: Iterable[str | None] = (),
+) -> ObjectError:
+    """Return the error that a failed HTTP response stands for, with none of `secrets` in it."""
     if status == 401:
         return NoLogin(uri, Reason.DENIED, "HTTP 401; check the login")
+    code, message, region = parse_error(body, uri, secrets)
+    region = headers.get("x-amz-bucket-region") or region
+    detail = f"HTTP {status} {code}".strip() + (f" ({message})" if message else "")
+    detail += f"; {_REMEDIES[code]}" if code in _REMEDIES else ""
     otherwise = Reason.UNAVAILABLE if status >= 500 else Reason.DENIED
     reason = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
-    # Only the code is quoted: the rest of an S3 error can echo the access key and the token.
-    detail = f"HTTP {status} {code}".strip()
-    return ObjectError(uri, reason, f"{detail}; {_REMEDIES[code]}" if code in _REMEDIES else detail)
+    error = ObjectError(uri, reason, detail)
+    if uri.startswith("s3://") and reason is Reason.DENIED and status != 403:
+        if status in _REDIRECTS or code in _REGION_CODES or (region and not code):
+            error = WrongRegion(uri, Reason.UNREACHABLE, f"{detail}; check --region")
+        else:
+            error = Rejected(uri, reason, detail)
+    error.region = region
+    return error
 
 
 def unreachable(uri: str, detail: str) -> ObjectError:
     """Return the error for a connection that could not be made."""
     if uri.startswith("s3://") and "certificate" in detail:
         detail += "; for a private authority, set AWS_CA_BUNDLE"
+    elif in_directory_bucket(uri):
+        detail += "; a directory bucket is found only if --region names its region"
     return ObjectError(uri, Reason.UNREACHABLE, redact(detail))
-
-
-def _element(name: str, xml: str) -> str:
-    match = re.search(f"<{name}>([^<]{{1,100}})</{name}>", xml)
-    return html.unescape(match[1]) if match else ""

@@ -1,84 +1,83 @@
-"""S3 over aiohttp, aiobotocore's transport, without the CPU that its client costs per request."""
+"""S3 and the stores that speak its protocol: which client makes each call, with which access."""
 
-import time
-from functools import cache, lru_cache, partial
-from urllib.parse import quote, urlencode
-from urllib.request import getproxies, proxy_bypass
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
-from aiohttp import DummyCookieJar
-from yarl import URL
-
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.storage import minio
-from rasterbatch_workers.storage.access import AccessSource, Keys, S3Access
-from rasterbatch_workers.storage.backend import Entry, Page
-from rasterbatch_workers.storage.http import HttpBackend, Request, entry_of
+from rasterbatch_workers.storage.access import AccessResolver, AccessSource, S3Access
+from rasterbatch_workers.storage.backend import Body, Entry, Page, Span
 from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.retry import WrongRegion
-from rasterbatch_workers.storage.s3_pages import parse_page
-from rasterbatch_workers.storage.signing import signed
-from rasterbatch_workers.storage.transport import Response, Transport
-from rasterbatch_workers.storage.uris import split_bucket
+from rasterbatch_workers.storage.s3_http import S3Http
+from rasterbatch_workers.storage.s3_regions import Attempt, Regions
+from rasterbatch_workers.storage.uris import in_directory_bucket, split_bucket
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.storage.s3_client import S3Client
+
+T = TypeVar("T")
 
 
-class S3Backend(HttpBackend):
-    """A Backend for S3 and the stores that speak its protocol."""
-
-    _latest: S3Access
+class S3Backend:
+    """A Backend. Ranges and the pages of a large listing go over aiohttp, and the rest by s3fs."""
 
     def __init__(self, source: AccessSource) -> None:
-        super().__init__()
         self._source = source
-        self._regions: dict[str, str] = {}
-        self._expired: Keys | None = None
-        self._is_minio = False
-        self._proxies = cache(_proxy)
+        self._http = S3Http()
+        self._built_client: S3Client | None = None
+        self._latest: dict[str, S3Access] = {}
+        self.regions = (
+            Regions(source, self._region_of) if isinstance(source, AccessResolver) else None
+        )
+        """None in a worker, which leaves a wrong region for the scheduler to correct."""
+
+    @property
+    def _client(self) -> "S3Client":
+        # Most workers only read ranges, and so never wait for the import of s3fs and aiobotocore.
+        if self._built_client is None:
+            from rasterbatch_workers.storage.s3_client import S3Client
+
+            self._built_client = S3Client(self._http)
+        return self._built_client
 
     async def access(self, uri: str) -> S3Access:
-        """Return the access to the bucket of `uri`, with what earlier failures taught."""
-        expired, self._expired = self._expired, None
-        self._latest = await self._source(expired)
-        return self.latest_access(uri)
+        """Return the current access to the bucket of `uri`."""
+        bucket = split_bucket(uri)[0]
+        access = self._latest[bucket] = await self._source(bucket)
+        return access
 
     def latest_access(self, uri: str) -> S3Access:
-        """Return what `access` last found; safe on any thread."""
-        region = self._regions.get(split_bucket(uri)[0]) if self._regions else None
-        return self._latest.in_region(region) if region else self._latest
+        """Return what `access` last found for the bucket of `uri`; safe on any thread."""
+        return self._latest[split_bucket(uri)[0]]
 
-    def learn(self, error: ObjectError, used: S3Access) -> None:
-        """Take note of a failure that the next attempt can avoid."""
-        if isinstance(error, WrongRegion):
-            self._regions[split_bucket(error.uri)[0]] = error.detail
-        elif error.reason is Reason.EXPIRED_CREDENTIALS:
-            self._expired = used.keys
-
-    async def send(self, request: Request, meter: Meter) -> Response:
-        access = await self.access(request.uri)
-        self._transport = self._transport or Transport(DummyCookieJar(), ca_bundle=access.ca_bundle)
-        if request.kind == "get":
-            url, headers = _addressed_get(request.uri, access, int(time.time()))
-            headers = headers | request.headers
+    async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
+        # A directory bucket is signed for with a session, which only the client can create.
+        if span is None or in_directory_bucket(uri):
+            attempt = partial(self._client.read, uri, span, etag, meter)
         else:
-            url, headers = _addressed(request, access)
-        proxy = self._proxies(url.scheme, url.raw_authority)
-        if request.method == "GET" and not proxy:
-            sending = partial(self._transport.plain_get, url, headers)
-        else:
-            sending = partial(
-                self._transport.request, request.method, url, headers, request.data, proxy=proxy
-            )
-        try:
-            return await self.exchange(request, sending, meter)
-        except ObjectError as error:
-            self.learn(error, access)
-            raise
+            attempt = partial(self._http.read, uri, span, etag, meter)
+        return await self._attempt(uri, meter, attempt)
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
-        response = await self.send(Request("head", uri, {}), meter)
-        return entry_of(uri, response.headers)
+        return await self._attempt(uri, meter, partial(self._client.stat, uri, meter))
+
+    async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
+        return await self._attempt(uri, meter, partial(self._client.write, uri, data, etag, meter))
+
+    async def delete(self, uri: str, meter: Meter) -> None:
+        await self._attempt(uri, meter, partial(self._client.delete, uri, meter))
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
-        return await self.list_page(folder, meter, token=token, delimited=True)
+        attempt = partial(self._client.list_page, folder, token, meter, delimited=True)
+        return await self._attempt(folder, meter, attempt)
+
+    async def descendants(self, folder: str, meter: Meter) -> list[Entry]:
+        entries: list[Entry] = []
+        token = None
+        while True:
+            attempt = partial(self._client.list_page, folder, token, meter, delimited=False)
+            page = await self._attempt(folder, meter, attempt)
+            entries += page.entries
+            if not (token := page.token):
+                return entries
 
     async def list_page(
         self,
@@ -89,52 +88,25 @@ class S3Backend(HttpBackend):
         token: str | None = None,
         delimited: bool = False,
     ) -> Page:
-        bucket, key = split_bucket(prefix)
-        query = {"list-type": "2", "encoding-type": "url", "prefix": key}
-        if token:
-            query["continuation-token"] = token
-        elif start_after and (after := split_bucket(start_after)[1]):
-            query["start-after"] = after
-        if delimited:
-            query["delimiter"] = "/"
-        request = Request("list", prefix, {}, urlencode(query, quote_via=quote))
-        response = await self.send(request, meter)
-        try:
-            page = parse_page(response.data.decode(), f"s3://{bucket}/")
-        except ValueError as error:
-            # S3 can send status 200 and then fail part of the way through the page.
-            raise ObjectError(prefix, Reason.UNAVAILABLE, f"broken listing: {error}") from error
-        self._is_minio = self._is_minio or minio.is_minio(response.headers, page.token)
-        if self._is_minio and "start-after" in query and not page.token:
-            resume = minio.token_after(query["start-after"])
-            return await self.list_page(prefix, meter, token=resume, delimited=delimited)
-        return page
+        attempt = partial(
+            self._http.list_page,
+            prefix,
+            meter,
+            start_after=start_after,
+            token=token,
+            delimited=delimited,
+        )
+        return await self._attempt(prefix, meter, attempt)
 
+    async def close(self) -> None:
+        if self._built_client:
+            await self._built_client.close()
+        await self._http.close()
 
-def _proxy(scheme: str, authority: str) -> str | None:
-    """aiohttp's own search would also add a login from .netrc, which a signature rules out."""
-    proxy = None if proxy_bypass(authority) else getproxies().get(scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    async def _attempt(self, uri: str, meter: Meter, attempt: Attempt[T]) -> T:
+        if self.regions:
+            return await self.regions.attempt(uri, meter, attempt)
+        return await attempt(await self.access(uri))
 
-
-def _addressed(request: Request, access: S3Access) -> tuple[URL, dict[str, str]]:
-    """Return the URL of a request, and its headers with their signature."""
-    bucket, key = split_bucket(request.uri)
-    path = "" if request.kind == "list" else quote(key, safe="/~")
-    if access.hosts_virtually(bucket):
-        url = access.endpoint.replace("://", f"://{bucket}.", 1) + "/" + path
-    else:
-        url = f"{access.endpoint}/{quote(bucket, safe='')}" + (f"/{path}" if path else "")
-    url += f"?{request.query}" if request.query else ""
-    headers = request.headers
-    if access.requester_pays:
-        headers = headers | {"x-amz-request-payer": "requester"}
-    if access.keys:
-        headers = signed(request.method, url, headers, request.data, access.keys, access.region)
-    return URL(url, encoded=True), headers
-
-
-@lru_cache(maxsize=4)
-def _addressed_get(uri: str, access: S3Access, _second: int) -> tuple[URL, dict[str, str]]:
-    """Range and If-Match go unsigned, as with a presigned URL, so ranges can share a signature."""
-    return _addressed(Request("get", uri, {}), access)
+    async def _region_of(self, uri: str, meter: Meter, access: S3Access) -> str:
+        return await self._client.region_of(uri, meter, access)

@@ -1,4 +1,4 @@
-"""One door to all stores: routing by URI, retries and counts."""
+"""Reading and writing on any store: routing by URI, retries and counts."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from rasterbatch_workers.storage.access import AccessSource
 from rasterbatch_workers.storage.backend import Backend, Body, Entry, Page, Span
 from rasterbatch_workers.storage.local import LocalBackend
 from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.uris import scheme, split_bucket
+from rasterbatch_workers.storage.uris import in_directory_bucket, scheme
 
 if TYPE_CHECKING:
     from rasterbatch_workers.storage.filesystems import FsspecBackend
@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 def lists_in_order(uri: str) -> bool:
     """Return whether `Store.list_page` serves `uri`."""
-    # Directory buckets list in no order and sign differently, so they are left to s3fs.
-    return uri.startswith("s3://") and not split_bucket(uri)[0].endswith("--x-s3")
+    # Directory buckets list in no order, and cannot start after a given key.
+    return uri.startswith("s3://") and not in_directory_bucket(uri)
 
 
 def lists_flat(uri: str) -> bool:
@@ -35,7 +35,7 @@ class Connections:
     """The backends of one event loop, each imported and built when first needed."""
 
     def __init__(self, source: AccessSource) -> None:
-        self._source = source
+        self.source = source
         self._backends: dict[str, Backend] = {}
         self.reached = False
         """Whether a remote store has ever delivered."""
@@ -52,7 +52,7 @@ class Connections:
         return cast("S3Backend", self.backend("s3://"))
 
     def backend(self, uri: str) -> Backend:
-        name = "s3" if lists_in_order(uri) else scheme(uri).replace("s3", "s3fs")
+        name = scheme(uri)
         if name not in self._backends:
             self._backends[name] = self._build(name)
         return self._backends[name]
@@ -63,14 +63,14 @@ class Connections:
         if name == "s3":
             from rasterbatch_workers.storage.s3 import S3Backend
 
-            return S3Backend(self._source)
+            return S3Backend(self.source)
         if name in ("http", "https"):
             from rasterbatch_workers.storage.web import WebBackend
 
             return WebBackend()
         from rasterbatch_workers.storage.filesystems import FsspecBackend
 
-        return FsspecBackend(self._source)
+        return FsspecBackend(self.source)
 
 
 class Store:
@@ -100,7 +100,8 @@ class Store:
             raise error
         return delay_s
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Return the result of `attempt`, which is made as often as the retry policy allows."""
         for attempts in itertools.count(1):
             try:
                 result = await attempt()
@@ -117,7 +118,7 @@ class Store:
         With `etag`, any other version is an ObjectError with the reason `changed`.
         """
         backend = self.connections.backend(uri)
-        body = await self._retrying(lambda: backend.read(uri, span, etag, self.meter))
+        body = await self.retrying(lambda: backend.read(uri, span, etag, self.meter))
         if etag and body.etag and body.etag != etag:
             raise overwritten(uri)
         return body
@@ -125,7 +126,7 @@ class Store:
     async def stat(self, uri: str) -> Entry:
         """Return an object's size and version, in one request."""
         backend = self.connections.backend(uri)
-        return await self._retrying(lambda: backend.stat(uri, self.meter))
+        return await self.retrying(lambda: backend.stat(uri, self.meter))
 
     async def write(self, uri: str, data: bytes, *, etag: str | None = None) -> str | None:
         """Write an object atomically and return its ETag.
@@ -133,12 +134,12 @@ class Store:
         With `etag`, or ABSENT, write only over that version; otherwise the reason is `changed`.
         """
         backend = self.connections.backend(uri)
-        return await self._retrying(lambda: backend.write(uri, data, etag, self.meter))
+        return await self.retrying(lambda: backend.write(uri, data, etag, self.meter))
 
     async def delete(self, uri: str) -> None:
         """Remove an object if it exists."""
         backend = self.connections.backend(uri)
-        await unless_missing(self._retrying(lambda: backend.delete(uri, self.meter)))
+        await unless_missing(self.retrying(lambda: backend.delete(uri, self.meter)))
 
     async def children(self, folder: str) -> Page:
         """Return all that lies directly in a folder, on any store; a missing folder is empty."""
@@ -151,7 +152,7 @@ class Store:
         def next_page() -> Awaitable[Page]:
             return backend.children(folder, token, self.meter)
 
-        while page := await unless_missing(self._retrying(next_page)):
+        while page := await unless_missing(self.retrying(next_page)):
             entries += page.entries
             folders += page.folders
             if not (token := page.token):
@@ -160,8 +161,8 @@ class Store:
 
     async def descendants(self, folder: str) -> list[Entry]:
         """Return the objects at every depth under a folder, which ends in "/"."""
-        backend = cast("FsspecBackend", self.connections.backend(folder))
-        found = self._retrying(lambda: backend.descendants(folder, self.meter))
+        backend = cast("FsspecBackend | S3Backend", self.connections.backend(folder))
+        found = self.retrying(lambda: backend.descendants(folder, self.meter))
         return await unless_missing(found) or []
 
     async def list_page(
@@ -173,7 +174,7 @@ class Store:
         delimited: bool = False,
     ) -> Page:
         """Return one page of the URIs that start with `prefix` and sort after `start_after`."""
-        return await self._retrying(
+        return await self.retrying(
             lambda: self.connections.s3.list_page(
                 prefix, self.meter, start_after=start_after, token=token, delimited=delimited
             )

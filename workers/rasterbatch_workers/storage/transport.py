@@ -1,22 +1,20 @@
-"""One pool of aiohttp connections, and two ways to send a request over it."""
+"""One aiohttp session that sends each request exactly once."""
 
 import asyncio
-import functools
 import ssl
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp.abc import AbstractCookieJar
-from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, StreamWriter
-from multidict import CIMultiDict
 from yarl import URL
 
 from rasterbatch_workers.storage import retry
 
 _MAX_CONNECTIONS = 512
 _READ_BUFFER_BYTES = 2**22
+# S3 closes a connection that has been idle for 20 s, so the pool gives it up before that.
+_IDLE_S = 12
 _HEADERS = {"User-Agent": "rasterbatch", "Accept-Encoding": "identity"}
 
 
@@ -26,16 +24,12 @@ class Response(NamedTuple):
     data: bytes
 
 
-class _Pool(aiohttp.TCPConnector):
-    async def connect(self, req: aiohttp.ClientRequest, *more: Any, **named: Any) -> Connection:
-        """aiohttp would take what a connection received while idle for the next answer."""
-        connection = await super().connect(req, *more, **named)
-        if connection.protocol and connection.protocol.should_close and not connection.closed:
-            connection.close()
-            raise aiohttp.ClientConnectorError(
-                req.connection_key, OSError(0, "it answered unasked")
-            )
-        return connection
+class ConnectionDropped(aiohttp.ClientError):
+    """The connection ended after the request was sent and before its answer began."""
+
+
+class StrayAnswer(aiohttp.ClientError):
+    """The server had sent the answer before it got the request."""
 
 
 class Transport:
@@ -45,23 +39,20 @@ class Transport:
         self, cookies: AbstractCookieJar, *, ca_bundle: str | None = None, trust_env: bool = False
     ) -> None:
         trust = ssl.create_default_context(cafile=ca_bundle) if ca_bundle else True
-        # S3 closes connections that idle for 20 s.
-        self._pool = _Pool(limit=_MAX_CONNECTIONS, keepalive_timeout=12, ssl=trust)
-        self._timeout = aiohttp.ClientTimeout(
-            sock_connect=retry.CONNECT_TIMEOUT_S, sock_read=retry.STALL_TIMEOUT_S
-        )
         self._session = aiohttp.ClientSession(
-            connector=self._pool,
-            timeout=self._timeout,
+            connector=aiohttp.TCPConnector(
+                limit=_MAX_CONNECTIONS, keepalive_timeout=_IDLE_S, ssl=trust
+            ),
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=retry.CONNECT_TIMEOUT_S, sock_read=retry.STALL_TIMEOUT_S
+            ),
             headers=_HEADERS,
             cookie_jar=cookies,
             auto_decompress=False,
             read_bufsize=_READ_BUFFER_BYTES,
             trust_env=trust_env,
+            middlewares=[_send_once],
         )
-        # aiohttp would silently repeat a request on a dropped connection, uncounted.
-        self._session._retry_connection = False
-        self._destination = functools.cache(_destination)
 
     async def request(
         self,
@@ -73,68 +64,53 @@ class Transport:
         on_redirects: Callable[[int], None] | None = None,
         proxy: str | None = None,
     ) -> Response:
-        """Redirects are followed only if `on_redirects` is there to count them."""
+        """Return the whole answer. Redirects are followed only if `on_redirects` counts them."""
         async with self._session.request(
-            method, url, headers=headers, data=data, allow_redirects=bool(on_redirects), proxy=proxy
+            method,
+            url,
+            headers=headers,
+            data=data,
+            allow_redirects=bool(on_redirects),
+            proxy=proxy,
+            # aiohttp would add a Content-Type after signing, and Ceph refuses an unsigned one.
+            skip_auto_headers=None if method == "GET" else ["Content-Type"],
         ) as response:
             if on_redirects and response.history:
                 on_redirects(len(response.history))
-            async with asyncio.timeout(None) as stall:
-                return Response(
-                    response.status, response.headers, await _whole(response.content, stall)
-                )
-
-    async def plain_get(self, url: URL, headers: Mapping[str, str]) -> Response:
-        """As `request`, for a GET without proxy, cookies or redirects, at less CPU."""
-        destination = self._destination(url.scheme, url.raw_authority)
-        try:
-            connection = await self._pool.connect(destination, [], self._timeout)
-        except TimeoutError as error:
-            raise aiohttp.ConnectionTimeoutError(f"{url.host} did not answer") from error
-        protocol = connection.protocol
-        assert protocol is not None
-        try:
-            protocol.set_response_params(
-                read_until_eof=True, auto_decompress=False, read_bufsize=_READ_BUFFER_BYTES
-            )
-            fields = CIMultiDict(destination.headers)
-            fields.update(headers)
-            writer = StreamWriter(protocol, destination.loop)
-            await writer.write_headers(f"GET {url.raw_path_qs} HTTP/1.1", fields)
-            writer.set_eof()
-            async with asyncio.timeout(retry.STALL_TIMEOUT_S) as stall:
-                message, body = await protocol.read()
-                while message.code < 200:
-                    message, body = await protocol.read()
-                response = Response(message.code, message.headers, await _whole(body, stall))
-        except BaseException as error:
-            connection.close()  # What is left of this answer must not reach the next request.
-            if isinstance(error, HttpProcessingError):
-                raise aiohttp.ClientPayloadError("the answer is not HTTP") from error
-            raise
-        connection.release()
-        return response
+            return Response(response.status, response.headers, await _whole(response.content))
 
     async def close(self) -> None:
         await self._session.close()
 
 
-async def _whole(body: aiohttp.StreamReader, stall: asyncio.Timeout) -> bytes:
-    """Read to the end. After a malformed chunk, aiohttp stops its own timer and waits for ever."""
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Send a request, as a middleware that keeps each request paired with one answer."""
+    loop_turns: list[None] = []
+    asyncio.get_running_loop().call_soon(loop_turns.append, None)
+    try:
+        response = await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        # After these two errors aiohttp repeats the request by itself, and nobody would count it.
+        raise ConnectionDropped from error
+    # A real answer cannot arrive before the event loop has read the socket again. An earlier one
+    # was left on the connection while it was idle, and may hold the bytes of another object.
+    if not loop_turns:
+        response.close()
+        raise StrayAnswer
+    return response
+
+
+async def _whole(body: aiohttp.StreamReader) -> bytes:
+    """Read a body to its end, or raise TimeoutError when it stalls."""
     parts = []
     while not body.is_eof():
-        stall.reschedule(asyncio.get_running_loop().time() + retry.STALL_TIMEOUT_S)
-        parts.append(await body.readany())
+        # After a malformed chunk, aiohttp stops its own timer and would wait for ever.
+        async with asyncio.timeout(retry.STALL_TIMEOUT_S):
+            parts.append(await body.readany())
     if rest := body.read_nowait():
         parts.append(rest)
     return b"".join(parts)
-
-
-def _destination(scheme: str, authority: str) -> aiohttp.ClientRequest:
-    """Return what the pool needs to reach a host, with the headers of every request to it."""
-    return aiohttp.ClientRequest(
-        "GET",
-        URL(f"{scheme}://{authority}/", encoded=True),
-        headers=_HEADERS,
-        loop=asyncio.get_running_loop(),
-    )

@@ -42,5 +42,10 @@ def split_bucket(uri: str) -> tuple[str, str]:
     return bucket, key
 
 
+def in_directory_bucket(uri: str) -> bool:
+    """Return whether `uri` is in an S3 directory bucket, or behind an access point of one."""
+    return uri.startswith("s3://") and split_bucket(uri)[0].endswith(("--x-s3", "--xa-s3"))
+
+
 def is_web(uri: str) -> bool:
     return scheme(uri) in ("http", "https")

@@ -9,18 +9,22 @@ import aiohttp
 from yarl import URL
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.storage.backend import Entry, Page
-from rasterbatch_workers.storage.http import HttpBackend, Request, entry_of
+from rasterbatch_workers.storage import http
+from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
+from rasterbatch_workers.storage.http import Request
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.transport import Response, Transport
 from rasterbatch_workers.storage.uris import normalise
 
 
-class WebBackend(HttpBackend):
+class WebBackend:
     """A Backend that, like GDAL, follows redirects, uses .netrc, and can keep a login's cookies."""
 
-    async def send(self, request: Request, meter: Meter) -> Response:
+    def __init__(self) -> None:
+        self._transport: Transport | None = None
+
+    async def _send(self, request: Request, meter: Meter) -> Response:
         self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
         )
@@ -33,22 +37,39 @@ class WebBackend(HttpBackend):
             request.data,
             on_redirects=partial(meter.count, request.kind),
         )
-        return await self.exchange(request, sending, meter)
+        return await http.exchange(request, sending, meter)
+
+    async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
+        return http.body_of(uri, span, await self._send(http.read_request(uri, span, etag), meter))
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
         """Ask for one byte, since a signed URL, and many a server, allows no HEAD."""
         try:
-            response = await self.send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
+            response = await self._send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
         except ObjectError as error:
             if error.reason is not Reason.CORRUPT:
                 raise
             return Entry(uri, 0, None, None)  # It has no first byte.
-        return entry_of(uri, response.headers)
+        return http.entry_of(uri, response.headers)
+
+    async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
+        headers = {"If-Match": f'"{etag}"'} if etag else {}
+        if etag == ABSENT:
+            headers["If-None-Match"] = "*"
+        response = await self._send(Request("put", uri, headers, data), meter)
+        return http.plain_etag(response.headers.get("ETag"))
+
+    async def delete(self, uri: str, meter: Meter) -> None:
+        await self._send(Request("delete", uri, {}), meter)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         raise InputError(
             f"{redact(folder)} cannot be listed over HTTP; name its files in a manifest"
         )
+
+    async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
 
 
 def _environment_matters() -> bool:
