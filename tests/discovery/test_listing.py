@@ -300,4 +300,5 @@ def test_minio_lists_the_same_keys_in_ranges(minio, monkeypatch):
 
     assert uris(find("s3://ranges")) == sorted(f"s3://ranges/{key}" for key in keys)
     assert len(find("s3://ranges", template="{id}/{date}/**", field_ids=("a", "é"), **JUNE)) == 42
+    assert len(find("s3://ranges", template="{id}/{date}/**", field_ids=("a", "zz"))) == 42
     assert len(find("s3://ranges", glob="a/20240630/*")) == 6

@@ -11,7 +11,7 @@ import rasterio
 import rasterio._err
 
 import rasterbatch
-from tests.support.rasters import TILED, cli, fields, geotiff, large, noise, records, rows, square
+from tests.support.rasters import TILED, fields, geotiff, large, noise, records, rows, square
 
 READERS = pytest.mark.parametrize("reader", ["auto", "gdal"])
 ODD_KEYS = [
@@ -134,18 +134,6 @@ def test_a_store_without_a_gdal_driver_works_through_fsspec(tmp_path):
     second = rasterbatch.run(f"{root}/in", out=f"{root}/out")
 
     assert (first["objects"]["ok"], first["rows"], second["objects"]["skipped"]) == (1, 1, 1)
-
-
-def test_a_directory_bucket_is_read_through_s3fs(make_bucket, tmp_path):
-    bucket = make_bucket(f"{tmp_path.name[-8:].replace('_', '')}--use1-az4--x-s3")
-    small = bucket.put("x/a.tif", geotiff(noise()))
-    big = bucket.put("b.tif", geotiff(large(), **TILED))
-
-    # Signed access needs S3 Express sessions, which no test server offers.
-    result = cli("run", bucket.uri(), "--out", tmp_path, "--anonymous", "--json")
-
-    assert means(tmp_path) == pytest.approx({small: noise().mean(), big: large().mean()})
-    assert json.loads(result.stdout)["requests"] == bucket.counts()
 
 
 def test_a_signed_url_is_used_but_never_stored(bucket, tmp_path):

@@ -165,7 +165,7 @@ def test_aws_region_counts_and_the_right_region_costs_nothing(
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-west-2")
     bucket = make_bucket(region="eu-west-1", can_list=can_list)
 
-    rasterbatch.run(manifest=[bucket.put("a.tif", geotiff(noise()))], out=tmp_path)
+    rasterbatch.run(manifest=[bucket.put("a.tif", geotiff(noise(), nodata=0))], out=tmp_path)
 
     assert bucket.counts() == {"list": 0, "head": 2, "get": 1, "put": 0, "delete": 0}
 

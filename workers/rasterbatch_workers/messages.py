@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import BatchError
 from rasterbatch_workers.pixels.formulas import Formula
-from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
 
 Rule = Literal["centre", "all-touched", "coverage"]
@@ -237,6 +237,6 @@ class Stop:
 
 MAX_UNITS = 512
 """The most units that one worker takes at a time."""
-Order = Job | bytes | Unit | S3Access | Stop
+Order = Job | bytes | Unit | SharedAccess | Stop
 """Bytes are a pickled job, whose task may need more than plain pickle."""
 Report = Outcome | Throttled | Ready | BatchError

@@ -21,7 +21,7 @@ from rasterbatch_workers.messages import MAX_UNITS, Job, Outcome, Product, Unit
 from rasterbatch_workers.readers.layout import Undecodable
 from rasterbatch_workers.readers.opening import Fetched, Opener
 from rasterbatch_workers.readers.raster import Raster, Version
-from rasterbatch_workers.storage.access import Keys, S3Access
+from rasterbatch_workers.storage.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.store import Connections, Store
 from rasterbatch_workers.storage.uris import is_web
@@ -36,7 +36,7 @@ class Worker:
     """Runs on one event loop. The scheduler keeps `access` current and bounds the units."""
 
     def __init__(self, job: Job, on_throttle: Callable[[int], None]) -> None:
-        self.access: S3Access | None = None
+        self.access = SharedAccess()
         self._job, self._on_throttle = job, on_throttle
         self._connections = Connections(self._current_access)
         self._loop = asyncio.get_running_loop()
@@ -70,10 +70,10 @@ class Worker:
         """Make every unit give up at its next step, and send no further request."""
         self._stopping.set()
 
-    async def _current_access(self, expired: Keys | None) -> S3Access:
-        if self.access is None:
-            raise InputError("this job was not set up for S3")
-        return self.access
+    async def _current_access(self, bucket: str | None) -> S3Access:
+        if bucket is None or bucket not in self.access.buckets:
+            raise InputError(f"this job was not set up for the bucket {bucket}")
+        return self.access.buckets[bucket]
 
     async def run(self, unit: Unit) -> Outcome:
         """Return the unit's outcome, also when cancelled, so that its requests are counted."""

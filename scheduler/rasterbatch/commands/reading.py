@@ -46,8 +46,8 @@ class ReadingStage:
             known_failures = set((await reports.read_failures(self.folder))["uri"].to_pylist())
             proven = record["objects"]["skipped"] > 0
             breaker = Breaker(known_failures, context.job.max_missing, proven=proven)
-            access = await terms.access(None) if terms.access else None
-            self.recorder.staffed(crew.resources, terms.job.reading, access, work)
+            access = await terms.access.typical(work) if terms.access else None
+            self.recorder.staffed(crew.resources, terms.job.reading, access)
             await self._supervise(
                 Dispatcher(work, crew, self.collector, replace(terms, breaker=breaker)), crew
             )

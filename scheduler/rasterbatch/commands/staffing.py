@@ -15,6 +15,7 @@ from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import Capacity, CheckedJob
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.running import resources
+from rasterbatch.running.access import WorkerAccess
 from rasterbatch.running.breaker import Breaker
 from rasterbatch.running.crew import Crew, pickled
 from rasterbatch.running.dispatcher import Terms
@@ -22,6 +23,7 @@ from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.messages import Job, SidecarSearch, WindowTable
 from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.retry import NoLogin
 
 SAFETY_NET_REQUESTS = 10
 # Starting a process costs about as much as this many milliseconds of work on each core.
@@ -50,13 +52,15 @@ async def sidecar_search(context: Context, discovery: Discovery, work: WorkList)
     guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
     store = context.store("checks")
 
-    async def exists(uri: str) -> bool:
-        # If the store is in trouble, the objects themselves will say so.
-        with contextlib.suppress(ObjectError):
+    async def may_exist(uri: str) -> bool:
+        try:
             return bool(await sidecars.existing(store, [uri]))
-        return False
+        except NoLogin:
+            return False  # Only GDAL may know the login, so our own probes show nothing.
+        except ObjectError:
+            return True  # The store gave no answer, so each object must ask for its own sidecars.
 
-    found = await concurrently(exists(uri) for uri in guesses[:SAFETY_NET_REQUESTS])
+    found = await concurrently(may_exist(uri) for uri in guesses[:SAFETY_NET_REQUESTS])
     if any(found):
         return "probe"
     return "trusted" if discovery.manifest_format == "stac" else "unmasked"
@@ -140,7 +144,7 @@ def terms_of(context: Context, work: WorkList, job: Job, breaker: Breaker | None
         job=job,
         budget=context.budget,
         breaker=breaker or Breaker(),
-        access=context.access if on_s3 else None,
+        access=WorkerAccess(context.store("checks"), job.chips_folder) if on_s3 else None,
         concurrency=context.job.capacity.concurrency,
     )
 

@@ -22,7 +22,6 @@ from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.output.folder import RUNS, Folder
-from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import (
     FORMAT_VERSION,
     DiscoveryRecord,
@@ -44,7 +43,6 @@ from rasterbatch_workers.messages import Reading
 from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import KINDS, Usage
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import split_bucket
 
 NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600
@@ -196,9 +194,7 @@ class Recorder:
             message = f"{len(windows.problems)} field(s) were repaired or left out ({examples})"
             self.warn("bad_geometries", message)
 
-    def staffed(
-        self, resources: Resources, reading: Reading, access: S3Access | None, work: WorkList
-    ) -> None:
+    def staffed(self, resources: Resources, reading: Reading, access: S3Access | None) -> None:
         """Record the settings that the workers run with."""
         record = self.record
         if reading.sidecars == "probe":
@@ -212,9 +208,8 @@ class Recorder:
             record["gdal_options"] |= settings.PROCESS_OPTIONS
         if access:
             access = replace(access, endpoint=redact(access.endpoint))
-            bucket, _ = split_bucket(work.uris(slice(1))[0].as_py())
             record["settings"] |= {"endpoint": access.endpoint, "region": access.region}
-            record["gdal_options"] |= settings.endpoint_options(access, bucket)
+            record["gdal_options"] |= settings.endpoint_options(access)
 
     def discovered(self, discovery: Discovery) -> None:
         declined = self.record["job"].get("probe_sidecars") is False

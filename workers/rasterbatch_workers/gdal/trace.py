@@ -12,7 +12,7 @@ from typing import Self
 from urllib.parse import unquote
 
 from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason, overwritten
-from rasterbatch_workers.gdal import library
+from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import plain_etag, total_size
 from rasterbatch_workers.storage.meter import Kind, Meter
@@ -99,7 +99,8 @@ class Trace:
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
     def _refusal(self) -> ObjectError:
-        error = retry.classify(self._uri, self._status, self._headers, self._body)
+        secrets = map(library.option, settings.SECRET_OPTIONS)
+        error = retry.classify(self._uri, self._status, self._headers, self._body, secrets)
         path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
         if (
             error.reason is Reason.MISSING

@@ -26,11 +26,10 @@ from rasterbatch_workers.readers.layout import Block, Encoding
 from rasterbatch_workers.readers.precedents import Answers, Precedents
 from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
 from rasterbatch_workers.storage import sidecars
-from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file, stat_file
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web, scheme, split_bucket
+from rasterbatch_workers.storage.uris import is_web, scheme
 
 T = TypeVar("T")
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
@@ -113,7 +112,6 @@ class GdalRaster:
         self._dataset: Any = None
         self._checksums: Checksums | None = None
         self._decoded_bytes = 0
-        self._access: S3Access | None = None
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
@@ -146,9 +144,9 @@ class GdalRaster:
             except ObjectError as error:
                 self.close()  # GDAL has cached the failure, or the short answer.
                 self._bridge.back_off(_without_query(error, self.asset.uri), attempts)
-                if self._access:
+                if self.remote and self.asset.uri.startswith("s3://"):
+                    # The scheduler may have sent new keys in the meantime.
                     s3 = self._bridge.store.connections.s3
-                    s3.learn(error, self._access)
                     self._bridge.wait(partial(s3.access, self.asset.uri))
             except BaseException:
                 self.close()
@@ -250,8 +248,8 @@ class GdalRaster:
     def _open(self) -> Any:
         uri, names = self.asset.uri, self.asset.sidecars or ()
         if uri.startswith("s3://") and self.remote:
-            self._access = self._bridge.store.connections.s3.latest_access(uri)
-            library.set_options(settings.s3_options(self._access, split_bucket(uri)[0]))
+            access = self._bridge.store.connections.s3.latest_access(uri)
+            library.set_options(settings.s3_options(access))
         first = self._first_bytes(uri, self._first_read_bytes)
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
@@ -328,7 +326,7 @@ def gdal_finds(uri: str, bridge: Bridge) -> bool:
         with bridge.waiting(), trace, library.Handle(settings.vsi_path(uri) or uri) as file:
             return bool(file)
     except ObjectError as error:
-        if sidecars.means_absent(error):
+        if error.means_absent:
             return False
         raise
 

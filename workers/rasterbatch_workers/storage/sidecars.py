@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.groups import to_the_end
-from rasterbatch_workers.storage.retry import NoLogin
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.uris import is_web
 
@@ -85,13 +84,7 @@ async def _exists(store: Store, uri: str) -> bool:
     try:
         await store.stat(uri)
     except ObjectError as error:
-        if means_absent(error):
+        if error.means_absent:
             return False
         raise
     return True
-
-
-def means_absent(error: ObjectError) -> bool:
-    """Return whether a failed probe shows that there is no such file."""
-    # Without s3:ListBucket, S3 answers 403 for a key that does not exist.
-    return error.reason in (Reason.MISSING, Reason.DENIED) and not isinstance(error, NoLogin)
