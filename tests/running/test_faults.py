@@ -230,7 +230,10 @@ def test_an_object_that_always_crashes_its_worker_is_named(bucket, tmp_path):
 
 class TestCredentials:
     @READERS
-    def test_they_are_renewed_when_they_expire_mid_run(self, bucket, tmp_path, monkeypatch, reader):
+    @pytest.mark.parametrize("processes", [0, 1])
+    def test_they_are_renewed_when_they_expire_mid_run(
+        self, bucket, tmp_path, monkeypatch, reader, processes
+    ):
         """The first call of the credential process gives keys that the store stops accepting."""
         script = tmp_path / "credentials.sh"
         keys = {
@@ -252,7 +255,7 @@ class TestCredentials:
             bucket.configure(expired_keys=["key-1"])
             return {"count": window.pixels.count()}
 
-        options = {"profile": "farm", "processes": 0, "concurrency": 1, "reader": reader}
+        options = {"profile": "farm", "processes": processes, "concurrency": 1, "reader": reader}
         record = rasterbatch.run(bucket.uri(), out=tmp_path / "out", task=expire, **options)
 
         assert [row["uri"] for row in rows(tmp_path / "out")] == uris

@@ -72,11 +72,15 @@ class _FileSystem(S3FileSystem):  # type: ignore[misc]
         return *split_bucket(path), None
 
 
-class _ReceivedBody:
-    """A body in memory, with the methods of aiohttp's response that aiobotocore reads it by."""
+class _Received:
+    """An answer in memory, with the parts of aiohttp's response that aiobotocore reads it by."""
 
-    def __init__(self, data: bytes) -> None:
-        self._file = io.BytesIO(data)
+    def __init__(self, response: Response) -> None:
+        self._file = io.BytesIO(response.data)
+        self.raw_headers = [
+            (name.encode(), value.encode(errors="replace"))
+            for name, value in response.headers.items()
+        ]
         self.content = self
 
     async def read(self, size_bytes: int = -1) -> bytes:
@@ -104,11 +108,12 @@ class S3Client:
         request = http.read_request(uri, span, etag)
         async with self._call(uri, meter, access, request.expected_bytes) as call:
             if request.headers:
-                # s3fs cannot make a read conditional.
-                conditions = {name.replace("-", ""): text for name, text in request.headers.items()}
-                answer = await call.client.get_object(**_object(uri, access), **conditions)
+                # s3fs cannot make a read conditional. The client calls If-Match IfMatch.
+                named = {name.replace("-", ""): text for name, text in request.headers.items()}
+                answer = await call.client.get_object(**_object(uri, access), **named)
                 data = await answer["Body"].read()
             else:
+                # In fsspec, a leading underscore marks the asynchronous form of a public method.
                 data = await call.filesystem._cat_file(uri)
         return http.body_of(uri, span, call.response._replace(data=data))
 
@@ -161,7 +166,7 @@ class S3Client:
     async def _put(
         self, uri: str, data: bytes, condition: dict[str, str], meter: Meter, access: S3Access
     ) -> str | None:
-        parameters = condition | _encryption(access)
+        parameters = condition | _encryption(access) | _payer(access)
         # A bucket with Object Lock demands a checksum. MD5 is the only one that every other store
         # knows, and only directory buckets refuse it.
         if not in_directory_bucket(uri):
@@ -249,7 +254,7 @@ class S3Client:
             call.meter,
         )
         received = {name.lower(): value for name, value in response.headers.items()}
-        return AioAWSResponse(request.url, response.status, received, _ReceivedBody(response.data))
+        return AioAWSResponse(request.url, response.status, received, _Received(response))
 
 
 def _filesystem(session: Any, access: S3Access) -> Any:
@@ -280,8 +285,11 @@ def _filesystem(session: Any, access: S3Access) -> Any:
 def _object(uri: str, access: S3Access) -> dict[str, str]:
     """Return the parameters by which the client names an object."""
     bucket, key = split_bucket(uri)
-    payer = {"RequestPayer": "requester"} if access.requester_pays else {}
-    return {"Bucket": bucket, "Key": key, **payer}
+    return {"Bucket": bucket, "Key": key, **_payer(access)}
+
+
+def _payer(access: S3Access) -> dict[str, str]:
+    return {"RequestPayer": "requester"} if access.requester_pays else {}
 
 
 def _encryption(access: S3Access) -> dict[str, str]:

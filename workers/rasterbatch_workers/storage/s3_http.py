@@ -131,7 +131,11 @@ def _signed(bucket: str, target: str, access: S3Access) -> tuple[URL, Mapping[st
         url = access.endpoint.replace("://", f"://{bucket}.", 1) + target
     else:
         url = f"{access.endpoint}/{bucket}{target}"
-    headers = {"x-amz-request-payer": "requester"} if access.requester_pays else {}
+    parsed = URL(url, encoded=True)
+    # Without this header, the signer spends a fifth of its time on finding the host in the URL.
+    headers = {"Host": parsed.host_port_subcomponent or ""}
+    if access.requester_pays:
+        headers["x-amz-request-payer"] = "requester"
     if access.keys:
         # Reading a public bucket needs none of botocore, which takes 0.1 s to import.
         from botocore.auth import S3SigV4Auth
@@ -140,4 +144,4 @@ def _signed(bucket: str, target: str, access: S3Access) -> tuple[URL, Mapping[st
         request = AWSRequest("GET", url, headers)
         S3SigV4Auth(access.keys, "s3", access.region).add_auth(request)
         headers = dict(request.headers.items())
-    return URL(url, encoded=True), headers
+    return parsed, headers
