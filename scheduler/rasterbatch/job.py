@@ -132,6 +132,7 @@ def s3_options(options: Options) -> S3Options:
         region=options.region,
         anonymous=options.anonymous,
         requester_pays=options.requester_pays,
+        server_side_encryption=options.server_side_encryption,
     )
 
 

@@ -178,6 +178,12 @@ class Options:
     requester_pays: bool = _option(
         False, "store", "", "Accept the charges of a requester-pays bucket."
     )
+    server_side_encryption: str | None = _option(
+        None,
+        "store",
+        "KIND",
+        "Encryption that writes to S3 ask for: AES256, aws:kms, aws:kms:dsse or a KMS key's ARN.",
+    )
 
     concurrency: int | str = _option(
         "auto", "reading", "N|auto", "Units in flight over all processes."
