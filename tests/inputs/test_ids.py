@@ -33,7 +33,7 @@ def written(path, ids, **options):
 def without_cpg(path, ids, encoding, language=0):
     written(path, ids, encoding=encoding)
     path.with_suffix(".cpg").unlink()
-    dbf = tmp_path / "f.dbf".read_bytes()
+    dbf = path.with_suffix(".dbf").read_bytes()
     path.with_suffix(".dbf").write_bytes(dbf[:29] + bytes([language]) + dbf[30:])
     return str(path)
 
