@@ -11,6 +11,8 @@ import shapely
 from affine import Affine
 
 import rasterbatch
+from rasterbatch_workers.readers.raster import Grid
+from tests.pixels.centres import ground, holds
 from tests.pixels.oracle import folder, inside, run, summary, summary_of
 from tests.support.rasters import CRS, NORTH, TILED, WEST, fields, geotiff, noise, rows, square
 
@@ -307,8 +309,9 @@ def test_a_field_across_the_edge_of_a_world_map_is_whole(tmp_path, crs, edge, fi
 
     (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": fields_crs})
 
-    halves = [shapely.box(edge + side * 1e-6, 8, edge + side * 2, 12) for side in (-1, 1)]
-    mask = inside(moved(shapely.MultiPolygon(halves), "EPSG:4326", crs), (200, 2000), transform)
+    col, line = np.meshgrid(np.arange(2000) + 0.5, np.arange(200) + 0.5)
+    x, y = ground(Grid(2000, 200, transform[:6], crs), fields_crs, col, line)
+    mask = holds(field, fields_crs, x, y)
     assert summary_of(row) == summary(pixels[0][mask])
 
 

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 
 from rasterbatch.inputs import columns, ogr
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.geometry import antimeridian
+from rasterbatch_workers.geometry.shapes import Geometries as Geometries
 
 if TYPE_CHECKING:
     from pyproj import CRS
 
-Geometries = NDArray[np.object_]
-LON_LAT = "EPSG:4326"
-# A larger shape with an edge from 170 to -170 may as well be meant the long way round.
-_MAX_UNWRAPPED_DEGREES = 30
+LON_LAT = antimeridian.LONLAT
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,19 +126,18 @@ def without_non_finite(geometries: Geometries) -> Geometries:
 
 
 def unwrapped(geometries: Geometries) -> Geometries:
-    """Return lon/lat geometries in which a part from 179.9 to -179.9 runs to 180.1."""
-    west, _, east, _ = shapely.bounds(geometries).T
-    wide = east - west > 180
-    parts = shapely.get_parts(geometries[wide])
-    points, part = shapely.get_coordinates(parts, return_index=True)
-    shifted = points.copy()
-    shifted[points[:, 0] < shapely.bounds(parts)[part, 2] - 180, 0] += 360
-    west, south, east, north = shapely.bounds(shapely.set_coordinates(parts, shifted)).T
-    # A box from -180 to 180 is left with no width.
-    crosses = (east > west) & (np.maximum(east - west, north - south) <= _MAX_UNWRAPPED_DEGREES)
-    result = geometries.copy()
-    chosen = np.where(crosses[part, None], shifted, points)
-    result[wide] = shapely.set_coordinates(geometries[wide], chosen)
+    """Return lon/lat geometries in which a part from 179.9 to -179.9 runs to 180.1.
+
+    Raises InputError for a geometry that could be meant either way round the Earth.
+    """
+    result, ambiguous = antimeridian.unwrap(geometries)
+    if ambiguous.any():
+        raise InputError(
+            f"feature {ambiguous.argmax() + 1} has an edge that spans more than 180 degrees of "
+            "longitude, which could be meant either way round the Earth; to cross the "
+            "antimeridian, split the feature there or write 190 for -170, and to go the long way "
+            "round, add a vertex in the middle of the edge"
+        )
     return result
 
 

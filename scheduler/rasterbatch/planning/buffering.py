@@ -7,43 +7,122 @@ import pyproj
 import shapely
 
 from rasterbatch.inputs.windows import Windows
-from rasterbatch_workers.geometry import projection
-from rasterbatch_workers.geometry.projection import Geometries
+from rasterbatch_workers.geometry import antimeridian, projection, shapes
+from rasterbatch_workers.geometry.conversion import Conversion
+from rasterbatch_workers.geometry.runs import group_starts
+from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries
 
 _TRUE_SCALE = 0.002
+# Across a polygon up to this size, the scale of a projection hardly changes.
+_SMALL_M = 100_000
+# The outline of a larger polygon is buffered in pieces of about this size.
+_PIECE_M = 10_000
+_MAX_PIECES = 2**16
+# A reprojected edge may stray by this share of the distance, or else by the least tolerance.
+_TOLERANCE = 0.002
+_LEAST_TOLERANCE_M = 0.02
 
 
 def shrunk(windows: Windows, metres: float) -> Windows:
-    """Return the fields with their polygons shrunk; one that vanishes is named as a problem."""
+    """Return the fields with their polygons shrunk.
+
+    A polygon that vanishes, or that cannot be measured on the ground, is named as a problem.
+    """
     assert windows.geometries is not None
     geometries = windows.geometries.copy()
     solid = np.flatnonzero(shapely.get_dimensions(geometries) == 2)
     geometries[solid] = _shrink(geometries[solid], windows.crs, metres)
-    vanished = solid[shapely.is_empty(geometries[solid]) | shapely.is_missing(geometries[solid])]
-    geometries[vanished] = None
     problems = dict.fromkeys(
+        solid[shapely.is_missing(geometries[solid])].tolist(),
+        f"unusable: {metres:g} m cannot be measured in from its edge, which comes too near a pole "
+        "or the limit of its CRS; give the field in a projection that suits its place",
+    )
+    vanished = solid[shapely.is_empty(geometries[solid])]
+    geometries[vanished] = None
+    problems |= dict.fromkeys(
         vanished.tolist(), f"unusable: nothing is left {metres:g} m in from its edge"
     )
     return replace(windows, geometries=geometries, problems=windows.problems | problems)
 
 
 def _shrink(polygons: Geometries, crs: str | None, metres: float) -> Geometries:
-    way = projection.transformer(crs, projection.LONLAT)
+    """Return the polygons shrunk, with None for any that cannot be measured on the ground."""
+    way = projection.conversion(crs, antimeridian.LONLAT)
     if crs is None or way is None or not len(polygons):
         return np.asarray(shapely.buffer(polygons, -metres))
-    longitude, latitude = way.transform(*shapely.bounds(polygons)[:, :2].T)
-    with np.errstate(invalid="ignore"):
-        zone = np.nan_to_num((longitude + 180) % 360 // 6 + 1).astype(int)
-    result = polygons.copy()
-    if not projection.in_degrees(crs):
-        factors = pyproj.Proj(crs).get_factors(longitude, latitude)
-        scales = np.array([factors.meridional_scale, factors.parallel_scale])
-        true = (np.abs(scales - 1) < _TRUE_SCALE).all(axis=0)
-        unit_m = projection.parse(crs).axis_info[0].unit_conversion_factor
-        result[true], zone[true] = shapely.buffer(polygons[true], -metres / unit_m), 0
+    bounds = shapely.bounds(polygons)
+    small = shapes.diagonals(bounds) * way.source.unit_m <= _SMALL_M
+    true = small & _has_true_scale(way.unchecked(bounds[:, :2]), crs)
+    result: Geometries = np.full(len(polygons), None, object)
+    result[true] = shapely.buffer(polygons[true], -metres / way.source.unit_m)
     # In degrees, or in a projection that stretches as Web Mercator does, go by way of UTM.
-    for number in np.unique(zone[zone > 0]).tolist():
-        utm, rows = f"EPSG:{32600 + number}", zone == number
-        smaller = shapely.buffer(projection.reproject(polygons[rows], crs, utm), -metres)
-        result[rows] = projection.reproject(smaller, utm, crs)
+    result[small & ~true] = _buffer_in_utm(polygons[small & ~true], crs, way, -metres)
+    for row in np.flatnonzero(shapely.is_missing(result)):
+        result[row] = _without_border(polygons[row], crs, way, metres)
     return result
+
+
+def _has_true_scale(lonlat: Floats, crs: str) -> Flags:
+    if projection.axes(crs).turn is not None:
+        return np.zeros(len(lonlat), bool)
+    factors = pyproj.Proj(crs).get_factors(*lonlat.T)
+    scales = np.array([factors.meridional_scale, factors.parallel_scale])
+    return np.asarray((np.abs(scales - 1) < _TRUE_SCALE).all(axis=0))
+
+
+def _buffer_in_utm(geometries: Geometries, crs: str, way: Conversion, metres: float) -> Geometries:
+    """Return small geometries buffered in their UTM zones; None where that cannot be done."""
+    longitudes = way.unchecked(shapely.bounds(geometries)[:, :2])[:, 0]
+    zones = np.nan_to_num((antimeridian.nearest(longitudes, 0) + 180) // 6 + 1).astype(int)
+    tolerance_m = max(_LEAST_TOLERANCE_M, abs(metres) * _TOLERANCE)
+    result: Geometries = np.full(len(geometries), None, object)
+    for zone in np.unique(zones[zones > 0]).tolist():
+        utm, rows = f"EPSG:{32600 + zone}", np.flatnonzero(zones == zone)
+        there, back = projection.conversion(crs, utm), projection.conversion(utm, crs)
+        if there and back:
+            buffered = shapely.buffer(there.reproject(geometries[rows], tolerance_m), metres)
+            moved = back.reproject(buffered, tolerance_m / way.source.unit_m)
+            result[rows] = np.where(shapely.is_empty(buffered), buffered, moved)
+    return result
+
+
+def _without_border(
+    polygon: shapely.Geometry, crs: str, way: Conversion, metres: float
+) -> shapely.Geometry | None:
+    """Return a polygon of any size less all that lies within `metres` of its outline, or None."""
+    parts = shapes.simple_parts(polygon)
+    area = shapely.union_all(parts[shapely.get_dimensions(parts) == 2])
+    piece_length, turn = _PIECE_M / way.source.unit_m, way.source.turn
+    if area.length > piece_length * _MAX_PIECES:
+        return None
+    pieces = _pieces(_outline(area, turn), piece_length)
+    strips = _buffer_in_utm(pieces, crs, way, metres)
+    if shapely.is_missing(strips).any():
+        return None
+    border = shapely.union_all(shapely.make_valid(strips))
+    if turn is not None and not border.is_empty:
+        border = antimeridian.repeated(border, area.bounds[0], area.bounds[2], turn)
+    return shapely.difference(area, border)
+
+
+def _outline(area: shapely.Geometry, turn: float | None) -> shapely.Geometry:
+    """Return the outline on the ground, which has no edge along a pole or where two parts meet."""
+    if turn is None:
+        return area.boundary
+    west, _, east, _ = area.bounds
+    joined = antimeridian.repeated(area, west - 1, east + 1, turn)
+    # A hair's breadth leaves out the poles, and keeps the edges at the western and eastern ends.
+    hair, pole = turn * 1e-12, turn / 4
+    window = shapely.box(west - hair, hair - pole, east + hair, pole - hair)
+    return shapely.intersection(joined.boundary, window)
+
+
+def _pieces(outline: shapely.Geometry, length: float) -> Geometries:
+    """Return an outline as lines that are each at most about `length` long."""
+    edges = shapes.edges(shapely.segmentize(shapes.simple_parts(outline), length / 2))
+    if not len(edges):
+        return np.empty(0, object)
+    stretch = np.cumsum(shapes.lengths(edges[:, 1] - edges[:, 0])) // (length / 2)
+    line = np.cumsum(np.append(False, (edges[1:, 0] != edges[:-1, 1]).any(axis=1)))
+    pieces = np.split(edges, group_starts(line, stretch)[1:])
+    return np.array([shapely.LineString([*each[:, 0], each[-1, 1]]) for each in pieces], object)

@@ -7,9 +7,10 @@ import shapely
 from numpy.typing import NDArray
 
 from rasterbatch.planning.pairing import Pairing
-from rasterbatch_workers.geometry import projection
-from rasterbatch_workers.geometry.projection import Geometries
+from rasterbatch_workers.geometry import antimeridian, projection
+from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M
 from rasterbatch_workers.geometry.runs import Ints, ragged_range
+from rasterbatch_workers.geometry.shapes import Geometries
 
 # Past this many pairs of footprint and field, windows are counted on a sample of the fields.
 MAX_EXACT_PAIRS = 5_000_000
@@ -18,10 +19,21 @@ _TOUCHING_DEGREES = 1e-12
 
 
 def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
-    """Return fields in the coordinates of footprints, or None where they have no place on Earth."""
-    if crs is None or projection.transformer(crs, projection.LONLAT) is None:
+    """Return fields in the coordinates of footprints, or None where they have no place on Earth.
+
+    A field whose exact outline in degrees is in doubt is replaced by a box that holds it.
+    """
+    if crs is None:
         return None
-    return projection.cut_at_antimeridian(projection.reproject(geometries, crs, projection.LONLAT))
+    moved = projection.lonlat_geometries(geometries, crs, projection.FIELD_TOLERANCE_DEGREES)
+    if moved is None:
+        return None
+    ellipsoid = projection.parse(crs).ellipsoid
+    if ellipsoid and ellipsoid.semi_major_metre != EARTH_RADIUS_M:
+        # A worker goes from an older datum straight to the raster's, not by way of WGS 84.
+        margins = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
+        moved = shapely.box(*(shapely.bounds(moved) + margins).T)
+    return antimeridian.cut(moved)
 
 
 def count_touching(footprints: pa.ChunkedArray, fields: Geometries) -> Ints:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from rasterio.features import rasterize
 from rasterio.io import DatasetWriter
 
-from rasterbatch_workers.geometry.projection import Geometries
 from rasterbatch_workers.geometry.runs import Ints, Runs, group_starts
+from rasterbatch_workers.geometry.shapes import Flags, Geometries, simple_parts
 from rasterbatch_workers.messages import Rule
 from rasterbatch_workers.readers.raster import Grid, Rect
 
@@ -35,6 +35,25 @@ def pixel_boxes(shapes: Geometries) -> Ints:
     boxes[:, 2:] -= solid[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
     boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1)
     return boxes
+
+
+def core(grid: Grid) -> shapely.Polygon:
+    """Return the box, in pixels, that a polygon must reach into in order to touch the grid."""
+    # Rounding in a reprojection must not make a neighbour's shared edge count.
+    return shapely.box(1e-6, 1e-6, grid.width - 1e-6, grid.height - 1e-6)
+
+
+def touch(shapes: Geometries, grid: Grid) -> Flags:
+    """Return which shapes, given in pixels, reach into the grid."""
+    left, top, right, bottom = shapely.bounds(shapes).T
+    inside = (left >= 0) & (top >= 0) & (right < grid.width) & (bottom < grid.height)
+    unsure = ~inside & (right >= 0) & (bottom >= 0) & (left < grid.width) & (top < grid.height)
+    if unsure.any():
+        edge, box = shapes[unsure], shapely.box(0, 0, grid.width, grid.height)
+        inside[unsure] = shapely.intersects(
+            edge, np.where(shapely.get_dimensions(edge) == 2, core(grid), box)
+        )
+    return np.asarray(inside)
 
 
 def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
@@ -126,9 +145,7 @@ def _dissolved(shapes: Geometries) -> Geometries:
     collected = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
     pieces = list(shapes[~collected])
     for collection in shapes[collected]:
-        parts = shapely.get_parts(collection)
-        while (shapely.get_type_id(parts) == shapely.GeometryType.GEOMETRYCOLLECTION).any():
-            parts = shapely.get_parts(parts)
+        parts = simple_parts(collection)
         solid = shapely.get_dimensions(parts) == 2
         pieces += [shapely.union_all(shapely.make_valid(parts[solid])), *parts[~solid]]
     return np.array([piece for piece in pieces if not piece.is_empty], object)

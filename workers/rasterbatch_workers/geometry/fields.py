@@ -2,23 +2,37 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.geometry import burning, projection
+from rasterbatch_workers.geometry import antimeridian, burning, irregular, projection
+from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
+from rasterbatch_workers.geometry.mesh import mesh_of
 from rasterbatch_workers.geometry.placement import Placement, clip_rects
-from rasterbatch_workers.geometry.projection import BoxIndex, Extent, Geometries
+from rasterbatch_workers.geometry.projection import BoxIndex
 from rasterbatch_workers.geometry.runs import Ints, Runs
-from rasterbatch_workers.messages import Rows, WindowTable
+from rasterbatch_workers.geometry.shapes import Extent, Geometries, is_multipart
+from rasterbatch_workers.geometry.tracing import TOLERANCE_PIXELS
+from rasterbatch_workers.messages import Rows, Rule, WindowTable
 from rasterbatch_workers.readers.raster import Grid
 
-# Two ways between the same datums can differ by a few hundred metres.
-_DATUM_MARGIN_DEGREES = 0.01
 _COMPACT_PIXELS = 2**18
-_FIRST_MULTI_TYPE = 4
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Projected:
+    """The fields near a grid, once PROJ has done its part."""
+
+    rows: Rows
+    geometries: Geometries
+    """Each of `rows` in the grid's CRS; None where it could not be reprojected as a whole."""
+    located: dict[int, irregular.Located]
+    """The fields that could not, by row."""
+    extent: Extent | None
+    """The grid's own box in degrees."""
 
 
 class Fields:
@@ -36,24 +50,26 @@ class Fields:
 
     @functools.cached_property
     def _native_index(self) -> BoxIndex:
-        return BoxIndex(self._bounds, degrees=projection.in_degrees(self._table.crs))
+        return BoxIndex(self._bounds, degrees=projection.axes(self._table.crs).turn is not None)
 
     @functools.cached_property
     def _lonlat_index(self) -> BoxIndex | None:
-        bounds = projection.lonlat_bounds(self._bounds, self._table.crs or projection.LONLAT)
+        bounds = projection.lonlat_bounds(self._bounds, self._table.crs or LONLAT)
         return None if bounds is None else BoxIndex(bounds, degrees=True)
 
     def place(self, uri: str, grid: Grid, rows: Rows | None) -> Placement:
         """Return those of `rows`, or of all fields, that touch the grid."""
-        rows, geometries, extent = self._projector.submit(self._project, uri, grid, rows).result()
-        placement = _rasterise(geometries, rows, grid, self._table)
-        placement.extent = extent
+        projected = self._projector.submit(self._project, uri, grid, rows).result()
+        rule = self._table.rule
+        placements = [_rasterise(projected.geometries, projected.rows, grid, rule)]
+        for row, located in projected.located.items():
+            if claimed := irregular.claim(located, grid, rule):
+                placements.append(_place_claimed(claimed, row, grid))
+        placement = _joined(placements)
+        placement.extent = projected.extent
         return placement
 
-    def _project(
-        self, uri: str, grid: Grid, rows: Rows | None
-    ) -> tuple[Rows, Geometries, Extent | None]:
-        """Return the rows near the grid, their geometries in its CRS, and its own extent."""
+    def _project(self, uri: str, grid: Grid, rows: Rows | None) -> _Projected:
         source = self._table.crs
         self._check(uri, grid)
         extent = projection.lonlat_extent(grid)
@@ -61,10 +77,16 @@ class Fields:
         if rows is None or len(rows) > 1:
             near = self._near(grid, extent, foreign)
             rows = near if rows is None else np.intersect1d(near, rows, assume_unique=True)
-        geometries = shapely.from_wkb(self._wkb[rows])
-        if source and grid.crs:
-            geometries = projection.reproject(geometries, source, grid.crs)
-        return rows, geometries, extent
+        geometries = given = shapely.from_wkb(self._wkb[rows])
+        located = {}
+        if source and foreign and (way := projection.conversion(source, grid.crs)):
+            geometries = way.reproject(given, TOLERANCE_PIXELS * projection.pixel_size(grid))
+            left = np.flatnonzero(shapely.is_missing(geometries) & ~shapely.is_missing(given))
+            if len(left):
+                mesh = mesh_of(grid, source)
+                for index in left[mesh.may_touch(given[left])]:
+                    located[rows[index]] = irregular.locate(given[index], mesh, self._table.rule)
+        return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
 
     def _check(self, uri: str, grid: Grid) -> None:
         source = self._table.crs
@@ -78,7 +100,7 @@ class Fields:
         elif source and grid.crs is None:
             problem = "it has no CRS; give --fields-crs raster if the fields share its coordinates"
         elif not projection.same(source, grid.crs) and source:
-            if projection.transformer(source, grid.crs):
+            if projection.conversion(source, grid.crs):
                 return
             problem = "there is no transformation from the fields' CRS to its own"
         else:
@@ -86,11 +108,12 @@ class Fields:
         raise ObjectError(uri, Reason.UNSUITABLE, problem)
 
     def _near(self, grid: Grid, extent: Extent | None, foreign: bool) -> Rows:
-        if not foreign:
+        # An index wraps longitudes in degrees only, and a few systems count them in grads.
+        if not foreign and projection.axes(self._table.crs).turn in (None, TURN_DEGREES):
             return self._native_index.query(projection.native_extent(grid))
         if extent is None or self._lonlat_index is None:
             return np.arange(len(self._wkb))
-        margins = np.array([-1, -1, 1, 1]) * _DATUM_MARGIN_DEGREES
+        margins = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
         return self._lonlat_index.query(tuple(margins + extent))
 
 
@@ -100,31 +123,129 @@ def describe(grid: Grid) -> str:
     return f"({extent}) in {projection.crs_label(grid.crs)}"
 
 
-def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, table: WindowTable) -> Placement:
-    owner = np.arange(len(rows))
-    if projection.in_degrees(grid.crs):
-        # The grid may count longitude from 0 to 360, or the field may run on past 180.
-        turned = [projection.shifted(geometries, turn) for turn in (-360, 360)]
-        geometries, owner = np.concatenate([geometries, *turned]), np.tile(owner, 3)
-    shapes = projection.to_pixels(geometries, grid)
-    touching = np.flatnonzero(_touch(shapes, grid))
+def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, rule: Rule) -> Placement:
+    """Return the placement of geometries in the grid's CRS."""
+    geometries, owner = _in_grid_longitudes(geometries, grid)
+    shapes = shapely.transform(geometries, lambda points: projection.to_pixels(points, grid))
+    touching = np.flatnonzero(burning.touch(shapes, grid))
     touching = touching[np.argsort(owner[touching], kind="stable")]
     touched, first, owner, copies = np.unique(
         owner[touching], return_index=True, return_inverse=True, return_counts=True
     )
     shapes, origin = _split_far_parts(shapes[touching])
     owner = owner[origin]
-    runs, sizes = burning.burn(shapes, grid, table.rule)
-    frames = _frames(shapes, runs, grid)
-    visible = (frames[:, 2:] > 0).all(axis=1)
+    runs, sizes = burning.burn(shapes, grid, rule)
+    frames, frame_owner, runs = _visible_frames(shapes, owner, runs, grid)
     return Placement(
         windows=rows[touched],
         sizes=np.bincount(owner, sizes, len(touched)) / copies,
-        frames=frames[visible],
-        frame_owner=owner[visible],
-        runs=runs._replace(owner=np.cumsum(visible)[runs.owner] - 1),
+        frames=frames,
+        frame_owner=frame_owner,
+        runs=runs,
         geometries=geometries[touching[first]],
     )
+
+
+def _in_grid_longitudes(geometries: Geometries, grid: Grid) -> tuple[Geometries, Ints]:
+    """Return a copy of each geometry for every turn at which it may meet the grid, and its origin.
+
+    A geographic grid may count longitude from 0 to 360, and a field may run on past 180.
+    """
+    turn = projection.axes(grid.crs).turn
+    grid_west, _, grid_east, _ = projection.native_extent(grid, margin_pixels=0)
+    west, _, east, _ = shapely.bounds(geometries).T
+    # A grid may be labelled as geographic by mistake, and span thousands of turns.
+    if turn is None or grid_east - grid_west > 3 * turn or np.isnan(west).all():
+        return geometries, np.arange(len(geometries))
+    # Two copies of a field that circles the Earth would both claim the pixels where they meet.
+    circling = np.flatnonzero(east - west > max(turn / 2, turn - 2 * projection.pixel_size(grid)))
+    middle, half = (grid_west + grid_east) / 2, max(turn, grid_east - grid_west) / 2
+    copies = [
+        np.array([antimeridian.repeated(each, middle - half, middle + half, turn)], object)
+        for each in geometries[circling]
+    ]
+    origins = [circling]
+    span = float(np.nanmin(west)), float(np.nanmax(east))
+    for shift in antimeridian.shifts(span, (grid_west, grid_east), turn):
+        meets = (west + shift <= grid_east) & (east + shift >= grid_west)
+        meets[circling] = False
+        copies.append(
+            antimeridian.shifted(geometries[meets], shift) if shift else geometries[meets]
+        )
+        origins.append(np.flatnonzero(meets))
+    return np.concatenate([geometries[:0], *copies]), np.concatenate(origins)
+
+
+def _place_claimed(claimed: irregular.Claimed, row: int, grid: Grid) -> Placement:
+    """Return the placement of one field whose pixels are already known."""
+    shape = _gathered(claimed.parts)
+    clusters, owner = _split_far_parts(np.array([shape]))
+    runs = claimed.runs
+    if len(clusters) > 1:
+        centres = shapely.points(runs.start + 0.5, runs.row + 0.5)
+        parts, cluster = shapely.get_parts(clusters, return_index=True)
+        runs = runs._replace(owner=cluster[shapely.STRtree(parts).nearest(centres)])
+        runs = runs.take(np.argsort(runs.owner, kind="stable"))
+    frames, frame_owner, runs = _visible_frames(clusters, owner, runs, grid)
+    return Placement(
+        windows=np.array([row]),
+        sizes=np.array([claimed.size]),
+        frames=frames,
+        frame_owner=frame_owner,
+        runs=runs,
+        geometries=shapely.transform([shape], lambda points: projection.from_pixels(points, grid)),
+    )
+
+
+def _gathered(parts: Geometries) -> shapely.Geometry:
+    """Return points, lines and polygons as one geometry of the simplest type that holds them."""
+    if len(parts) == 1:
+        return parts[0]
+    dimensions = np.unique(shapely.get_dimensions(parts))
+    if len(dimensions) > 1:
+        return shapely.geometrycollections(parts)
+    return (shapely.multipoints, shapely.multilinestrings, shapely.multipolygons)[dimensions[0]](
+        parts
+    )
+
+
+def _joined(placements: list[Placement]) -> Placement:
+    """Return placements of different fields as one, in the order of their rows."""
+    if len(placements) == 1:
+        return placements[0]
+    owners, all_runs, geometries = [], [], []
+    window_count = frame_count = 0
+    for each in placements:
+        assert each.runs is not None
+        assert each.geometries is not None
+        owners.append(each.frame_owner + window_count)
+        geometries.append(each.geometries)
+        if len(each.runs.row):  # A set without runs has no weights to join.
+            all_runs.append(each.runs._replace(owner=each.runs.owner + frame_count))
+        window_count, frame_count = window_count + len(each.windows), frame_count + len(each.frames)
+    windows = np.concatenate([each.windows for each in placements])
+    window_order = np.argsort(windows)
+    frame_owner = np.argsort(window_order)[np.concatenate(owners)]
+    frame_order = np.argsort(frame_owner, kind="stable")
+    runs = Runs.join(all_runs)
+    runs = runs._replace(owner=np.argsort(frame_order)[runs.owner])
+    return Placement(
+        windows=windows[window_order],
+        sizes=np.concatenate([each.sizes for each in placements])[window_order],
+        frames=np.concatenate([each.frames for each in placements])[frame_order],
+        frame_owner=frame_owner[frame_order],
+        runs=runs.take(np.argsort(runs.owner, kind="stable")),
+        geometries=np.concatenate(geometries)[window_order],
+    )
+
+
+def _visible_frames(
+    shapes: Geometries, owner: Ints, runs: Runs, grid: Grid
+) -> tuple[Ints, Ints, Runs]:
+    """Return the frames that reach into the grid, their owners, and the runs owned by them."""
+    frames = _frames(shapes, runs, grid)
+    visible = (frames[:, 2:] > 0).all(axis=1)
+    return frames[visible], owner[visible], runs._replace(owner=np.cumsum(visible)[runs.owner] - 1)
 
 
 def _frames(shapes: Geometries, runs: Runs, grid: Grid) -> Ints:
@@ -138,26 +259,11 @@ def _frames(shapes: Geometries, runs: Runs, grid: Grid) -> Ints:
     return clip_rects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), grid)
 
 
-def _touch(shapes: Geometries, grid: Grid) -> NDArray[np.bool_]:
-    """Return which shapes, given in pixels, reach into the grid."""
-    left, top, right, bottom = shapely.bounds(shapes).T
-    inside = (left >= 0) & (top >= 0) & (right < grid.width) & (bottom < grid.height)
-    unsure = ~inside & (right >= 0) & (bottom >= 0) & (left < grid.width) & (top < grid.height)
-    if unsure.any():
-        edge, box = shapes[unsure], shapely.box(0, 0, grid.width, grid.height)
-        # Rounding in a reprojection must not make a neighbour's shared edge count.
-        core = shapely.box(1e-6, 1e-6, grid.width - 1e-6, grid.height - 1e-6)
-        inside[unsure] = shapely.intersects(
-            edge, np.where(shapely.get_dimensions(edge) == 2, core, box)
-        )
-    return np.asarray(inside)
-
-
 def _split_far_parts(shapes: Geometries) -> tuple[Geometries, Ints]:
     """Return the shapes with scattered ones broken into clusters, and where each came from."""
     left, top, right, bottom = shapely.bounds(shapes).T
     wide = (right - left + 1) * (bottom - top + 1) > _COMPACT_PIXELS
-    scattered = np.flatnonzero(wide & (shapely.get_type_id(shapes) >= _FIRST_MULTI_TYPE))
+    scattered = np.flatnonzero(wide & is_multipart(shapes))
     if not len(scattered):
         return shapes, np.arange(len(shapes))
     pieces = [[shape] for shape in shapes]

@@ -1,25 +1,38 @@
-"""Moving geometries between coordinate systems, across the antimeridian too."""
+"""Coordinate reference systems, and where grids and fields lie in longitude and latitude.
+
+What this module gives in degrees decides whether an object is opened at all. It may therefore be
+larger than the truth, but never smaller.
+"""
 
 import functools
-from typing import Any
+import math
 
 import numpy as np
 import pyproj
 import shapely
 from numpy.typing import NDArray
 
+from rasterbatch_workers.geometry import antimeridian, shapes
+from rasterbatch_workers.geometry.antimeridian import LONLAT as LONLAT
+from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
+from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
+from rasterbatch_workers.geometry.shapes import Extent, Floats, Geometries
 from rasterbatch_workers.readers.raster import Grid
 
-LONLAT = "OGC:CRS84"
-Geometries = NDArray[np.object_]
-Floats = NDArray[np.float64]
-Extent = tuple[float, float, float, float]
-_EDGE_POINTS = 16
-# Covers the curve of an edge between two of its points.
+# Two ways between the same datums can differ by a few hundred metres.
+DATUM_MARGIN_DEGREES = 0.01
+# This is about a metre. Every footprint that is computed here has a wider margin.
+FIELD_TOLERANCE_DEGREES = 1e-5
+_FOOTPRINT_MARGIN_DEGREES = 3 * FIELD_TOLERANCE_DEGREES
+# These two are shares of the diagonal of a footprint and of a box.
+_FOOTPRINT_TOLERANCE = 5e-4
+_BOX_TOLERANCE = 0.01
+# The all-touched rule can claim a pixel for a field that only borders on the grid.
 _MARGIN_PIXELS = 0.25
-_CHUNK = 2**16
-# In a projection's units, less than the width of a world map anywhere but at its poles.
-_TORN_WIDTH = 1e6
+_WORLD = (-180.0, -90.0, 180.0, 90.0)
+_OUTWARD = np.array([-1, -1, 1, 1])
+_BOX_SAMPLES = 17
+_BATCH_POINTS = 2**18
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,178 +63,148 @@ def crs_label(crs: str | None) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def in_degrees(crs: str | None) -> bool:
-    return crs is not None and parse(crs).is_geographic
+def axes(crs: str | None) -> Axes:
+    if crs is None or not parse(crs).axis_info:
+        return Axes(unit_m=1, turn=None)
+    factor = parse(crs).axis_info[0].unit_conversion_factor
+    if not parse(crs).is_geographic:
+        return Axes(unit_m=factor, turn=None)
+    # The factor is in radians, and WKT gives it to only some fifteen digits.
+    return Axes(unit_m=factor * EARTH_RADIUS_M, turn=round(2 * math.pi / factor, 6))
 
 
 @functools.lru_cache(maxsize=1024)
-def transformer(source: str | None, target: str | None) -> pyproj.Transformer | None:
+def conversion(source: str | None, target: str | None) -> Conversion | None:
     """Return the way from one CRS to another, or None where there is none."""
     if source is None or target is None:
         return None
     try:
-        return pyproj.Transformer.from_crs(parse(source), parse(target), always_xy=True)
+        transformer = pyproj.Transformer.from_crs(parse(source), parse(target), always_xy=True)
     except pyproj.exceptions.ProjError:
         return None
+    return Conversion(transformer, axes(source), axes(target))
 
 
-def reproject(geometries: Geometries, source: str, target: str) -> Geometries:
-    """Return the geometries in `target`, vertex by vertex; None for any that it cannot hold.
-
-    In degrees, one that crosses the antimeridian runs on past 180 instead of around the world.
-    """
-    way = transformer(source, target)
-    if way is None or same(source, target):
-        return geometries
-    if in_degrees(source) and not in_degrees(target):
-        geometries = cut_at_antimeridian(geometries)
-    moved: Geometries = shapely.transform(geometries, way.transform, interleaved=False)
-    bounds = shapely.bounds(moved)
-    finite = np.isfinite(bounds).all(axis=1)
-    moved[~finite] = None
-    if in_degrees(target):
-        with np.errstate(invalid="ignore"):
-            wrapped = finite & (bounds[:, 2] - bounds[:, 0] > 350)
-            if in_degrees(source):
-                wrapped &= np.ptp(shapely.bounds(geometries)[:, ::2], axis=1) < 180
-        moved[wrapped] = shapely.transform(
-            moved[wrapped], lambda x, y: (x % 360, y), interleaved=False
-        )
-    else:
-        wide = np.flatnonzero(finite)[np.ptp(bounds[finite, ::2], axis=1) > _TORN_WIDTH]
-        torn = [index for index in wide if _is_torn(geometries[index], way)]
-        if torn and transformer(source, LONLAT):
-            moved[torn] = _on_world_map(reproject(geometries[torn], source, LONLAT), target)
-    return moved
-
-
-def _is_torn(geometry: shapely.Geometry, way: pyproj.Transformer) -> bool:
-    """Return whether an edge jumps across the map, so that its middle lands beside one end."""
-    points = shapely.get_coordinates(geometry)
-    ends, _ = way.transform(*points.T)
-    middles, _ = way.transform(*(points[:-1] + points[1:]).T / 2)
-    widths = np.abs(np.diff(ends))
-    nearest = np.minimum(np.abs(middles - ends[:-1]), np.abs(middles - ends[1:]))
-    return bool(((widths > _TORN_WIDTH) & (nearest < widths / 10)).any())
-
-
-def _on_world_map(lonlat: Geometries, crs: str) -> Geometries:
-    """Return geometries in `crs`, cut at the meridian opposite its central one."""
-    system: Any = parse(crs)
-    while system.is_bound or system.is_compound:
-        system = system.sub_crs_list[0] if system.is_compound else system.source_crs
-    parameters = system.coordinate_operation.params if system.coordinate_operation else []
-    centre = next((each.value for each in parameters if each.name.startswith("Longitude")), 0)
-    way = transformer(LONLAT, crs)
-    assert way
-
-    def project(x: Floats, y: Floats) -> tuple[Floats, Floats]:
-        # PROJ may put a point of that meridian itself on either edge.
-        return way.transform(x.clip(-180 + 1e-9, 180 - 1e-9) + centre, y)
-
-    cut = cut_at_antimeridian(shifted(lonlat, -centre))
-    return np.asarray(shapely.transform(cut, project, interleaved=False))
-
-
-def cut_at_antimeridian(geometries: Geometries) -> Geometries:
-    """Return geometries in degrees with every part between -180 and 180."""
-    bounds = shapely.bounds(geometries)
-    beyond = np.flatnonzero((bounds[:, 0] < -180) | (bounds[:, 2] > 180))
-    cut = geometries.copy()
-    for index in beyond:
-        geometry = shapely.make_valid(cut[index : index + 1])
-        copies = np.concatenate([shifted(geometry, turn) for turn in (-360, 0, 360)])
-        parts = shapely.get_parts(shapely.intersection(copies, shapely.box(-180, -91, 180, 91)))
-        same_kind = shapely.get_dimensions(parts) == shapely.get_dimensions(geometry)
-        cut[index] = shapely.union_all(parts[same_kind & ~shapely.is_empty(parts)])
-    return cut
-
-
-def shifted(geometries: Geometries, degrees: float) -> Geometries:
-    move = np.array([degrees, 0])
-    return np.asarray(shapely.transform(geometries, lambda points: points + move))
-
-
-def outline(grid: Grid) -> Floats:
-    """Return points around a grid, in its own coordinates."""
+def to_pixels(points: Floats, grid: Grid) -> Floats:
+    """Return points of the grid's CRS in columns and rows."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
-    along = np.arange(4 * _EDGE_POINTS) / _EDGE_POINTS
-    right, bottom, near = grid.width + _MARGIN_PIXELS, grid.height + _MARGIN_PIXELS, -_MARGIN_PIXELS
-    col = np.interp(along, range(5), [near, right, right, near, near])
-    row = np.interp(along, range(5), [near, near, bottom, bottom, near])
-    return np.column_stack([a * col + b * row + c, d * col + e * row + f])
+    x, y = points[..., 0] - c, points[..., 1] - f
+    if b == d == 0:
+        # This is exact for round numbers, so an edge on pixel centres stays on them.
+        return np.stack([x / a, y / e], axis=-1)
+    determinant = a * e - b * d
+    return np.stack([(e * x - b * y) / determinant, (a * y - d * x) / determinant], axis=-1)
 
 
-def native_extent(grid: Grid) -> Extent:
-    points = outline(grid)
+def from_pixels(points: Floats, grid: Grid) -> Floats:
+    """Return columns and rows as points of the grid's CRS."""
+    a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
+    col, row = points[..., 0], points[..., 1]
+    return np.stack([a * col + b * row + c, d * col + e * row + f], axis=-1)
+
+
+def pixel_size(grid: Grid) -> float:
+    """Return the shortest distance across a pixel, in the units of the grid's CRS."""
+    a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
+    return abs(a * e - b * d) / max(math.hypot(a, d), math.hypot(b, e), 1e-300)
+
+
+def _corners(grid: Grid, margin_pixels: float) -> Floats:
+    near, right, bottom = -margin_pixels, grid.width + margin_pixels, grid.height + margin_pixels
+    corners = np.array([(near, near), (right, near), (right, bottom), (near, bottom)])
+    return from_pixels(corners, grid)
+
+
+def native_extent(grid: Grid, *, margin_pixels: float = _MARGIN_PIXELS) -> Extent:
+    """Return a box around a grid, in its own CRS."""
+    points = _corners(grid, margin_pixels)
     return (*points.min(axis=0).tolist(), *points.max(axis=0).tolist())
 
 
 def lonlat_extent(grid: Grid) -> Extent | None:
-    """Return a box around a grid, with east past 180 if it crosses; None where it has no place."""
-    way = transformer(grid.crs, LONLAT) if grid.transform else None
-    if way is None:
+    """Return a box in degrees around a grid, as `lonlat_bounds` does; None if it has no place."""
+    if grid.transform is None or grid.crs is None:
         return None
-    if not np.isfinite(way.transform(*outline(grid).T)).all():
-        return -180, -90, 180, 90  # A full disc or a world map: its corners lie in space.
-    west, south, east, north = way.transform_bounds(*native_extent(grid), densify_pts=_EDGE_POINTS)
-    if west > east:
-        east += 360
-    # Longitudes wrap, so a grid that spans the world can look like a sliver; its centre shows it.
-    centre, _ = way.transform(*outline(grid).mean(axis=0))
-    if (centre - west) % 360 > east - west:
-        west, east = -180, 180
-    return west, south, east, north
+    bounds = lonlat_bounds(np.array([native_extent(grid)]), grid.crs)
+    return None if bounds is None else tuple(bounds[0].tolist())
 
 
 def footprint(grid: Grid) -> shapely.Geometry | None:
-    """Return the ground that a grid covers, in longitude and latitude, or None."""
-    extent = lonlat_extent(grid)
-    way = transformer(grid.crs, LONLAT)
-    if extent is None or way is None:
+    """Return a polygon in degrees that holds a grid; None where the grid has no place on Earth."""
+    if grid.transform is None or grid.crs is None:
         return None
-    west, _, east, _ = extent
-    shape = shapely.box(*extent)
-    if east - west < 90:
-        x, y = way.transform(*outline(grid).T)
-        shape = shapely.Polygon(np.column_stack([(x - west + 90) % 360 + west - 90, y]))
-    return cut_at_antimeridian(np.array([shape]))[0]
+    covers = lonlat_footprints(
+        np.array([shapely.Polygon(_corners(grid, _MARGIN_PIXELS))]), grid.crs
+    )
+    return None if covers is None else antimeridian.cut(covers)[0]
+
+
+def lonlat_footprints(polygons: Geometries, crs: str) -> Geometries | None:
+    """Return polygons in degrees that hold the given ones; None where the CRS is not on Earth."""
+    if same(crs, LONLAT):
+        return polygons
+    tolerances = _diagonals_degrees(shapely.bounds(polygons), crs) * _FOOTPRINT_TOLERANCE
+    if (moved := lonlat_geometries(polygons, crs, tolerances)) is None:
+        return None
+    margins = np.nan_to_num(tolerances) + _FOOTPRINT_MARGIN_DEGREES
+    return np.asarray(shapely.buffer(moved, margins, join_style="mitre"))
+
+
+def lonlat_geometries(
+    geometries: Geometries, crs: str, tolerance_degrees: Floats | float
+) -> Geometries | None:
+    """Return geometries in degrees, which may run past 180; None where the CRS is not on Earth.
+
+    A geometry that cannot be reprojected within the tolerance is replaced by a box that holds it.
+    """
+    way = conversion(crs, LONLAT)
+    if way is None or same(crs, LONLAT):
+        return None if way is None else geometries
+    moved = way.reproject(geometries, tolerance_degrees)
+    failed = np.flatnonzero(shapely.is_missing(moved))
+    failed = failed[np.isfinite(shapely.bounds(geometries[failed])[:, 0])]
+    moved[failed] = shapely.box(*_sampled_bounds(shapely.bounds(geometries[failed]), way).T)
+    return moved
 
 
 def lonlat_bounds(bounds: Floats, crs: str) -> Floats | None:
-    """Return boxes in degrees that hold the given boxes; None where the CRS is not on Earth."""
-    way = transformer(crs, LONLAT)
+    """Return boxes in degrees that hold the given boxes; None where the CRS is not on Earth.
+
+    A box that crosses the antimeridian runs on past 180.
+    """
+    way = conversion(crs, LONLAT)
     if way is None or same(crs, LONLAT):
         return None if way is None else bounds
-    result = np.empty_like(bounds)
-    for start in range(0, len(bounds), _CHUNK):
-        boxes = bounds[start : start + _CHUNK]
-        x, y = way.transform(boxes[:, [0, 2, 2, 0]], boxes[:, [1, 1, 3, 3]])
-        with np.errstate(invalid="ignore"):
-            x = np.where((np.ptp(x, axis=1) > 350)[:, None], x % 360, x)
-            # Edges bow outward by a share that grows with their length.
-            size = np.maximum(np.ptp(x, axis=1), np.ptp(y, axis=1))
-            margin = size * np.minimum(1, size / 50)
-            lows = [x.min(axis=1) - margin, y.min(axis=1) - margin]
-            highs = [x.max(axis=1) + margin, y.max(axis=1) + margin]
-        result[start : start + _CHUNK] = np.column_stack(lows + highs)
-    # A box whose corners have no place on Earth may still hold a field that has.
-    result[np.isfinite(bounds[:, 0]) & ~np.isfinite(result).all(axis=1)] = -180, -90, 180, 90
+    tolerances = _diagonals_degrees(bounds, crs) * _BOX_TOLERANCE + FIELD_TOLERANCE_DEGREES
+    straight = way.edge_limits(bounds, tolerances) > shapes.diagonals(bounds)
+    result = np.full_like(bounds, np.nan)
+    for batch in shapes.batches(len(bounds), _BATCH_POINTS // 4):
+        corners = way.target.continuous(way.unchecked(shapes.lattice(bounds[batch], 2)))
+        result[batch] = shapes.boxes_around(corners, 0) + tolerances[batch, None] * _OUTWARD
+    curved = ~straight & np.isfinite(bounds).all(axis=1)
+    result[curved] = _sampled_bounds(bounds[curved], way)
     return result
 
 
-def to_pixels(geometries: Geometries, grid: Grid) -> Geometries:
-    """Return geometries of the grid's CRS in columns and rows."""
-    a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
+def _diagonals_degrees(bounds: Floats, crs: str) -> Floats:
+    return shapes.diagonals(bounds) * (axes(crs).unit_m / axes(LONLAT).unit_m)
 
-    def convert(x: Floats, y: Floats) -> tuple[Floats, Floats]:
-        x, y = x - c, y - f
-        if b == d == 0:
-            return x / a, y / e  # Exact for round numbers, so edges on pixel centres stay there.
-        determinant = a * e - b * d
-        return (e * x - b * y) / determinant, (a * y - d * x) / determinant
 
-    return np.asarray(shapely.transform(geometries, convert, interleaved=False))
+def _sampled_bounds(bounds: Floats, way: Conversion) -> Floats:
+    """Return boxes in degrees around boxes of any size, from points all over each of them."""
+    result = np.empty_like(bounds)
+    for batch in shapes.batches(len(bounds), _BATCH_POINTS // _BOX_SAMPLES**2):
+        points = way.target.continuous(way.forward(shapes.lattice(bounds[batch], _BOX_SAMPLES)))
+        # No place in a box is further from a sample than the samples are from each other.
+        steps = shapes.differences(points, 1)
+        result[batch] = shapes.boxes_around(points, 0) + np.hstack([-steps, steps])
+    west, south, east, north = result.T
+    all_longitudes = (south <= -90) | (north >= 90) | (east - west >= TURN_DEGREES)
+    result[all_longitudes, ::2] = -180, 180
+    result[:, 1::2] = result[:, 1::2].clip(-90, 90)
+    # A box that lies partly off the Earth, such as a full disc, may reach anywhere.
+    result[np.isnan(result).any(axis=1)] = _WORLD
+    return result
 
 
 class BoxIndex:
@@ -232,18 +215,24 @@ class BoxIndex:
         self._rows = usable[np.argsort(bounds[usable, 0])]
         self._west, self._south, self._east, self._north = bounds[self._rows].T.copy()
         self._reach = np.maximum.accumulate(self._east)
-        self._turns = (-360, 0, 360) if degrees else (0,)
+        self._degrees = degrees
 
     def query(self, extent: Extent) -> NDArray[np.int64]:
         """Return the sorted rows whose boxes meet `extent`."""
         west, south, east, north = extent
-        found = []
-        for turn in self._turns:
-            part = slice(
-                np.searchsorted(self._reach, west + turn),
-                np.searchsorted(self._west, east + turn, "right"),
+        shifts = [0.0]
+        # A grid may be labelled as geographic by mistake, and span thousands of turns.
+        if self._degrees and len(self._rows) and east - west < 3 * TURN_DEGREES:
+            shifts = antimeridian.shifts(
+                (west, east), (self._west[0], self._reach[-1]), TURN_DEGREES
             )
-            meets = (self._east[part] >= west + turn) & (self._south[part] <= north)
+        found = [self._rows[:0]]
+        for shift in shifts:
+            part = slice(
+                np.searchsorted(self._reach, west + shift),
+                np.searchsorted(self._west, east + shift, "right"),
+            )
+            meets = (self._east[part] >= west + shift) & (self._south[part] <= north)
             found.append(self._rows[part][meets & (self._north[part] >= south)])
         rows = np.sort(np.concatenate(found))
         return rows[np.diff(rows, prepend=-1) > 0]
