@@ -1,4 +1,4 @@
-"""The oracle for reprojection: move points of the grid into the field's CRS, and test them there."""
+"""The oracle for reprojection: points of the grid are moved into the field's CRS."""
 
 import functools
 

@@ -18,6 +18,7 @@ from rasterbatch.inputs.windows import Windows
 from rasterbatch.manifests.footprints import footprints
 from rasterbatch.planning import spatial
 from rasterbatch.planning.buffering import shrunk
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.conversion import Conversion
 from rasterbatch_workers.geometry.fields import Fields
@@ -179,7 +180,11 @@ def test_large_fields_get_the_pixels_whose_centres_they_hold(name):
 
 @pytest.mark.parametrize("name", GRIDS)
 def test_fields_of_every_size_get_the_pixels_whose_centres_they_hold(name):
-    assert_like_oracle(GRIDS[name], scattered(GRIDS[name], LONLAT, 12, seed=1), LONLAT)
+    # On a finer grid, whole cells of pixels are settled without a look at their centres.
+    width, height, (a, b, c, d, e, f), crs = GRIDS[name]
+    grid = Grid(width * 3, height * 3, (a / 3, b / 3, c, d / 3, e / 3, f), crs)
+
+    assert_like_oracle(grid, [FIELDS[LONLAT][5], *scattered(grid, LONLAT, 8, seed=1)], LONLAT)
 
 
 @pytest.mark.parametrize(
@@ -301,6 +306,22 @@ def test_the_geometry_of_a_window_across_a_cut_holds_its_pixels(tmp_path):
         ).all()
 
 
+def test_a_field_drawn_past_the_edge_of_a_web_map_is_whole():
+    grid, drawn = GRIDS["utm at the antimeridian"], shapely.box(1.995e7, -2.1e6, 2.015e7, -1.9e6)
+    west, south = transformer("EPSG:3857", LONLAT).transform(*drawn.bounds[:2])
+    east, north = transformer("EPSG:3857", LONLAT).transform(*drawn.bounds[2:])
+
+    (found,) = claimed(place(grid, [drawn], "EPSG:3857"), grid, 1)
+
+    meant = shapely.box(west, south, east + 360, north)
+    assert (found == holds(meant, LONLAT, *samples(grid, LONLAT, (0.5,)))[..., 0]).all()
+
+
+def test_a_projection_without_an_inverse_is_refused():
+    with pytest.raises(ObjectError, match="no transformation"):
+        place(centred("+proj=wag7 +datum=WGS84", 1e7, 1e7), [WORLD], LONLAT)
+
+
 def test_ordinary_fields_cost_one_transformation_for_each_vertex(monkeypatch):
     rng, way = np.random.default_rng(0), projection.conversion(LONLAT, "EPSG:32633")
     west, south = rng.uniform((15, 44), (16, 45), (2000, 2)).T
@@ -322,12 +343,12 @@ def test_ordinary_fields_cost_one_transformation_for_each_vertex(monkeypatch):
 @pytest.mark.parametrize(
     ("crs", "shape"),
     [
-        (LONLAT, shapely.box(0, 35, 30, 44.6)),
+        (LONLAT, shapely.box(0, 42, 12, 44.6)),
         (LONLAT, shapely.box(10, 60, 10.7, 60.3)),
-        (LONLAT, shapely.box(-180, -90, 180, -80)),
+        (LONLAT, shapely.box(-180, -90, 180, -84)),
         (LONLAT, shapely.box(178, 0, 180, 2) | shapely.box(-180, 0, -178, 2)),
-        ("EPSG:3857", shapely.box(0, 0, 2e5, 9e6)),
-        ("EPSG:3031", shapely.box(-1e5, -2e6, 1e5, 1e5)),
+        ("EPSG:3857", shapely.box(0, 6e6, 2e5, 9e6)),
+        ("EPSG:3031", shapely.box(-1e5, -6e5, 1e5, 1e5)),
     ],
 )
 def test_an_inward_buffer_keeps_its_distance_along_long_edges(crs, shape):
@@ -354,6 +375,8 @@ def test_an_inward_buffer_keeps_its_distance_along_long_edges(crs, shape):
         (shapely.box(-170, 0, 170, 10), (-170, 0, 170, 10)),
         (shapely.box(-179, -10, 179, 10), (-179, -10, 179, 10)),
         (shapely.box(-180, 0, 180, 10, ccw=False), (-180, 0, 180, 10)),
+        (shapely.box(-170, 0, 170, 10) - shapely.box(0, 2, 5, 5), (-170, 0, 170, 10)),
+        (shapely.Polygon([(-170, 0), (170, 0), (0, 60)]), (-170, 0, 170, 60)),
         (shapely.box(177, -20, -178, -15), (177, -20, 182, -15)),
         (shapely.LineString([(-100, 0), (100, 0)]), (-100, 0, 100, 0)),
         (
@@ -376,10 +399,11 @@ def test_an_edge_of_over_180_degrees_goes_the_way_that_was_meant(given, bounds):
     "given",
     [
         shapely.box(160, -40, -160, 10),
+        shapely.box(-175, -5, 175, 5),
         shapely.LineString([(170, 0), (-170, 40)]),
         shapely.Polygon([(lon, -70 + np.cos(np.radians(lon))) for lon in range(-175, 180, 10)]),
     ],
-    ids=["box", "line", "ring around a pole"],
+    ids=["box", "band", "line", "ring around a pole"],
 )
 def test_an_edge_that_could_go_either_way_round_is_refused(given):
     with pytest.raises(rasterbatch.InputError, match=r"feature 2 .* either way round"):

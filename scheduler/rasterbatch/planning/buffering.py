@@ -14,7 +14,7 @@ from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries
 
 _TRUE_SCALE = 0.002
 # Across a polygon up to this size, the scale of a projection hardly changes.
-_SMALL_M = 100_000
+_SMALL_M = 200_000
 # The outline of a larger polygon is buffered in pieces of about this size.
 _PIECE_M = 10_000
 _MAX_PIECES = 2**16

@@ -4,17 +4,19 @@ import math
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 
-from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries, simple_parts
+from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries, edges, simple_parts
 
 LONLAT = "EPSG:4326"
 TURN_DEGREES = 360.0
 # A part this small is meant the short way round, since the alternative is a thin band that
 # stops just short of circling the Earth.
-_SMALL_DEGREES = 10
+_SMALL_DEGREES = 5
+# A box that is written from west to east is taken the short way round only up to the first size,
+# and the long way round only beyond the second.
+_PLAIN_BOX_DEGREES = (1, 10)
 # An edge longer than this is too coarse to be one step of an outline that crosses the antimeridian.
-_REGION_DEGREES = 30
+_STEP_DEGREES = 30
 
 
 def nearest(longitudes: Floats, reference: Floats | float, turn: float = TURN_DEGREES) -> Floats:
@@ -80,10 +82,14 @@ def crossing_lengths(part: shapely.Geometry) -> Floats:
 
     An edge from -180 to 180 is left out, since the short way round would give it no length.
     """
-    lines = shapely.get_rings(part) if isinstance(part, shapely.Polygon) else part
-    points, line = shapely.get_coordinates(lines, return_index=True)
-    spans: NDArray[np.float64] = np.abs(np.diff(points[:, 0]))[np.diff(line) == 0]
+    spans = _spans(part)
     return TURN_DEGREES - spans[(spans > 180) & (spans < TURN_DEGREES - 1e-6)]
+
+
+def _spans(part: shapely.Geometry) -> Floats:
+    """Return the degrees of longitude that each edge spans as it is written."""
+    ends = edges(shapely.get_rings(part) if isinstance(part, shapely.Polygon) else part)
+    return np.asarray(np.abs(ends[:, 1, 0] - ends[:, 0, 0]))
 
 
 def _intended(part: shapely.Geometry) -> shapely.Geometry | None:
@@ -93,29 +99,23 @@ def _intended(part: shapely.Geometry) -> shapely.Geometry | None:
         return part
     points = shapely.get_coordinates(part)
     points[points[:, 0] < east - 180, 0] += TURN_DEGREES
-    short_way = shapely.transform(part, lambda _: points)
     width, height = np.ptp(points, axis=0)
-    # A box from -180 to 180 is left with no width, give or take rounding.
-    size = max(width, height) if width > 1e-6 else math.inf
-    lengths = crossing_lengths(part)
-    longest = lengths.max(initial=0)
-    if size <= _SMALL_DEGREES:
-        return short_way
-    if isinstance(part, shapely.Polygon) and part.is_valid and part.equals(part.envelope):
-        # A box that is written from west to east runs counterclockwise. A clockwise box has
-        # either its sides swapped in order to cross the antimeridian, or comes from a shapefile.
-        return part if part.exterior.is_ccw or not len(lengths) else None
-    if size <= _REGION_DEGREES and longest <= _SMALL_DEGREES:
-        return short_way
-    if longest > _REGION_DEGREES:
+    if width < 1e-6:  # A box from -180 to 180 has no width the short way round.
         return part
-    # Edges that are taken the wrong way round usually cross the rest of the outline.
-    if not part.is_valid and short_way.is_valid and _is_continuous(short_way):
+    short_way, size = shapely.transform(part, lambda _: points), max(width, height)
+    crossings, spans = crossing_lengths(part), _spans(part)
+    is_box = isinstance(part, shapely.Polygon) and part.is_valid and part.equals(part.envelope)
+    if is_box and len(crossings):
+        # A box that is written from west to east runs counterclockwise. A clockwise box either has
+        # its sides swapped in order to cross the antimeridian, or comes from a shapefile.
+        short, long = _PLAIN_BOX_DEGREES if part.exterior.is_ccw else (_SMALL_DEGREES, math.inf)
+        return short_way if size <= short else part if size > long else None
+    if size <= _STEP_DEGREES and crossings.max(initial=0) <= _SMALL_DEGREES:
         return short_way
-    return None if len(lengths) else part
-
-
-def _is_continuous(part: shapely.Geometry) -> bool:
-    """Return whether every edge is short, which is not so for a ring around a pole."""
-    longitudes = shapely.get_coordinates(shapely.get_exterior_ring(part))[:, 0]
-    return bool((np.abs(np.diff(longitudes)) <= 3 * _REGION_DEGREES).all())
+    if ((spans > 3 * _STEP_DEGREES) & (spans < TURN_DEGREES - _STEP_DEGREES)).any():
+        return part  # An author who draws one very long edge on purpose means the others too.
+    # Edges that are taken the wrong way round usually cross the rest of the outline, or leave its
+    # holes outside. A ring around a pole keeps one long edge whichever way it is read.
+    if _spans(short_way).max() <= 180 and part.is_valid != short_way.is_valid:
+        return part if part.is_valid else short_way
+    return None if len(crossings) else part

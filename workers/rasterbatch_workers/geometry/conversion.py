@@ -104,7 +104,13 @@ class Conversion:
         lost = owner[np.isnan(moved[:, 0])]
         if len(lost):
             result[lost], moved = None, moved[~np.isin(owner, lost)]
-        return np.asarray(shapely.set_coordinates(result, moved))
+        shapely.set_coordinates(result, moved)
+        # Two edges that are closer together than the tolerance may now cross.
+        crossed = np.flatnonzero(long)[~shapely.is_valid(result[long])]
+        result[crossed] = shapely.make_valid(
+            result[crossed], method="structure", keep_collapsed=False
+        )
+        return result
 
     def edge_limits(self, boxes: Floats, tolerance: Floats | float) -> Floats:
         """Return how long an edge in each box may be and still stay straight within `tolerance`.

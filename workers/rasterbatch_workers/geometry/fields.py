@@ -84,6 +84,7 @@ class Fields:
             left = np.flatnonzero(shapely.is_missing(geometries) & ~shapely.is_missing(given))
             if len(left):
                 mesh = mesh_of(grid, source)
+                given[left] = projection.on_own_map(given[left], source)
                 for index in left[mesh.may_touch(given[left])]:
                     located[rows[index]] = irregular.locate(given[index], mesh, self._table.rule)
         return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
@@ -100,9 +101,10 @@ class Fields:
         elif source and grid.crs is None:
             problem = "it has no CRS; give --fields-crs raster if the fields share its coordinates"
         elif not projection.same(source, grid.crs) and source:
-            if projection.conversion(source, grid.crs):
+            invertible = all(projection.has_inverse(crs) for crs in (source, grid.crs) if crs)
+            if invertible and projection.conversion(source, grid.crs):
                 return
-            problem = "there is no transformation from the fields' CRS to its own"
+            problem = "there is no transformation from the fields' CRS to its own and back"
         else:
             return
         raise ObjectError(uri, Reason.UNSUITABLE, problem)

@@ -85,6 +85,57 @@ def conversion(source: str | None, target: str | None) -> Conversion | None:
     return Conversion(transformer, axes(source), axes(target))
 
 
+@functools.lru_cache(maxsize=1024)
+def has_inverse(crs: str) -> bool:
+    """Return whether PROJ can undo the projection of a CRS; for a few world maps it cannot."""
+    system = parse(crs)
+    while system.is_bound or system.is_compound:
+        system = system.sub_crs_list[0] if system.is_compound else system.source_crs or system
+    if not system.is_projected or system.geodetic_crs is None:
+        return True
+    # A transformer between datums reports no inverse until it has chosen an operation.
+    way = conversion(system.geodetic_crs.to_wkt(), system.to_wkt())
+    return way is not None and way.transformer.has_inverse
+
+
+@functools.lru_cache(maxsize=1024)
+def _world_edges(crs: str) -> tuple[float, float] | None:
+    """Return the x of both edges of a map that repeats sideways, as Web Mercator does, or None."""
+    way = conversion(crs, LONLAT)
+    if way is None or way.source.turn is not None:
+        return None
+    longitudes = np.arange(-179.5, 180)
+    x, x_further_north = (
+        way.unchecked(np.column_stack([longitudes, np.full(360, latitude)]), "INVERSE")[:, 0]
+        for latitude in (0, 60)
+    )
+    steps = np.diff(np.sort(x))
+    if not (np.allclose(x, x_further_north) and np.allclose(steps, steps[0])):
+        return None
+    # The central meridian may lie anywhere between two samples, so the edges are approximate.
+    middle, half = float(x.mean()), float(steps.mean()) * 180
+    return middle - half, middle + half
+
+
+def on_own_map(geometries: Geometries, crs: str) -> Geometries:
+    """Return the geometries with whatever runs on past one edge of their map at the other edge.
+
+    A web map lets its user draw a field across the antimeridian in that way.
+    """
+    if (edges := _world_edges(crs)) is None:
+        return geometries
+    width = edges[1] - edges[0]
+    degree = width / TURN_DEGREES
+    west, _, east, _ = shapely.bounds(geometries).T
+    result = geometries.copy()
+    outside = (west < edges[0] + degree) | (east > edges[1] - degree)
+    for row in np.flatnonzero(outside & (east - west < 3 * width)):
+        result[row] = antimeridian.repeated(
+            result[row], edges[0] - degree, edges[1] + degree, width
+        )
+    return result
+
+
 def to_pixels(points: Floats, grid: Grid) -> Floats:
     """Return points of the grid's CRS in columns and rows."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)

@@ -24,6 +24,7 @@ _SMALLEST_SIDE = 1 / 16
 # The rows and the columns that lead around a lattice of 3 x 3 points.
 _RING = ([0, 0, 0, 1, 2, 2, 2, 1], [0, 1, 2, 2, 2, 1, 0, 0])
 _AREA_SAMPLES = 2**13
+_MAX_OVERSAMPLING = 64
 # Multiples of these two numbers, taken modulo 1, fill a square evenly without forming rows.
 _SEQUENCE = np.array([0.7548776662466927, 0.5698402909980532])
 
@@ -57,7 +58,9 @@ def pixels_off_grid(polygons: Geometries, mesh: Mesh) -> float:
     """
     shapely.prepare(polygons)
     areas, bounds = shapely.area(polygons), shapely.bounds(polygons)
-    counts = np.ceil(areas / areas.sum() * _AREA_SAMPLES).astype(np.int64)
+    # Points are spread over a polygon's box, so a thin polygon needs more of them.
+    sampled = np.minimum(shapely.area(shapely.envelope(polygons)), areas * _MAX_OVERSAMPLING)
+    counts = np.ceil(sampled / areas.sum() * _AREA_SAMPLES).astype(np.int64)
     part = np.repeat(np.arange(len(polygons)), counts)
     spread = (np.arange(len(part))[:, None] * _SEQUENCE + 0.5) % 1
     points = bounds[part, :2] + spread * (bounds[part, 2:] - bounds[part, :2])
