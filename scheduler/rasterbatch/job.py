@@ -195,6 +195,8 @@ def _selection(options: Options, task: Task, located: dict[str, str]) -> Selecti
         stop=stop,
         assets=tuple(dict.fromkeys(assets)),
         exclude=located.get("out"),
+        # The other address of an asset in a requester-pays bucket usually needs a login.
+        prefer_s3=options.requester_pays,
     )
 
 

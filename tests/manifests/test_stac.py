@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import shapely
 
@@ -8,6 +9,7 @@ from rasterbatch.discovery.discover import discover
 from rasterbatch.discovery.selection import Selection
 from rasterbatch_workers.errors import InputError
 from tests.inputs.loading import saved, with_store
+from tests.support import rasters
 
 CORRECTED = "earthsearch:boa_offset_applied"
 
@@ -120,6 +122,17 @@ def test_hrefs_resolve_beside_the_item_and_alternates_only_fill_gaps(bucket):
 
     expected = [bucket.uri("up/a.tif"), main, "s3://b/alternate.tif"]
     assert [row["uri"] for row in found_rows] == expected
+
+
+def test_requester_pays_reads_an_asset_at_its_s3_alternate(bucket, tmp_path):
+    uri = bucket.put("scene/red.tif", rasters.geotiff(np.full((1, 8, 8), 7, "uint8")))
+    behind_a_login = "http://127.0.0.1:9/scene/red.tif"
+    assets = {"red": {"href": behind_a_login, "alternate": {"s3": {"href": uri}}}}
+    manifest = saved(tmp_path / "item.json", json.dumps(item(assets=assets)))
+
+    rasterbatch.run(manifest=manifest, requester_pays=True, out=tmp_path / "out")
+
+    assert [(row["uri"], row["mean"]) for row in rasters.rows(tmp_path / "out")] == [(uri, 7)]
 
 
 def test_scenes_are_unique_across_collections_and_repeats_count_once(tmp_path):

@@ -24,6 +24,8 @@ class Selection:
     """The values that a template's `{id}` may take; any where None."""
     exclude: str | None = None
     """A folder that is never input: the run's own output."""
+    prefer_s3: bool = False
+    """Whether a STAC asset is read at its `alternate.s3` address where it has one."""
 
     def describe_time_range(self) -> str:
         """Return the time range in words; empty where there is none."""

@@ -17,6 +17,7 @@ from rasterbatch.inputs.geometry import Geometries
 from rasterbatch.inputs.layers import refuse_layer
 from rasterbatch.inputs.windows import Windows
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.geometry.antimeridian import LONLAT
 from rasterbatch_workers.storage.store import Store
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def _geometries(table: pa.Table) -> tuple[Geometries, str | None, Any]:
             fix = "write geometries as WKT, such as POINT (5.1 52.3)"
             columns.refuse_rows(shapely.is_missing(decoded), table[name], name, fix)
         return decoded, name, crs
-    for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, geometry.LON_LAT), ("x", "y", None)):
+    for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, LONLAT), ("x", "y", None)):
         x, y = columns.find_column(names, *eastings), columns.find_column(names, *northings)
         if x and y:
             points = shapely.points(columns.numbers(table[x], x), columns.numbers(table[y], y))

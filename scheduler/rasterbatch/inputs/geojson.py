@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from rasterbatch.inputs import tables
 from rasterbatch.inputs.columns import find_column
-from rasterbatch.inputs.geometry import LON_LAT, Geometries
+from rasterbatch.inputs.geometry import Geometries
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.geometry.antimeridian import LONLAT
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)
 
@@ -59,7 +60,7 @@ def from_geojson(batches: Iterable[list[Any]]) -> tables.Table:
 def from_cells(cells: pa.ChunkedArray, name: str) -> tuple[Geometries, str]:
     """Return the geometries and the CRS of a column of GeoJSON text, as Earth Engine writes."""
     values = [_parsed_cell(cell) for cell in cells.to_pylist()]
-    declared = sorted({_crs(value.get("crs")) for value in values if value}) or [LON_LAT]
+    declared = sorted({_crs(value.get("crs")) for value in values if value}) or [LONLAT]
     if len(declared) > 1:
         raise InputError(f"{name} mixes the CRSs {', '.join(declared)}; export it in one CRS")
     return shapes(values), declared[0]
@@ -106,6 +107,6 @@ def _crs(member: Any) -> str:
         case {"properties": {"code": code}}:
             return f"EPSG:{code}"
         case None:
-            return LON_LAT
+            return LONLAT
         case other:
             return str(other)  # Refused later, unless the user states the CRS.

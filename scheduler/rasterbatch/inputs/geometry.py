@@ -20,8 +20,6 @@ from rasterbatch_workers.geometry.shapes import Geometries as Geometries
 if TYPE_CHECKING:
     from pyproj import CRS
 
-LON_LAT = antimeridian.LONLAT
-
 
 @dataclass(frozen=True, slots=True)
 class GeometryColumn:
@@ -39,7 +37,9 @@ def declared_geometry(schema: pa.Schema) -> GeometryColumn | None:
             name = described["primary_column"]
             column = described["columns"][name]
             if name in schema.names:
-                return GeometryColumn(name, column.get("crs", LON_LAT), column["encoding"])
+                return GeometryColumn(
+                    name, column.get("crs", antimeridian.LONLAT), column["encoding"]
+                )
         for field in schema:
             tags = field.metadata or {}
             family, _, encoding = tags.get(b"ARROW:extension:name", b"").decode().partition(".")

@@ -33,16 +33,17 @@ def common_name(asset: Asset) -> str | None:
     return name.lower() if name and not others else None
 
 
-def rasters_of(item: Item) -> dict[str, Asset]:
-    def is_raster(asset: Asset, href: str) -> bool:
-        return bool(_RASTER_TYPE.search(asset.get("type") or "") or has_raster_extension(href))
-
-    # In stac-geoparquet, an asset that only other Items have is null.
-    hrefs = {key: _href(asset) for key, asset in item["assets"].items() if asset}
-    assets = item["assets"]
-    return {
-        k: assets[k] for k, href in hrefs.items() if href and is_raster(assets[k], path_of(href))
-    }
+def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, Asset]:
+    """Return the raster assets, each with the address that the job reads as its `href`."""
+    rasters: dict[str, Asset] = {}
+    for key, asset in item["assets"].items():
+        # In stac-geoparquet, an asset that only other Items have is null.
+        href = _href(asset, prefer_s3) if asset else None
+        if href and (
+            _RASTER_TYPE.search(asset.get("type") or "") or has_raster_extension(path_of(href))
+        ):
+            rasters[key] = {**asset, "href": href}
+    return rasters
 
 
 def choose(rasters: Mapping[str, Asset], wanted: tuple[str, ...]) -> dict[str, str | None]:
@@ -77,16 +78,15 @@ def _key(rasters: Mapping[str, Asset], name: str) -> str | None:
     return None
 
 
-def _href(asset: Asset) -> str | None:
-    href: str | None = asset.get("href") or ((asset.get("alternate") or {}).get("s3") or {}).get(
-        "href"
-    )
-    return href
+def _href(asset: Asset, prefer_s3: bool) -> str | None:
+    main: str | None = asset.get("href")
+    on_s3: str | None = ((asset.get("alternate") or {}).get("s3") or {}).get("href")
+    return on_s3 or main if prefer_s3 else main or on_s3
 
 
 def location_of(asset: Asset, document: str | None) -> str:
     """Return an asset's href, resolved against the URI of the `document` that holds its Item."""
-    href = _href(asset) or ""
+    href: str = asset["href"]
     if uris.scheme(href) or document is None:
         return href
     if uris.is_web(document):

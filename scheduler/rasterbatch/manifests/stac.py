@@ -61,7 +61,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
         rows, first_seen = [], []
         for item in batch:
             try:
-                rasters = assets.rasters_of(item)
+                rasters = assets.rasters_of(item, prefer_s3=selection.prefer_s3)
                 available |= {
                     k: assets.common_name(a) for k, a in rasters.items() if k not in available
                 }

@@ -12,11 +12,11 @@ from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.versions import Listed, WindowSet, listed
 from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.geometry.projection import DATUM_MARGIN_DEGREES
 from rasterbatch_workers.geometry.runs import Ints, group_starts
 from rasterbatch_workers.messages import Rows, WindowTable
 
 EXTENT = ("west", "south", "east", "north")
-_DATUM_MARGIN_DEGREES = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +181,7 @@ def _may_touch(extents: NDArray[np.float64], table: WindowTable, chosen: Flags) 
 
     if (bounds := projection.lonlat_bounds(table.bounds[chosen], table.crs)) is not None:
         index = projection.BoxIndex(
-            bounds + np.array([-1, -1, 1, 1]) * _DATUM_MARGIN_DEGREES, degrees=True
+            bounds + np.array([-1, -1, 1, 1]) * DATUM_MARGIN_DEGREES, degrees=True
         )
         known = np.isfinite(extents).all(axis=1)
         distinct, which = np.unique(extents[known], axis=0, return_inverse=True)

@@ -114,8 +114,7 @@ def window_set(windows: Windows, table: WindowTable, *, with_attributes: bool) -
 
 def _crs_digest(crs: str | None) -> int:
     from rasterbatch_workers.geometry import projection
+    from rasterbatch_workers.geometry.antimeridian import LONLAT
 
     # The WKT of one CRS differs between file formats and between releases of PROJ.
-    return hashing.of_text(
-        "lonlat" if projection.same(crs, projection.LONLAT) else projection.crs_name(crs)
-    )
+    return hashing.of_text("lonlat" if projection.same(crs, LONLAT) else projection.crs_name(crs))

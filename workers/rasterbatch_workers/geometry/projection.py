@@ -13,8 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rasterbatch_workers.geometry import antimeridian, shapes
-from rasterbatch_workers.geometry.antimeridian import LONLAT as LONLAT
-from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
+from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
 from rasterbatch_workers.geometry.shapes import Extent, Floats, Geometries
 from rasterbatch_workers.readers.raster import Grid
