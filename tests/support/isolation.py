@@ -13,7 +13,8 @@ ACCESS_KEY = "test-access-key"
 SECRET_KEY = "test-secret-key"
 
 _CLEARED = (
-    *("AWS_", "AZURE_", "GOOGLE_", "GS_", "FSSPEC_"),
+    *("AWS_", "AZURE_", "GOOGLE_", "GS_", "FSSPEC_", "GCE_", "GCSFS_", "CLOUDSDK_", "PC_SDK_"),
+    *("IDENTITY_", "IMDS_", "MSI_"),  # These name the token services of Azure's managed identities.
     *("CPL_", "GDAL_", "VSI_", "RASTERBATCH_"),
 )
 # GDAL builds from conda or a distribution find their own files through the first two.
@@ -59,18 +60,46 @@ def isolate() -> None:
         AWS_EC2_METADATA_SERVICE_ENDPOINT=nowhere,
         AWS_METADATA_ENDPOINT=nowhere,
         CPL_AWS_EC2_API_ROOT_URL=nowhere,
-        # Google Cloud Storage, for GDAL and then gcsfs.
-        CPL_GCE_SKIP="YES",
-        CPL_GS_ENDPOINT=f"{nowhere}/",
-        GS_NO_SIGN_REQUEST="YES",
-        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
-        NO_GCE_CHECK="true",
-        STORAGE_EMULATOR_HOST=nowhere,
-        # Azure, for GDAL and adlfs alike.
-        AZURE_STORAGE_CONNECTION_STRING=(
+        PROJ_NETWORK="OFF",
+        FSSPEC_CONFIG_DIR=os.devnull,
+        PC_SDK_SAS_URL=f"{nowhere}/token",
+        PC_SDK_SUBSCRIPTION_KEY="",
+        **_google_settings(nowhere),
+        **_azure_settings(nowhere),
+    )
+
+
+def _google_settings(nowhere: str) -> dict[str, str]:
+    return {
+        # These are GDAL's settings.
+        "CPL_GCE_SKIP": "YES",
+        "CPL_MACHINE_IS_GCE": "NO",
+        "CPL_GS_CREDENTIALS_FILE": os.devnull,
+        "CPL_GS_ENDPOINT": f"{nowhere}/",
+        "GS_NO_SIGN_REQUEST": "YES",
+        # These are the settings of gcsfs and google-auth. The telemetry of gcsfs asks the metadata
+        # server what kind of machine this is.
+        "CLOUDSDK_CONFIG": os.devnull,
+        "GCE_METADATA_HOST": closed_address(),
+        "GCE_METADATA_IP": closed_address(),
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "GCSFS_NO_TELEMETRY": "true",
+        "NO_GCE_CHECK": "true",
+        "STORAGE_EMULATOR_HOST": nowhere,
+    }
+
+
+def _azure_settings(nowhere: str) -> dict[str, str]:
+    return {
+        # GDAL and adlfs both read the connection string.
+        "AZURE_STORAGE_CONNECTION_STRING": (
             "DefaultEndpointsProtocol=http;AccountName=test;AccountKey=dGVzdA==;"
             f"BlobEndpoint={nowhere}/test;"
         ),
-        CPL_AZURE_VM_API_ROOT_URL=nowhere,
-        PROJ_NETWORK="OFF",
-    )
+        "CPL_AZURE_VM_API_ROOT_URL": nowhere,
+        "AZURE_CONFIG_DIR": os.devnull,
+        # DefaultAzureCredential may try only the variables, and its hosts refuse connections.
+        "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+        "AZURE_AUTHORITY_HOST": f"https://{closed_address()}",
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST": nowhere,
+    }
