@@ -1,4 +1,4 @@
-"""Every other store, through fsspec."""
+"""The stores that have no backend of their own, through fsspec."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import fsspec
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.access import AccessSource, S3Access
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
 from rasterbatch_workers.storage.redaction import redact
@@ -22,13 +20,9 @@ _PAGE_KEYS = 1000
 class FsspecBackend:
     """A Backend that counts each call as one request, whatever the library sends for it."""
 
-    def __init__(self, source: AccessSource) -> None:
-        self._source = source
-
     async def _call(self, kind: Kind, uri: str, meter: Meter, call: Callable[[Any, str], T]) -> T:
-        options = _s3fs_options(await self._source(None)) if scheme(uri) == "s3" else {}
         try:
-            filesystem = fsspec.filesystem(scheme(uri), **options)
+            filesystem = fsspec.filesystem(scheme(uri))
         except (ImportError, ValueError) as error:
             raise InputError(f"cannot reach {scheme(uri)}:// locations: {error}") from error
         filesystem.invalidate_cache()
@@ -115,22 +109,3 @@ def _entry(uri: str, info: dict[str, Any]) -> Entry:
     modified = time.astimezone(UTC).isoformat() if isinstance(time, datetime) else None
     etag = info.get("ETag") or info.get("etag") or f"{info['size']}-{modified}"
     return Entry(uri, info["size"], str(etag).replace('"', ""), modified)
-
-
-def _s3fs_options(access: S3Access) -> dict[str, Any]:
-    keys = access.keys
-    return {
-        "anon": keys is None,
-        "key": keys and keys.access_key,
-        "secret": keys and keys.secret_key,
-        "token": keys and keys.token,
-        # AWS's own zonal endpoints are found only by botocore's endpoint rules.
-        "endpoint_url": None if ".amazonaws." in access.endpoint else access.endpoint,
-        "requester_pays": access.requester_pays,
-        "client_kwargs": {"region_name": access.region, "verify": access.ca_bundle},
-        "config_kwargs": {
-            "retries": {"total_max_attempts": 1},
-            "read_timeout": retry.STALL_TIMEOUT_S,
-        },
-        "max_concurrency": 1,
-    }

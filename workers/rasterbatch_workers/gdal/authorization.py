@@ -1,0 +1,73 @@
+"""Lending GDAL the access that our own client has to GCS, Azure and Planetary Computer."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.storage.backend import Body
+from rasterbatch_workers.storage.cloud_access import CloudAccess
+from rasterbatch_workers.storage.uris import is_web, scheme
+
+_SOURCE_ON_ANOTHER_STORE = re.compile(
+    rb"(?i)<Source(?:Filename|Dataset)[^>]*>[^<]*(://|/vsi(?!gs/))"
+)
+
+
+@contextlib.contextmanager
+def thread_options(options: Mapping[str, str]) -> Iterator[None]:
+    """Set GDAL options for this thread, and afterwards put back the values that they had."""
+    former = {name: library.option(name) for name in options}
+    library.set_options(options)
+    try:
+        yield
+    finally:
+        library.set_options(dict.fromkeys(options))
+        # A value that the environment gives is not copied, since the environment may change.
+        library.set_options({n: old for n, old in former.items() if library.option(n) != old})
+
+
+class Authorization:
+    """The access with which GDAL reads one raster. On any other store its methods do nothing."""
+
+    def __init__(self, uri: str, bridge: Bridge, *, remote: bool) -> None:
+        self._uri, self._bridge = uri, bridge
+        self._authorizer = bridge.store.connections.authorizer(uri) if remote else None
+        self._access: CloudAccess | None = self._authorizer and self._authorizer.latest(uri)
+
+    def path(self, uri: str) -> str:
+        """Return the path under which GDAL opens the raster or one of its sidecars."""
+        # In `/vsiaz/` the token is no part of the path, so GDAL's messages cannot show it.
+        if self._access and is_web(uri):
+            return settings.blob_path(uri)
+        return settings.vsi_path(uri) or uri
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context for GDAL's calls. The thread's next raster must not get the token."""
+        if self._access is None:
+            return contextlib.nullcontext()
+        return thread_options(settings.cloud_options(self._uri, self._access))
+
+    def explain(self, error: ObjectError) -> ObjectError:
+        """Return `error`, or the error of an expired token where a new token could cure it."""
+        if self._authorizer and self._access:
+            return self._authorizer.explain(error, self._access)
+        return error
+
+    def renew(self) -> None:
+        """Take the current token, before the raster is opened again."""
+        if self._authorizer:
+            self._bridge.wait(partial(self._bridge.store.authorize, self._uri))
+            self._access = self._authorizer.latest(self._uri)
+
+    def check_sources(self, first: Body) -> None:
+        """Refuse a VRT on GCS that names other stores, since libcurl would send them the token."""
+        is_exposed = self._access and self._access.token and scheme(self._uri) == "gs"
+        if is_exposed and _SOURCE_ON_ANOTHER_STORE.search(first.data):
+            detail = (
+                "the VRT names files outside GCS, which must not get its token; copy it to disk"
+            )
+            raise ObjectError(self._uri, Reason.UNSUITABLE, detail)

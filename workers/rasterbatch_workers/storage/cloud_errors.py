@@ -1,0 +1,105 @@
+"""What the failed answers of Google Cloud Storage and Azure mean."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+from xml.sax.saxutils import escape
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.storage.error_documents import parse_error
+from rasterbatch_workers.storage.uris import is_azure, is_web, scheme
+
+_BY_STATUS = {
+    404: Reason.MISSING,
+    408: Reason.UNAVAILABLE,
+    412: Reason.CHANGED,
+    416: Reason.CORRUPT,
+    429: Reason.THROTTLED,
+    503: Reason.THROTTLED,
+}
+# Azure answers 409 in each of these cases.
+_BY_CODE = {
+    "BlobAlreadyExists": Reason.CHANGED,
+    "BlobArchived": Reason.ARCHIVED,
+    "BlobBeingRehydrated": Reason.ARCHIVED,
+}
+_GOOGLE_REMEDIES = {
+    400: "for a requester-pays bucket, use --requester-pays",
+    401: "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS, "
+    "and use --anonymous only for a public bucket",
+    403: "grant the role Storage Object Viewer, or Storage Object User for output",
+}
+_NOT_PUBLIC = (
+    "the container is not public, so read it as az:// with credentials, or sign its URLs; "
+    "for Planetary Computer's assets, give their STAC Items as the manifest"
+)
+_AZURE_REMEDIES = {
+    "": _NOT_PUBLIC,
+    "PublicAccessNotPermitted": _NOT_PUBLIC,
+    "NoAuthenticationInformation": _NOT_PUBLIC,
+    "AuthenticationFailed": "check that the key or signature is this account's and has not expired",
+    "InvalidAuthenticationInfo": "check that the login belongs to the account's tenant",
+    "AuthorizationFailure": "check the account's network rules and the signature's permissions",
+    "AuthorizationPermissionMismatch": "grant the role Storage Blob Data Reader, or Storage Blob "
+    "Data Contributor for output; a signature needs the same permissions",
+    "KeyBasedAuthenticationNotPermitted": "remove the account key, and log in with `az login`",
+    "BlobArchived": "rehydrate the blob, then run again",
+}
+
+
+class Forbidden(ObjectError):
+    """The store knows the caller, who may not use the object or learn whether it exists."""
+
+
+class Refused(ObjectError):
+    """The store refused the request itself, so the answer says nothing of the object."""
+
+    @property
+    def means_absent(self) -> bool:
+        return False
+
+
+class Unauthenticated(Refused):
+    """The request had no credentials, or credentials that the store does not accept."""
+
+
+def classify(
+    uri: str, status: int, headers: Mapping[str, str], body: str, secrets: Iterable[str | None]
+) -> ObjectError | None:
+    """Return the error that a failed answer stands for, or None if another store sent it."""
+    code, message, _ = parse_error(body, uri, secrets)
+    if scheme(uri) == "gs":
+        if not code:
+            code, message = _google_error(body)
+            message = without_secrets(message, secrets)
+        remedy = _GOOGLE_REMEDIES.get(status)
+    elif is_azure(uri) or (is_web(uri) and "x-ms-request-id" in headers):
+        code = code or headers.get("x-ms-error-code", "")
+        message = message.partition("RequestId:")[0].strip()
+        # An answer to HEAD has no body, and may have no code either.
+        remedy = _AZURE_REMEDIES.get(code) if code or status in (401, 409) else None
+    else:
+        return None
+    detail = f"HTTP {status} {code}".strip() + (f" ({message})" if message else "")
+    detail += f"; {remedy}" if remedy else ""
+    if reason := _BY_CODE.get(code) or _BY_STATUS.get(status):
+        return ObjectError(uri, reason, detail)
+    if status >= 500:
+        return ObjectError(uri, Reason.UNAVAILABLE, detail)
+    if status == 401 or code == "AuthenticationFailed":
+        return Unauthenticated(uri, Reason.DENIED, detail)
+    return (Forbidden if status == 403 else Refused)(uri, Reason.DENIED, detail)
+
+
+def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:
+    """Return `text` as one short line, cleaned in the same way as the message of an XML error."""
+    return parse_error(f"<Error><Message>{escape(text)}</Message></Error>", "", secrets).message
+
+
+def _google_error(body: str) -> tuple[str, str]:
+    """Return the code and the message of an error of the JSON API."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        error = json.loads(body)["error"]
+        return str((error.get("errors") or [{}])[0].get("reason", "")), str(error["message"])
+    # The error of a download is plain text. A proxy's page of HTML would explain nothing.
+    return "", "" if "<" in body else body
