@@ -9,6 +9,7 @@ from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.storage.backend import Body
+from rasterbatch_workers.storage.blobs import as_azure_uri
 from rasterbatch_workers.storage.cloud_access import CloudAccess
 from rasterbatch_workers.storage.uris import is_web, scheme
 
@@ -38,12 +39,13 @@ class Authorization:
         self._authorizer = bridge.store.connections.authorizer(uri) if remote else None
         self._access: CloudAccess | None = self._authorizer and self._authorizer.latest(uri)
 
+    def alias(self, uri: str) -> str:
+        """Return the URI under which GDAL is to open the raster or one of its sidecars."""
+        # GDAL's driver for Azure keeps the token out of the path, and so out of GDAL's messages.
+        return as_azure_uri(uri) if self._access and is_web(uri) else uri
+
     def path(self, uri: str) -> str:
-        """Return the path under which GDAL opens the raster or one of its sidecars."""
-        # In `/vsiaz/` the token is no part of the path, so GDAL's messages cannot show it.
-        if self._access and is_web(uri):
-            return settings.blob_path(uri)
-        return settings.vsi_path(uri) or uri
+        return settings.vsi_path(self.alias(uri)) or uri
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         """Return a context for GDAL's calls. The thread's next raster must not get the token."""

@@ -39,3 +39,15 @@ def account_of_url(url: str) -> str | None:
     """Return the account of an `https://ACCOUNT.blob.core.windows.net/CONTAINER/...` URL."""
     match = _BLOB_URL.match(url)
     return match[1] if match else None
+
+
+def as_azure_uri(url: str) -> str:
+    """Return the az:// URI of the blob at `url`, without any signature."""
+    blob = locate(url)
+    return f"az://{blob.container}@{blob.host}/{blob.key}"
+
+
+def signatures_in(sas: str) -> tuple[str, str]:
+    """Return the secret part of a shared access signature, both encoded and decoded."""
+    signature = sas.partition("sig=")[2].partition("&")[0]
+    return signature, unquote(signature)

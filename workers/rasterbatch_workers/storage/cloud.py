@@ -6,9 +6,10 @@ version and also reports the size of the object.
 """
 
 import functools
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from urllib.parse import unquote
+from typing import Any
 
 from aiohttp import DummyCookieJar
 from yarl import URL
@@ -16,6 +17,7 @@ from yarl import URL
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage import http
 from rasterbatch_workers.storage.backend import Page
+from rasterbatch_workers.storage.blobs import signatures_in
 from rasterbatch_workers.storage.cloud_access import Authorizer
 from rasterbatch_workers.storage.http import Request
 from rasterbatch_workers.storage.meter import Meter
@@ -55,14 +57,14 @@ class CloudBackend(ABC):
         if access.billing_project:
             headers["x-goog-user-project"] = access.billing_project
         proxy = self._proxy_for(url.scheme, url.raw_authority)
+        # aiohttp sends a file in pieces, whereas many bytes at once would block the event loop.
+        body: Any = request.data and io.BytesIO(request.data)
         sending = functools.partial(
-            self._transport.request, method, url, headers, request.data, proxy=proxy
+            self._transport.request, method, url, headers, body, proxy=proxy
         )
-        signature = access.sas.partition("sig=")[2].partition("&")[0]
+        secrets = access.token, *signatures_in(access.sas)
         try:
-            return await http.exchange(
-                request, sending, meter, (access.token, signature, unquote(signature))
-            )
+            return await http.exchange(request, sending, meter, secrets)
         except ObjectError as error:
             raise self.authorizer.explain(error, access) from None
 

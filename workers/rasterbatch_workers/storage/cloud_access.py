@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rasterbatch_workers.errors import BatchError, InputError, ObjectError, Reason
-from rasterbatch_workers.storage.cloud_errors import Forbidden, Unauthenticated
+from rasterbatch_workers.storage.cloud_errors import Forbidden
 from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.retry import NoLogin
 
 # gcsfs and azure-identity hand out their old token until five minutes before it expires.
 _RENEWAL_MARGIN_S = 240
@@ -92,7 +93,7 @@ class Authorizer(ABC):
 
     def explain(self, error: ObjectError, used: CloudAccess) -> ObjectError:
         """Return `error`, or the error of an expired token, which the next attempt replaces."""
-        if not isinstance(error, Unauthenticated | Forbidden) or not self._may_have_expired(used):
+        if not isinstance(error, NoLogin | Forbidden) or not self._may_have_expired(used):
             return error
         scope = self._scope(error.uri)
         if (held := self._held.get(scope)) and held.access is used:

@@ -7,6 +7,7 @@ from xml.sax.saxutils import escape
 
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.storage.error_documents import parse_error
+from rasterbatch_workers.storage.retry import NoLogin, Rejected
 from rasterbatch_workers.storage.uris import is_azure, is_web, scheme
 
 _BY_STATUS = {
@@ -51,18 +52,6 @@ class Forbidden(ObjectError):
     """The store knows the caller, who may not use the object or learn whether it exists."""
 
 
-class Refused(ObjectError):
-    """The store refused the request itself, so the answer says nothing of the object."""
-
-    @property
-    def means_absent(self) -> bool:
-        return False
-
-
-class Unauthenticated(Refused):
-    """The request had no credentials, or credentials that the store does not accept."""
-
-
 def classify(
     uri: str, status: int, headers: Mapping[str, str], body: str, secrets: Iterable[str | None]
 ) -> ObjectError | None:
@@ -86,9 +75,9 @@ def classify(
         return ObjectError(uri, reason, detail)
     if status >= 500:
         return ObjectError(uri, Reason.UNAVAILABLE, detail)
-    if status == 401 or code == "AuthenticationFailed":
-        return Unauthenticated(uri, Reason.DENIED, detail)
-    return (Forbidden if status == 403 else Refused)(uri, Reason.DENIED, detail)
+    if status == 401 or code in ("AuthenticationFailed", "PublicAccessNotPermitted"):
+        return NoLogin(uri, Reason.DENIED, detail)
+    return (Forbidden if status == 403 else Rejected)(uri, Reason.DENIED, detail)
 
 
 def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:

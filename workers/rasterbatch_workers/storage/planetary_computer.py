@@ -14,9 +14,9 @@ from rasterbatch_workers.storage.backend import Page
 from rasterbatch_workers.storage.blobs import locate
 from rasterbatch_workers.storage.cloud import broken_answer
 from rasterbatch_workers.storage.cloud_access import Authorizer, CloudAccess
-from rasterbatch_workers.storage.cloud_errors import Refused
 from rasterbatch_workers.storage.http import Request
 from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.retry import Rejected
 from rasterbatch_workers.storage.web import WebBackend
 
 _DEFAULT_SAS_URL = "https://planetarycomputer.microsoft.com/api/sas/v1/token"
@@ -91,7 +91,7 @@ class PlanetaryAuthorizer(Authorizer):
                 return _access_with(uri, "")  # The service knows no token for a public container.
             detail = f"Planetary Computer gave no token: {error.detail}"
             if error.reason is Reason.DENIED:
-                raise Refused(
+                raise Rejected(
                     uri, error.reason, f"{detail}; check PC_SDK_SUBSCRIPTION_KEY"
                 ) from None
             raise ObjectError(uri, error.reason, detail) from None
