@@ -10,6 +10,9 @@ from tests.support.rasters import TILED, geotiff, large, noise, records, rows
 READERS = pytest.mark.parametrize("reader", ["auto", "gdal"])
 PIXELS = {"large.tif": large(), "small.tif": noise()}
 MEANS = pytest.approx([pixels.mean() for pixels in PIXELS.values()])
+NODATA_9 = (
+    b'<PAMDataset><PAMRasterBand band="1"><NoDataValue>9</NoDataValue></PAMRasterBand></PAMDataset>'
+)
 
 
 @functools.cache

@@ -127,6 +127,18 @@ def test_the_default_credential_of_azure_serves_both_clients(
     assert means(tmp_path) == MEANS
 
 
+def test_the_variables_of_gdal_serve_both_clients_on_azure(clouds, tmp_path, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", os.environ["AZURE_STORAGE_ACCOUNT_NAME"])
+    monkeypatch.setenv("AZURE_STORAGE_ACCESS_TOKEN", clouds.issue_signature().rpartition("=")[2])
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_NAME")
+    monkeypatch.delenv("AZURE_STORAGE_SAS_TOKEN")
+    put_samples(clouds, "az://box")
+
+    rasterbatch.run(source="az://box", out=tmp_path)
+
+    assert means(tmp_path) == MEANS
+
+
 def test_a_refused_signature_is_explained_and_not_shown(clouds, tmp_path):
     manifest = put_samples(clouds, "az://box")
     clouds.configure(tokens={})

@@ -8,10 +8,10 @@ import pytest
 
 import rasterbatch
 from rasterbatch_workers.storage.planetary_hrefs import is_planetary_item
-from tests.clouds.samples import MEANS, READERS, failures, means, put_samples, stored
+from tests.clouds.samples import MEANS, NODATA_9, READERS, failures, means, put_samples, stored
 from tests.inputs.loading import with_store
 from tests.support.clouds import counts
-from tests.support.rasters import rows
+from tests.support.rasters import TILED, geotiff, large, rows
 
 KNOWN = "https://sentinel2l2a01.blob.core.windows.net/sentinel2-l2"
 UNKNOWN = "https://newcollection.blob.core.windows.net/box"
@@ -67,6 +67,18 @@ def test_an_index_of_items_holds_no_token_and_can_be_run(clouds, tmp_path):
 
     assert means(out) == MEANS
     assert "sig=" not in index.read_text()
+
+
+def test_a_sidecar_of_an_asset_is_signed_too(clouds, tmp_path):
+    pixels = large()
+    pixels[:, :512] = 9
+    clouds.put(f"{KNOWN}/a b.tif", geotiff(pixels, **TILED))
+    clouds.put(f"{KNOWN}/a b.tif.aux.xml", NODATA_9)
+
+    record = rasterbatch.run(manifest=[f"{KNOWN}/a%20b.tif"], out=tmp_path)
+
+    assert means(tmp_path) == pytest.approx([pixels[pixels != 9].mean()])
+    assert record["opened"] == {"vsiaz": 1}
 
 
 def test_the_name_of_a_users_own_container_is_not_sent_to_the_service(clouds, tmp_path):

@@ -7,7 +7,16 @@ import pytest
 import rasterbatch
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lease
-from tests.clouds.samples import MEANS, READERS, content, failures, means, put_samples, stored
+from tests.clouds.samples import (
+    MEANS,
+    NODATA_9,
+    READERS,
+    content,
+    failures,
+    means,
+    put_samples,
+    stored,
+)
 from tests.inputs.loading import with_store
 from tests.support.clouds import counts
 from tests.support.rasters import TILED, geotiff, large, noise
@@ -41,8 +50,7 @@ def test_a_sidecar_is_used(clouds, root, tmp_path, reader):
     pixels = large()
     pixels[:, :512] = 9
     clouds.put(f"{root}/a.tif", geotiff(pixels, **TILED))
-    nodata = '<PAMRasterBand band="1"><NoDataValue>9</NoDataValue></PAMRasterBand>'
-    clouds.put(f"{root}/a.tif.aux.xml", f"<PAMDataset>{nodata}</PAMDataset>".encode())
+    clouds.put(f"{root}/a.tif.aux.xml", NODATA_9)
 
     rasterbatch.run(source=root, out=tmp_path, reader=reader)
 
@@ -168,6 +176,14 @@ def test_an_output_folder_is_written_by_worker_processes_and_resumed(clouds, roo
 
     assert first["objects"]["ok"] == rasterbatch.run(**job)["objects"]["skipped"] == 2
     assert first["requests"] == counts(log)
+
+
+def test_a_missing_bucket_is_not_taken_for_a_busy_folder(clouds, root):
+    put_samples(clouds, f"{root}/in")
+    clouds.fault("out/", 404, "ContainerNotFound")
+
+    with pytest.raises(rasterbatch.OutputError, match="404"):
+        rasterbatch.run(source=f"{root}/in", out=f"{root}/out")
 
 
 def test_two_runs_cannot_both_take_a_free_lock(clouds, root):

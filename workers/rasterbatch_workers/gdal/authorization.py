@@ -10,7 +10,6 @@ from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.storage.backend import Body
 from rasterbatch_workers.storage.blobs import as_azure_uri
-from rasterbatch_workers.storage.cloud_access import CloudAccess
 from rasterbatch_workers.storage.uris import is_web, scheme
 
 _SOURCE_ON_ANOTHER_STORE = re.compile(
@@ -37,7 +36,7 @@ class Authorization:
     def __init__(self, uri: str, bridge: Bridge, *, remote: bool) -> None:
         self._uri, self._bridge = uri, bridge
         self._authorizer = bridge.store.connections.authorizer(uri) if remote else None
-        self._access: CloudAccess | None = self._authorizer and self._authorizer.latest(uri)
+        self._access = self._authorizer.latest(uri) if self._authorizer else None
 
     def alias(self, uri: str) -> str:
         """Return the URI under which GDAL is to open the raster or one of its sidecars."""
