@@ -173,6 +173,15 @@ def test_a_refusal_of_the_service_is_denied_with_a_remedy(clouds, tmp_path):
     assert all("PC_SDK_SUBSCRIPTION_KEY" in row["message"] for row in failed)
 
 
+def test_a_lack_of_permission_is_denied_without_a_new_token(clouds, tmp_path):
+    clouds.fault(".tif?", 403, "AuthorizationPermissionMismatch")
+
+    failed = failures(tmp_path, manifest=put_samples(clouds, KNOWN), probe_sidecars=False)
+
+    assert [row["reason"] for row in failed] == ["denied"] * 2
+    assert len(token_requests(clouds.take_log())) == 1
+
+
 def test_published_items_are_recognised(shared_data):
     for path in (shared_data / "stac-geoparquet").glob("*-pc.json"):
         published = json.loads(path.read_text())

@@ -31,7 +31,8 @@ _GOOGLE_REMEDIES = {
     403: "grant the role Storage Object Viewer, or Storage Object User for output",
 }
 _NOT_PUBLIC = (
-    "the container is not public, so read it as az:// with credentials, or sign its URLs; "
+    "the container is not public, so read it as az:// with credentials and without --anonymous, "
+    "or sign its URLs; "
     "for Planetary Computer's assets, give their STAC Items as the manifest"
 )
 _AZURE_REMEDIES = {
@@ -49,7 +50,7 @@ _AZURE_REMEDIES = {
 
 
 class Forbidden(ObjectError):
-    """The store knows the caller, who may not use the object or learn whether it exists."""
+    """A 403 that does not say whether the fault lies with the token or with the permissions."""
 
 
 def classify(
@@ -77,6 +78,8 @@ def classify(
         return ObjectError(uri, Reason.UNAVAILABLE, detail)
     if status == 401 or code in ("AuthenticationFailed", "PublicAccessNotPermitted"):
         return NoLogin(uri, Reason.DENIED, detail)
+    if code.startswith("Authorization"):  # Azure accepted the token, so a new one would not help.
+        return ObjectError(uri, Reason.DENIED, detail)
     return (Forbidden if status == 403 else Rejected)(uri, Reason.DENIED, detail)
 
 
