@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rasterbatch_workers.errors import BatchError
 from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.storage.access import SharedAccess
+from rasterbatch_workers.storage.cloud_access import CloudOptions
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
 
 Rule = Literal["centre", "all-touched", "coverage"]
@@ -118,6 +119,7 @@ class Job:
     windows: WindowTable = field(default_factory=WindowTable)
     recipe: Recipe = field(default_factory=Recipe)
     reading: Reading = field(default_factory=Reading)
+    clouds: CloudOptions = field(default_factory=CloudOptions)
     prices: Prices = field(default_factory=Prices)
     statistics: tuple[str, ...] = ()
     function: Callable[..., Any] | None = None

@@ -24,7 +24,6 @@ from rasterbatch_workers.readers.raster import Raster, Version
 from rasterbatch_workers.storage.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import is_web
 from rasterbatch_workers.tasks.performer import Performer
 
 _READS_OF_A_CHANGING_OBJECT = 4
@@ -38,7 +37,7 @@ class Worker:
     def __init__(self, job: Job, on_throttle: Callable[[int], None]) -> None:
         self.access = SharedAccess()
         self._job, self._on_throttle = job, on_throttle
-        self._connections = Connections(self._current_access)
+        self._connections = Connections(self._current_access, job.clouds)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
         # On a single CPU the kernel has threads take turns, and does it more cheaply.
@@ -100,7 +99,8 @@ class Worker:
             )
         self._connections.reached |= meter.usage.bytes_read > 0
         for asset, version in zip(unit.assets, versions, strict=True):
-            comparable = asset.etag and not asset.uri.startswith(("gs:", "az:", "abfs"))
+            # A manifest may give the ETag of an object on GCS, whose version is its generation.
+            comparable = asset.etag and (not asset.uri.startswith("gs://") or asset.etag.isdigit())
             if asset.size not in (None, version.size) or (
                 comparable and asset.etag != version.etag
             ):
@@ -135,7 +135,11 @@ class Worker:
                 if error.reason is Reason.CHANGED and reads < _READS_OF_A_CHANGING_OBJECT:
                     bridge.store.meter.note(retries=1)
                     assets = tuple(asset._replace(layout=None) for asset in assets)
-                elif error.reason is Reason.DENIED and is_web(error.uri) and not by_gdal:
+                elif (
+                    error.reason is Reason.DENIED
+                    and not by_gdal
+                    and self._connections.gdal_may_have_login(error.uri)
+                ):
                     by_gdal = True  # It may have a token or other login that only it knows of.
                 else:
                     raise

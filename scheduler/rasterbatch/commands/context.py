@@ -2,12 +2,17 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import pyarrow.compute as pc
+
+from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.job import CheckedJob
 from rasterbatch.running.budget import Budget
 from rasterbatch.running.processes import WorkerProcess
 from rasterbatch_workers.storage.access import AccessResolver
+from rasterbatch_workers.storage.blobs import account_of_url
+from rasterbatch_workers.storage.planetary_hrefs import SIGNER
 from rasterbatch_workers.storage.store import Connections, Store
 
 
@@ -21,6 +26,14 @@ class Context:
 
     def store(self, phase: str, *, reserve: int | None = None) -> Store:
         return Store(self.connections, self.budget.meter(phase, reserve=reserve))
+
+    def note_signers(self, catalog: Catalog) -> None:
+        """Tell the stores which Azure accounts the catalog marks as Planetary Computer's."""
+        if (signers := catalog.column("signer")) is None:
+            return
+        uris = catalog.objects["uri"].filter(pc.equal(signers, SIGNER)).to_pylist()
+        accounts = frozenset(filter(None, map(account_of_url, uris)))
+        self.connections.clouds = replace(self.connections.clouds, planetary_accounts=accounts)
 
 
 @contextlib.asynccontextmanager

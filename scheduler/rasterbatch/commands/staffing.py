@@ -132,6 +132,7 @@ def worker_job(context: Context, crew: Crew, table: WindowTable, search: Sidecar
             memory_bytes=crew.resources.working_bytes_each,
             cores=crew.resources.cores_each,
         ),
+        clouds=context.connections.clouds,
         prices=job.prices,
         statistics=task.statistics,
         function=task.function,
@@ -159,6 +160,7 @@ async def briefed(
     **job_changes: Any,
 ) -> AsyncIterator[tuple[Crew, Terms]]:
     """Yield workers that know the job, with `job_changes` made to it, and their terms."""
+    context.note_signers(work.catalog)
     async with hire(context, work, windows) as crew:
         search = await sidecar_search(context, discovery, work)
         job = worker_job(context, crew, replace(table, subsets=work.subsets), search)

@@ -9,7 +9,7 @@ from rasterbatch_workers.groups import task_group
 from rasterbatch_workers.storage.backend import Entry, Page
 from rasterbatch_workers.storage.local import list_folder
 from rasterbatch_workers.storage.store import Store, lists_flat, lists_in_order
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.uris import is_cloud, scheme
 
 Sink = Callable[[list[Entry]], None]
 
@@ -23,6 +23,8 @@ async def scan(store: Store, scope: Scope, sink: Sink) -> None:
         await _scan_ranges(store, scope, sink)
     elif not scope.enters(scope.folder):
         return
+    elif is_cloud(scope.root) and (scope.is_shallow or _wants_every_folder(scope)):
+        await _scan_pages(store, scope, sink)
     elif lists_flat(scope.root):
         await _scan_flat(store, scope, sink)
     elif scheme(scope.root):
@@ -71,6 +73,22 @@ async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
 
 def _keys(page: Page) -> list[str]:
     return sorted([entry.uri for entry in page.entries] + page.folders)
+
+
+def _wants_every_folder(scope: Scope) -> bool:
+    return not scope.patterns and not scope.excluded.startswith(scope.root)
+
+
+async def _scan_pages(store: Store, scope: Scope, sink: Sink) -> None:
+    """List a prefix from end to end, where no subfolder has to be looked at or can be left out."""
+    token: str | None = None
+    while True:
+        page = await store.list_page(
+            scope.prefix, start_after="", token=token, delimited=scope.is_shallow
+        )
+        sink(page.entries)
+        if not (token := page.token):
+            return
 
 
 async def _scan_flat(store: Store, scope: Scope, sink: Sink) -> None:

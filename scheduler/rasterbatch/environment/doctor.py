@@ -15,13 +15,14 @@ from rasterbatch.environment.inspection import Structure, inspect
 from rasterbatch.environment.settings import RECOMMENDED
 from rasterbatch.options import Location
 from rasterbatch_workers.errors import BatchError, InputError
-from rasterbatch_workers.gdal.settings import s3_options, vsi_path
+from rasterbatch_workers.gdal.settings import cloud_options, s3_options, vsi_path
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
+from rasterbatch_workers.storage.blobs import as_azure_uri
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import normalise, scheme
+from rasterbatch_workers.storage.uris import is_web, normalise, scheme
 
 _PROBE_TIMEOUT_S = 120
 
@@ -114,11 +115,15 @@ def _public(value: str) -> str:
 
 async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[str, probe.Answer]]:
     routing: dict[str, str] = {}
+    path = vsi_path(uri)
     async with Connections(resolver) as connections:
         structure = await inspect(Store(connections, Meter()), uri)
         if scheme(uri) == "s3":
             access = await connections.s3.access(uri)  # By now it knows the bucket's region.
             routing = dict(s3_options(access))
+        elif authorizer := connections.authorizer(uri):
+            routing = cloud_options(uri, authorizer.latest(uri))
+            path = vsi_path(as_azure_uri(uri)) if is_web(uri) else path
     if not scheme(uri):
         return structure, {}
     defaults = {name: value for name, value in os.environ.items() if name not in findings.TUNING}
@@ -127,9 +132,7 @@ async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[
         "defaults": defaults,
         "recommended": defaults | {setting["name"]: setting["value"] for setting in RECOMMENDED},
     }
-    answers = await concurrently(
-        _ask(each, vsi_path(uri), routing) for each in environments.values()
-    )
+    answers = await concurrently(_ask(each, path, routing) for each in environments.values())
     return structure, dict(zip(environments, answers, strict=True))
 
 

@@ -44,6 +44,7 @@ async def inspect(store: Store, uri: str) -> Structure:
         )
     if uri.startswith("s3://"):
         await store.connections.s3.access(uri)  # GDAL's thread reads the result from the backend.
+    await store.authorize(uri)
     beside = await sidecars.existing(store, sidecars.candidates(uri))
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
     bridge, threads = (

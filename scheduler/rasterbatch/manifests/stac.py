@@ -21,12 +21,15 @@ from rasterbatch.manifests.manifest import LACKING
 from rasterbatch.manifests.radiometry import radiometry
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage import uris
+from rasterbatch_workers.storage.planetary_hrefs import SIGNER, is_planetary_item
 from rasterbatch_workers.storage.redaction import redact
 
 _BATCH_ITEMS = 1024
 _TIMES = ("datetime", "start_datetime", "end_datetime")
 _PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt")
-_ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.int64())])
+_ROW = pa.schema(
+    [*((name, COLUMNS[name]) for name in _PER_ASSET), ("signer", pa.string()), ("item", pa.int64())]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,13 +122,14 @@ def _rows(
     file = selection.manifest if isinstance(selection.manifest, str) else None
     # A copied Item keeps its old self link, but its assets are copied with it.
     document = file if lone and file else _self_link(item) or file
+    signer = SIGNER if is_planetary_item(item) else None
     rows = []
     for name, key in assets.choose(rasters, selection.assets).items():
         if key is None:
             row: dict[str, Any] = {"size": LACKING}
         else:
             row = {"uri": assets.location_of(rasters[key], document), **radiometry(item, key)}
-        rows.append(row | {"asset": name})
+        rows.append(row | {"asset": name, "signer": signer})
     return rows
 
 

@@ -118,7 +118,9 @@ class Lease:
         try:
             self._etag = await self._store.write(self._uri, data, etag=over)
         except ObjectError as error:
-            if error.reason not in (Reason.CHANGED, Reason.MISSING):
+            # A lease can be missing only where it was to be replaced; else the bucket is missing.
+            is_gone = error.reason is Reason.MISSING and over != ABSENT
+            if error.reason is not Reason.CHANGED and not is_gone:
                 raise OutputError(f"cannot write {error}") from error
             # The first attempt may have arrived although its answer did not.
             if (found := await self._read()) is None or found.data != data:

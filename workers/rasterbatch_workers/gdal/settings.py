@@ -3,11 +3,19 @@
 import functools
 import itertools
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.uris import in_directory_bucket, is_web, scheme, split_bucket
+from rasterbatch_workers.storage.blobs import locate, signatures_in
+from rasterbatch_workers.storage.cloud_access import CloudAccess
+from rasterbatch_workers.storage.uris import (
+    in_directory_bucket,
+    is_azure,
+    is_web,
+    scheme,
+    split_bucket,
+)
 
 COPY_FIRST_BYTES = 2**20
 UNKNOWN_SIZE_HEADER_BYTES = 2**18
@@ -80,7 +88,9 @@ def vsi_path(uri: str) -> str | None:
     bucket, key = split_bucket(uri)
     if "/./" in f"/{key}" or "/../" in f"/{key}":
         return None  # libcurl would resolve the dots, and ask for another object.
-    return f"{_PREFIXES[name]}{bucket.partition('@')[0]}/{key}"
+    if is_azure(uri):
+        _, bucket, key, _ = locate(uri)  # GDAL is told the account by `cloud_options`.
+    return f"{_PREFIXES[name]}{bucket}/{key}"
 
 
 def header_bytes(size: int | None) -> int:
@@ -118,3 +128,40 @@ def s3_options(access: S3Access) -> Mapping[str, str]:
     """Return the endpoint's options and the secret ones."""
     secrets = itertools.zip_longest(SECRET_OPTIONS, access.secrets)
     return endpoint_options(access) | {name: secret or "" for name, secret in secrets}
+
+
+def cloud_options(uri: str, access: CloudAccess) -> dict[str, str]:
+    """Return the options with which GDAL reads `uri` as our own client does. They hold secrets."""
+    if scheme(uri) == "gs":
+        return _google_options(access)
+    # Each empty value hides a variable of the environment, which GDAL would prefer.
+    return {
+        "AZURE_STORAGE_CONNECTION_STRING": "",
+        "AZURE_STORAGE_ACCESS_KEY": "",
+        # GDAL needs a name here, but takes the account from the endpoint.
+        "AZURE_STORAGE_ACCOUNT": locate(uri).account or "configured",
+        "CPL_AZURE_ENDPOINT": access.endpoint,
+        "AZURE_STORAGE_ACCESS_TOKEN": access.token,
+        "AZURE_STORAGE_SAS_TOKEN": access.sas,
+        "AZURE_NO_SIGN_REQUEST": "NO" if access.token or access.sas else "YES",
+    }
+
+
+def secrets_in(option: Callable[[str], str | None]) -> list[str | None]:
+    """Return the keys and tokens that GDAL has been given, where `option` looks up a value."""
+    tokens = map(option, (*SECRET_OPTIONS, "GDAL_HTTP_BEARER", "AZURE_STORAGE_ACCESS_TOKEN"))
+    return [*tokens, *signatures_in(option("AZURE_STORAGE_SAS_TOKEN") or "")]
+
+
+def _google_options(access: CloudAccess) -> dict[str, str]:
+    # GDAL's driver has no option for an access token. It is told not to sign, and libcurl is given
+    # the token.
+    options = {
+        "CPL_GS_ENDPOINT": f"{access.endpoint}/",
+        "GS_NO_SIGN_REQUEST": "NO" if access.gdal_signs else "YES",
+    }
+    if access.token:
+        options |= {"GDAL_HTTP_AUTH": "BEARER", "GDAL_HTTP_BEARER": access.token}
+    if access.billing_project:
+        options["GDAL_HTTP_HEADERS"] = f"x-goog-user-project: {access.billing_project}\r\n"
+    return options

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library, settings
 from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.http import plain_etag, total_size
+from rasterbatch_workers.storage.http import classify, total_size, version_of
 from rasterbatch_workers.storage.meter import Kind, Meter
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import is_web
@@ -56,6 +56,8 @@ class Trace:
         self._shut = False
         self.responses = 0
         self.etag: str | None = None
+        self.condition = ""
+        """The header that pins a request to the version of the latest answer, if there is one."""
         self.size = 0
 
     def __enter__(self) -> Self:
@@ -99,8 +101,8 @@ class Trace:
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
     def _refusal(self) -> ObjectError:
-        secrets = map(library.option, settings.SECRET_OPTIONS)
-        error = retry.classify(self._uri, self._status, self._headers, self._body, secrets)
+        secrets = settings.secrets_in(library.option)
+        error = classify(self._uri, self._status, self._headers, self._body, secrets)
         path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
         if (
             error.reason is Reason.MISSING
@@ -157,10 +159,13 @@ class Trace:
         length = int(self._headers.get("content-length", 0))
         self.responses += 1
         self.size = total_size(self._headers, length)
-        self.etag = plain_etag(self._headers.get("etag"))
+        self.etag = version_of(self._uri, self._headers)
+        self.condition = _condition(self._uri, self._headers)
         if self._kind != "head" and (self._status == 206 or self._uri.startswith("s3://")):
             self._meter.note(bytes_read=length)
-        if self.etag and self._etags.setdefault(self._target, self.etag) != self.etag:
+        # A blob stays the same object when its signature is renewed.
+        name = self._target.partition("?")[0] if "sig=" in self._target else self._target
+        if self.etag and self._etags.setdefault(name, self.etag) != self.etag:
             self._fail(overwritten(self._uri))
 
     def _on_transfer_error(self, step: str, detail: str) -> None:
@@ -172,3 +177,12 @@ class Trace:
             self._fail(ObjectError(self._uri, Reason.UNAVAILABLE, redact(detail)))
         else:
             self._fail(BudgetSpent() if self._shut else retry.unreachable(self._uri, detail))
+
+
+def _condition(uri: str, headers: dict[str, str]) -> str:
+    if uri.startswith("gs://"):
+        generation = version_of(uri, headers)
+        return f"x-goog-if-generation-match: {generation}" if generation else ""
+    # The ETag is repeated as it came, because Azure refuses quotes where it has sent none.
+    etag = headers.get("etag", "")
+    return f"If-Match: {etag}" if etag and not etag.startswith("W/") else ""

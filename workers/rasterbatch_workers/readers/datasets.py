@@ -17,6 +17,7 @@ from rasterio.windows import Window
 from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.errors import BatchError, ObjectError, Reason, overwritten
 from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.gdal.authorization import Authorization, thread_options
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset, Reading
 from rasterbatch_workers.readers import headers, layout, staging
@@ -113,6 +114,7 @@ class GdalRaster:
         self._checksums: Checksums | None = None
         self._decoded_bytes = 0
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
+        self.authorization = Authorization(asset.uri, bridge, remote=self.remote)
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
         self.version = Version(0, None)
@@ -143,7 +145,9 @@ class GdalRaster:
                 return self._attempt(use)
             except ObjectError as error:
                 self.close()  # GDAL has cached the failure, or the short answer.
-                self._bridge.back_off(_without_query(error, self.asset.uri), attempts)
+                failure = self.authorization.explain(_without_query(error, self.asset.uri))
+                self._bridge.back_off(failure, attempts)
+                self.authorization.renew()
                 if self.remote and self.asset.uri.startswith("s3://"):
                     # The scheduler may have sent new keys in the meantime.
                     s3 = self._bridge.store.connections.s3
@@ -160,7 +164,8 @@ class GdalRaster:
             if quiet:
                 return use(self._dataset or self._open())
             waits = self._dataset is None or len(self.head) < self.version.size
-            with self._bridge.waiting() if waits else contextlib.nullcontext(), self._trace:
+            waiting = self._bridge.waiting() if waits else contextlib.nullcontext()
+            with waiting, self.authorization.applied(), self._trace:
                 return use(self._dataset or self._open())
         except (*GDAL_ERRORS, DamagedBlock) as error:
             self.confirm_version()
@@ -251,6 +256,7 @@ class GdalRaster:
             access = self._bridge.store.connections.s3.latest_access(uri)
             library.set_options(settings.s3_options(access))
         first = self._first_bytes(uri, self._first_read_bytes)
+        condition = self._trace.condition
         beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
         used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
         version = Version(first.size, first.etag, used)
@@ -261,28 +267,28 @@ class GdalRaster:
         if not is_vrt and self.head.lstrip().startswith(b"<"):
             # An error page, or a VRT in disguise that would pull in other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
+        self.authorization.check_sources(first)
         if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
             raise NeedsCopy
         # The drivers of other formats ask for files by name, whatever GDAL is told of the folder.
         wants_files = bool(beside) or not (is_tiff or is_vrt)
-        path, options = settings.vsi_path(uri) or uri, {}
+        path, options = self.authorization.path(uri), {}
         if uri in self._copies or (wants_files and self.remote):
-            path = staging.stage(uri, {uri: first, **beside}, self._files, linked=self.remote)
+            alias = self.authorization.alias
+            files = {alias(name): body for name, body in {uri: first, **beside}.items()}
+            path = staging.stage(alias(uri), files, self._files, linked=self.remote)
         if self.remote and not is_vrt:
             # Closing a handle would evict the header from GDAL's cache. The handle that fetched
             # the header is still open and evicts it later, so the handles of this open need not.
             options["CPL_VSIL_CURL_NON_CACHED"] = ""
-            options |= {} if beside else _pinned_to(first.etag)
+            options |= {} if beside else _pinned_by(condition)
         if wants_files:
             options[_READDIR] = "FALSE" if beside and not scheme(uri) else "TRUE"
-        library.set_options(options)
-        try:
+        with thread_options(options):
             dataset = self._open_path(path, is_tiff=is_tiff)
             if wants_files:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
             return dataset
-        finally:
-            library.set_options({name: settings.THREAD_OPTIONS.get(name) for name in options})
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
         if is_tiff:
@@ -303,7 +309,7 @@ class GdalRaster:
             return self._copies[uri]
         if not scheme(uri):
             return read_file(uri, Span(0, min(size_bytes, _LOCAL_HEAD_BYTES)))
-        path = settings.vsi_path(uri) or uri
+        path = self.authorization.path(uri)
         library.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
         for _ in range(_PROBES):
             responses = self._trace.responses
@@ -322,8 +328,10 @@ class GdalRaster:
 def gdal_finds(uri: str, bridge: Bridge) -> bool:
     """Return whether a remote file exists, asking through GDAL and with its credentials."""
     trace = Trace(uri, bridge.store.meter, bridge.stopping.is_set)
+    authorization = Authorization(uri, bridge, remote=True)
+    path = authorization.path(uri)
     try:
-        with bridge.waiting(), trace, library.Handle(settings.vsi_path(uri) or uri) as file:
+        with bridge.waiting(), authorization.applied(), trace, library.Handle(path) as file:
             return bool(file)
     except ObjectError as error:
         if error.means_absent:
@@ -331,13 +339,14 @@ def gdal_finds(uri: str, bridge: Bridge) -> bool:
         raise
 
 
-def _pinned_to(etag: str | None) -> dict[str, str]:
+def _pinned_by(condition: str) -> dict[str, str]:
     """Return the options under which GDAL's requests fail for any other version of a file."""
-    # Where the user has headers of their own, the trace alone compares ETags.
-    if not etag or etag.startswith("W/") or library.option(_HEADERS):
+    # GDAL strips the quotes of an ETag unless each header ends in CRLF. Where the user has headers
+    # in GDAL's other form, the trace alone compares the versions.
+    others = library.option(_HEADERS) or ""
+    if not condition or (others and not others.endswith("\r\n")):
         return {}
-    # GDAL strips the quotes unless the value ends in CRLF.
-    return {_HEADERS: f'If-Match: "{etag}"\r\n'}
+    return {_HEADERS: f"{others}{condition}\r\n"}
 
 
 def _without_query(error: ObjectError, uri: str) -> ObjectError:

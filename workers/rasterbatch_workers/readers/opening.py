@@ -25,7 +25,7 @@ from rasterbatch_workers.storage.retry import NoLogin
 from rasterbatch_workers.storage.store import Store, unless_missing
 from rasterbatch_workers.storage.uris import scheme
 
-_OWN_CLIENT = ("s3", "http", "https")
+_OWN_CLIENT = ("s3", "gs", "az", "abfs", "abfss", "http", "https")
 
 
 class Fetched(NamedTuple):
@@ -70,6 +70,7 @@ class Opener:
         uri, name = asset.uri, scheme(asset.uri)
         if name == "s3":
             await store.connections.s3.access(uri)  # For GDAL's thread to pick up.
+        await store.authorize(uri)
         if settings.vsi_path(uri) is None:
             return Fetched(asset, await self._copy_all(asset, store))
         if self._cache is not None and name:
@@ -236,7 +237,9 @@ class Opener:
         header_bytes = raster.header.form.size_bytes if raster.header else None
         self._hunches.saw(asset, raster.version.size, header_bytes)
         files.push(lambda failed, *_: None if failed else raster.confirm_version())
-        bridge.notes["opened", asset.uri] = _way(asset.uri, remote=raster.remote)
+        bridge.notes["opened", asset.uri] = _way(
+            raster.authorization.alias(asset.uri), remote=raster.remote
+        )
         if raster.version.sidecar_etags:
             bridge.notes["sidecars", asset.uri] = "used"
         return raster
@@ -245,7 +248,9 @@ class Opener:
 def _existing(uris: list[str], bridge: Bridge) -> tuple[str, ...]:
     try:
         return bridge.wait(lambda: sidecars.existing(bridge.store, uris))
-    except NoLogin:
+    except NoLogin as error:
+        if not bridge.store.connections.gdal_may_have_login(error.uri):
+            raise
         # GDAL may have a login that we lack, such as one in GDAL_HTTP_HEADERS.
         return tuple(uri for uri in uris if gdal_finds(uri, bridge))
 

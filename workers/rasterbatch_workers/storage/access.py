@@ -89,7 +89,7 @@ class AccessResolver:
     """
 
     def __init__(self, options: S3Options) -> None:
-        self._options = options
+        self.options = options
         self._lock = asyncio.Lock()
         self._session: Any = None
         self._credentials: Any = None
@@ -144,8 +144,8 @@ class AccessResolver:
 
     async def _find_credentials(self) -> None:
         # A session keeps the credentials that it has found, so a new search needs a new session.
-        session = s3_addressing.new_session(profile=self._options.profile)
-        if not self._options.anonymous:
+        session = s3_addressing.new_session(profile=self.options.profile)
+        if not self.options.anonymous:
             self._credentials = await session.get_credentials() or self._credentials
             if self._credentials is None:
                 raise InputError(
@@ -155,7 +155,7 @@ class AccessResolver:
         self._session = session
 
     async def _resolve(self, bucket: str) -> S3Access:
-        options, session = self._options, self._session
+        options, session = self.options, self._session
         region = (
             self.moved.get(bucket)
             or options.region

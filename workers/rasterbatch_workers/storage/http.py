@@ -1,15 +1,16 @@
-"""What S3 and plain URLs share: requests over aiohttp, counted and classified."""
+"""What the object stores and plain URLs share: requests over aiohttp, counted and classified."""
 
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
 from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage import cloud_errors, retry
 from rasterbatch_workers.storage.backend import Body, Entry, Span
 from rasterbatch_workers.storage.meter import Kind, Meter
 from rasterbatch_workers.storage.transport import Response
@@ -58,9 +59,17 @@ async def exchange(
         raise ObjectError(request.uri, Reason.UNAVAILABLE, detail) from None
     if not 200 <= response.status < 300:
         text = response.data.decode(errors="replace")
-        raise retry.classify(request.uri, response.status, response.headers, text, secrets)
+        raise classify(request.uri, response.status, response.headers, text, secrets)
     meter.note(bytes_read=len(response.data))
     return response
+
+
+def classify(
+    uri: str, status: int, headers: Mapping[str, str], body: str, secrets: Iterable[str | None]
+) -> ObjectError:
+    """Return the error that a failed answer of any store stands for, with none of `secrets`."""
+    answer = uri, status, headers, body, tuple(secrets)
+    return cloud_errors.classify(*answer) or retry.classify(*answer)
 
 
 def read_request(uri: str, span: Span | None, etag: str | None) -> Request:
@@ -82,7 +91,7 @@ def body_of(uri: str, span: Span | None, response: Response) -> Body:
         len(data) != min(span.stop, size) - span.start or (start and int(start[1]) != span.start)
     ):
         raise ObjectError(uri, Reason.UNAVAILABLE, "the answer did not hold the range asked for")
-    return Body(data, size, plain_etag(headers.get("ETag")))
+    return Body(data, size, version_of(uri, headers))
 
 
 def entry_of(uri: str, headers: Mapping[str, str]) -> Entry:
@@ -91,6 +100,22 @@ def entry_of(uri: str, headers: Mapping[str, str]) -> Entry:
     with contextlib.suppress(ValueError):
         modified = parsedate_to_datetime(headers.get("Last-Modified", "")).isoformat()
     return Entry(uri, size, plain_etag(headers.get("ETag")), modified)
+
+
+def version_of(uri: str, headers: Mapping[str, str]) -> str | None:
+    """Return the version that an answer names: the generation on GCS, and else the ETag."""
+    if uri.startswith("gs://"):
+        return headers.get("x-goog-generation")
+    return plain_etag(headers.get("etag"))
+
+
+def proxy_for(scheme: str, authority: str) -> str | None:
+    """Return the proxy that the environment names for a host.
+
+    aiohttp's own search would also add a login from .netrc, which a signed request cannot carry.
+    """
+    proxy = None if proxy_bypass(authority) else getproxies().get(scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def plain_etag(header: str | None) -> str | None:

@@ -3,25 +3,30 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 from rasterbatch_workers.errors import ObjectError, Reason, overwritten
 from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.access import AccessSource
+from rasterbatch_workers.storage.access import AccessResolver, AccessSource
 from rasterbatch_workers.storage.backend import Backend, Body, Entry, Page, Span
+from rasterbatch_workers.storage.cloud_access import Authorizer, CloudOptions
 from rasterbatch_workers.storage.local import LocalBackend
 from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.uris import in_directory_bucket, scheme
+from rasterbatch_workers.storage.planetary_hrefs import is_planetary_href
+from rasterbatch_workers.storage.uris import in_directory_bucket, is_azure, is_cloud, is_web, scheme
 
 if TYPE_CHECKING:
+    from rasterbatch_workers.storage.cloud import CloudBackend
     from rasterbatch_workers.storage.filesystems import FsspecBackend
     from rasterbatch_workers.storage.s3 import S3Backend
 
 T = TypeVar("T")
+_CLOUD_BACKENDS = ("gs", "az", "planetary-computer")
 
 
 def lists_in_order(uri: str) -> bool:
-    """Return whether `Store.list_page` serves `uri`."""
+    """Return whether `Store.list_page` can start after a given key under `uri`."""
     # Directory buckets list in no order, and cannot start after a given key.
     return uri.startswith("s3://") and not in_directory_bucket(uri)
 
@@ -34,7 +39,12 @@ def lists_flat(uri: str) -> bool:
 class Connections:
     """The backends of one event loop, each imported and built when first needed."""
 
-    def __init__(self, source: AccessSource) -> None:
+    def __init__(self, source: AccessSource, clouds: CloudOptions | None = None) -> None:
+        """Without `clouds`, GCS and Azure follow the options that `source` has for S3."""
+        if clouds is None and isinstance(source, AccessResolver):
+            given = source.options
+            clouds = CloudOptions(anonymous=given.anonymous, requester_pays=given.requester_pays)
+        self.clouds = clouds or CloudOptions()
         self.source = source
         self._backends: dict[str, Backend] = {}
         self.reached = False
@@ -52,10 +62,29 @@ class Connections:
         return cast("S3Backend", self.backend("s3://"))
 
     def backend(self, uri: str) -> Backend:
-        name = scheme(uri)
+        name = self._backend_name(uri)
         if name not in self._backends:
             self._backends[name] = self._build(name)
         return self._backends[name]
+
+    def authorizer(self, uri: str) -> Authorizer | None:
+        """Return what keeps the tokens of a URI on GCS, Azure or Planetary Computer, else None."""
+        if self._backend_name(uri) not in _CLOUD_BACKENDS:
+            return None
+        return cast("CloudBackend", self.backend(uri)).authorizer
+
+    def gdal_may_have_login(self, uri: str) -> bool:
+        """Return whether GDAL may be able to read an object that was denied to our own client."""
+        authorizer = self.authorizer(uri)
+        if authorizer and scheme(uri) == "gs":
+            return authorizer.latest(uri).gdal_signs
+        return is_web(uri) and not authorizer
+
+    def _backend_name(self, uri: str) -> str:
+        name = scheme(uri)
+        if name == "https" and is_planetary_href(uri, self.clouds.planetary_accounts):
+            return "planetary-computer"
+        return "az" if is_azure(uri) else name
 
     def _build(self, name: str) -> Backend:
         if not name:
@@ -68,9 +97,22 @@ class Connections:
             from rasterbatch_workers.storage.web import WebBackend
 
             return WebBackend()
+        if name == "gs":
+            from rasterbatch_workers.storage.gcs import GcsBackend
+
+            return GcsBackend(self.clouds)
+        if name == "az":
+            from rasterbatch_workers.storage.azure import AzureBackend
+            from rasterbatch_workers.storage.azure_accounts import AzureAuthorizer
+
+            return AzureBackend(AzureAuthorizer(self.clouds))
+        if name == "planetary-computer":
+            from rasterbatch_workers.storage.planetary_computer import PlanetaryBackend
+
+            return PlanetaryBackend()
         from rasterbatch_workers.storage.filesystems import FsspecBackend
 
-        return FsspecBackend(self.source)
+        return FsspecBackend()
 
 
 class Store:
@@ -111,6 +153,11 @@ class Store:
                 self.connections.reached |= self.meter.usage.bytes_read > 0
                 return result
         raise AssertionError("unreachable")
+
+    async def authorize(self, uri: str) -> None:
+        """Make sure that `Connections.authorizer` has a current token for GDAL to read `uri`."""
+        if authorizer := self.connections.authorizer(uri):
+            await self.retrying(partial(authorizer.access, uri, self.meter))
 
     async def read(self, uri: str, span: Span | None = None, *, etag: str | None = None) -> Body:
         """Return an object, or the part of `span` that it has, in one GET.
@@ -161,6 +208,13 @@ class Store:
 
     async def descendants(self, folder: str) -> list[Entry]:
         """Return the objects at every depth under a folder, which ends in "/"."""
+        if is_cloud(folder):
+            page = await self.list_page(folder)
+            entries = page.entries
+            while page.token:
+                page = await self.list_page(folder, token=page.token)
+                entries += page.entries
+            return entries
         backend = cast("FsspecBackend | S3Backend", self.connections.backend(folder))
         found = self.retrying(lambda: backend.descendants(folder, self.meter))
         return await unless_missing(found) or []
@@ -173,7 +227,16 @@ class Store:
         token: str | None = None,
         delimited: bool = False,
     ) -> Page:
-        """Return one page of the URIs that start with `prefix` and sort after `start_after`."""
+        """Return one page of the URIs that start with `prefix` and sort after `start_after`.
+
+        GCS and Azure are listed from the start of the prefix, so they take no `start_after`.
+        """
+        if is_cloud(prefix):
+            assert not start_after
+            cloud = cast("CloudBackend", self.connections.backend(prefix))
+            return await self.retrying(
+                partial(cloud.list_page, prefix, self.meter, token=token, delimited=delimited)
+            )
         return await self.retrying(
             lambda: self.connections.s3.list_page(
                 prefix, self.meter, start_after=start_after, token=token, delimited=delimited

@@ -49,3 +49,12 @@ def in_directory_bucket(uri: str) -> bool:
 
 def is_web(uri: str) -> bool:
     return scheme(uri) in ("http", "https")
+
+
+def is_azure(uri: str) -> bool:
+    return scheme(uri) in ("az", "abfs", "abfss")
+
+
+def is_cloud(uri: str) -> bool:
+    """Return whether the scheme of `uri` is that of Google Cloud Storage or of Azure."""
+    return scheme(uri) == "gs" or is_azure(uri)

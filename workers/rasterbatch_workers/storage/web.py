@@ -24,7 +24,8 @@ class WebBackend:
     def __init__(self) -> None:
         self._transport: Transport | None = None
 
-    async def _send(self, request: Request, meter: Meter) -> Response:
+    async def send(self, request: Request, meter: Meter) -> Response:
+        """Send one request and return its answer, if that is a success."""
         self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
         )
@@ -40,12 +41,14 @@ class WebBackend:
         return await http.exchange(request, sending, meter)
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
-        return http.body_of(uri, span, await self._send(http.read_request(uri, span, etag), meter))
+        # Azure sends an anonymous reader an ETag without quotes, and then refuses an If-Match with
+        # them. So no condition is sent, and the store compares the ETag of each answer instead.
+        return http.body_of(uri, span, await self.send(http.read_request(uri, span, None), meter))
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
         """Ask for one byte, since a signed URL, and many a server, allows no HEAD."""
         try:
-            response = await self._send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
+            response = await self.send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
         except ObjectError as error:
             if error.reason is not Reason.CORRUPT:
                 raise
@@ -56,11 +59,11 @@ class WebBackend:
         headers = {"If-Match": f'"{etag}"'} if etag else {}
         if etag == ABSENT:
             headers["If-None-Match"] = "*"
-        response = await self._send(Request("put", uri, headers, data), meter)
+        response = await self.send(Request("put", uri, headers, data), meter)
         return http.plain_etag(response.headers.get("ETag"))
 
     async def delete(self, uri: str, meter: Meter) -> None:
-        await self._send(Request("delete", uri, {}), meter)
+        await self.send(Request("delete", uri, {}), meter)
 
     async def children(self, folder: str, token: str | None, meter: Meter) -> Page:
         raise InputError(
