@@ -60,13 +60,14 @@ def test_items_are_signed_without_an_option_and_stay_unsigned(clouds, tmp_path, 
 
 def test_an_index_of_items_holds_no_token_and_can_be_run(clouds, tmp_path):
     index, out = tmp_path / "index.json", tmp_path / "out"
-    manifest = items(tmp_path, put_samples(clouds, KNOWN))
+    manifest = items(tmp_path, put_samples(clouds, UNKNOWN))
     rasterbatch.build_manifest(manifest=manifest, out=index, level="index")
 
     rasterbatch.run(manifest=index, out=out)
 
     assert means(out) == MEANS
     assert "sig=" not in index.read_text()
+    assert rasterbatch.run(manifest=index, out=out, verify=True)["objects"]["skipped"] == 2
 
 
 def test_a_sidecar_of_an_asset_is_signed_too(clouds, tmp_path):

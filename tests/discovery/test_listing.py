@@ -243,16 +243,16 @@ def test_other_object_stores_are_not_listed_folder_by_folder(monkeypatch):
 
         @classmethod
         def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("gs://"))
+            return super()._strip_protocol(path.removeprefix("oss://"))
 
     monkeypatch.setattr(fsspec, "filesystem", lambda protocol: Flat())
-    keys = [f"gs://b/{key}" for key in deliveries(50, 2)]
+    keys = [f"oss://b/{key}" for key in deliveries(50, 2)]
     Flat().pipe(dict.fromkeys(keys, b"x"))
 
     async def counted(store, pattern):
         return uris(await list_catalog(store, pattern)), store.meter.usage.requests
 
-    assert with_store(counted, Pattern.of(Selection(source="gs://b"))) == (keys, {"list": 2})
+    assert with_store(counted, Pattern.of(Selection(source="oss://b"))) == (keys, {"list": 2})
 
 
 @pytest.mark.parametrize(

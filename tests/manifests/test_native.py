@@ -36,6 +36,7 @@ FULL = {
     "offset": [-0.1],
     "nodata": [float("-inf"), None, 0.1],
     "offset_doubt": "why",
+    "signer": "planetary-computer",
 }
 CARRIED = {"datetime": [MOMENT, None], "date": [date(2024, 6, 1), None], "size": ["S", "M"]}
 

@@ -70,9 +70,11 @@ async def find_objects(context: Context, windows: Windows | None) -> Discovery:
     ):
         selection = replace(selection, manifest=windows.uris.unique().drop_null().to_pylist())
     try:
-        return await discover(context.store("discovery"), selection)
+        discovery = await discover(context.store("discovery"), selection)
     except ObjectError as error:
         raise InputError(f"cannot list {error}") from error
+    context.note_signers(discovery.catalog)
+    return discovery
 
 
 def _ids_in_keys(windows: Windows) -> tuple[str, ...]:

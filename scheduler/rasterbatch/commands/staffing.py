@@ -160,7 +160,6 @@ async def briefed(
     **job_changes: Any,
 ) -> AsyncIterator[tuple[Crew, Terms]]:
     """Yield workers that know the job, with `job_changes` made to it, and their terms."""
-    context.note_signers(work.catalog)
     async with hire(context, work, windows) as crew:
         search = await sidecar_search(context, discovery, work)
         job = worker_job(context, crew, replace(table, subsets=work.subsets), search)

@@ -36,6 +36,8 @@ COLUMNS: dict[str, pa.DataType] = {
     "nodata": pa.list_(pa.float64()),
     # Why the declared offset cannot be trusted; the user must then state one.
     "offset_doubt": pa.string(),
+    # The service whose token is needed to read the object.
+    "signer": pa.string(),
 }
 """Every column that `Catalog.objects` may have. Only `uri` is always there; nulls are unknowns."""
 

@@ -26,10 +26,8 @@ from rasterbatch_workers.storage.redaction import redact
 
 _BATCH_ITEMS = 1024
 _TIMES = ("datetime", "start_datetime", "end_datetime")
-_PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt")
-_ROW = pa.schema(
-    [*((name, COLUMNS[name]) for name in _PER_ASSET), ("signer", pa.string()), ("item", pa.int64())]
-)
+_PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt", "signer")
+_ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.int64())])
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ import functools
 import time
 from collections.abc import Mapping
 from urllib.parse import quote, urlencode
-from urllib.request import getproxies, proxy_bypass
 
 from aiohttp import DummyCookieJar
 from yarl import URL
@@ -31,7 +30,7 @@ class S3Http:
 
     def __init__(self) -> None:
         self._transport: Transport | None = None
-        self._proxy_for = functools.cache(_proxy)
+        self._proxy_for = functools.cache(http.proxy_for)
 
     async def send(self, request: Request, url: URL, access: S3Access, meter: Meter) -> Response:
         """Send a request whose headers are signed already, and return its answer if it succeeds."""
@@ -103,15 +102,6 @@ class S3Http:
     async def close(self) -> None:
         if self._transport:
             await self._transport.close()
-
-
-def _proxy(scheme: str, authority: str) -> str | None:
-    """Return the proxy that the environment names for a host.
-
-    aiohttp's own search would also add a login from .netrc, which a signed request cannot carry.
-    """
-    proxy = None if proxy_bypass(authority) else getproxies().get(scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 @functools.lru_cache(maxsize=4)
