@@ -6,6 +6,7 @@ host names. It plays what the emulators lack: credentials, preconditions, pages 
 
 import asyncio
 import base64
+import gzip
 import hashlib
 import itertools
 import json
@@ -47,6 +48,10 @@ class State:
     objects: dict[str, Stored] = field(default_factory=dict)
     public: bool = False
     page_size: int = 1000
+    gzipped: str = ""
+    """How GCS serves its objects if all are stored with gzip: `transcoded` or `no-transform`."""
+    metadata: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The metadata of Azure's blobs, by key."""
     token_lifetime_s: float = 3600
     tokens: dict[str, float] = field(default_factory=dict)
     """When each token or signature that the server accepts will expire."""
@@ -145,6 +150,14 @@ def _google(state: State, request: web.BaseRequest, body: bytes) -> web.Response
         _google_resource(key, stored)["etag"] if is_json else hashlib.md5(stored.data).hexdigest()
     )
     headers = {"ETag": f'"{etag}"', "x-goog-generation": str(stored.generation)}
+    if state.gzipped:
+        headers["x-goog-stored-content-encoding"] = "gzip"
+        if state.gzipped == "no-transform" or "gzip" in request.headers.get("Accept-Encoding", ""):
+            return _download(request, stored.data, headers | {"Content-Encoding": "gzip"})
+        # When GCS decompresses an object, it ignores the range and states no length.
+        response = web.Response(body=gzip.decompress(stored.data), headers=headers)
+        response.enable_chunked_encoding()
+        return response
     return _download(request, stored.data, headers)
 
 
@@ -160,10 +173,16 @@ def _azure_refusal(state: State, request: web.BaseRequest) -> web.Response | Non
 
 def _azure_page(state: State, root: str, query: Any) -> web.Response:
     keys, folders, marker = state.page(root, query, query.get("marker", ""))
+
+    def metadata(key: str) -> str:
+        pairs = state.metadata.get(key, {}) if query.get("include") == "metadata" else {}
+        return "".join(f"<{name}>{value}</{name}>" for name, value in pairs.items())
+
     blobs = [
         f"<Blob><Name>{escape(key)}</Name><Properties><Last-Modified>{_MODIFIED}</Last-Modified>"
         f"<Etag>{stored.azure_etag}</Etag><Content-Length>{len(stored.data)}</Content-Length>"
-        f"<ResourceType>{'file' if stored.data else 'directory'}</ResourceType></Properties></Blob>"
+        f"<ResourceType>{'file' if stored.data or key in state.metadata else 'directory'}"
+        f"</ResourceType></Properties><Metadata>{metadata(key)}</Metadata></Blob>"
         for key, stored in ((key, state.objects[root + key]) for key in keys)
     ]
     blobs += [f"<BlobPrefix><Name>{escape(name)}</Name></BlobPrefix>" for name in folders]
@@ -193,6 +212,8 @@ def _azure(state: State, request: web.BaseRequest, body: bytes) -> web.Response:
         del state.objects[name]
         return web.Response(status=202)
     headers = {"ETag": form.format(stored.azure_etag), "Last-Modified": _MODIFIED}
+    metadata = state.metadata.get(name.split("/", 2)[2], {})
+    headers |= {f"x-ms-meta-{label}": value for label, value in metadata.items()}
     return _download(request, stored.data, headers | {"Accept-Ranges": "bytes"})
 
 
@@ -229,6 +250,8 @@ def _play_faults(state: State, request: web.BaseRequest) -> web.Response | None:
             fault["after"] -= 1
             continue
         fault["times"] -= 1
+        if 300 <= fault["status"] < 400:
+            return web.Response(status=fault["status"], headers={"Location": fault["message"]})
         if fault["status"]:
             return _error(request, fault["status"], fault["code"], fault["message"])
         if fault["revoke"]:

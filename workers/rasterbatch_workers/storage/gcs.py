@@ -6,9 +6,11 @@ XML API, which GDAL uses, give different ETags for one object.
 
 import asyncio
 import contextlib
+import gzip
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from datetime import UTC
 from typing import Any
@@ -28,6 +30,7 @@ from rasterbatch_workers.storage.cloud_access import (
 from rasterbatch_workers.storage.cloud_errors import without_secrets
 from rasterbatch_workers.storage.http import Request
 from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.storage.transport import Response
 from rasterbatch_workers.storage.uris import split_bucket
 
 _OBJECT_FIELDS = "name,size,generation,updated"
@@ -53,6 +56,8 @@ class GcsBackend(CloudBackend):
         query = urlencode(present({"alt": "media", "ifGenerationMatch": etag}))
         request = http.read_request(uri, span, None)
         response = await self._send(request, "GET", f"/download{_path(uri)}?{query}", meter)
+        if response.headers.get("Content-Encoding") == "gzip":
+            response = await asyncio.to_thread(_decompressed, uri, response)
         return http.body_of(uri, span, response)
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
@@ -88,6 +93,19 @@ class GcsBackend(CloudBackend):
             entries = [_entry(root + item["name"], item) for item in page.get("items") or ()]
             folders = [root + name for name in page.get("prefixes") or ()]
             return Page(entries, folders, page.get("nextPageToken") or None)
+
+
+def _decompressed(uri: str, response: Response) -> Response:
+    """Return the answer that GCS gives for a gzipped object that is not marked `no-transform`."""
+    if http.total_size(response.headers, len(response.data)) != len(response.data):
+        detail = "it is stored with gzip, so it cannot be read in parts; upload it without gzip"
+        raise ObjectError(uri, Reason.UNSUITABLE, detail)
+    try:
+        data = gzip.decompress(response.data)
+    except (OSError, EOFError, zlib.error) as error:
+        detail = "its Content-Encoding is gzip, but its bytes are not; upload it again"
+        raise ObjectError(uri, Reason.CORRUPT, detail) from error
+    return Response(200, {"x-goog-generation": response.headers.get("x-goog-generation", "")}, data)
 
 
 def _objects_path(bucket: str) -> str:
