@@ -10,7 +10,7 @@ from rasterbatch_workers.storage import retry, sidecars
 from rasterbatch_workers.storage.backend import ABSENT, Span
 from tests.inputs.loading import with_store
 
-ODD_KEYS = ["a b.tif", "a+b.tif", "a#b.tif", "a%20b.tif", "a?b.tif", "a&b.tif", "é/ü.tif"]
+ODD_KEYS = ["a b.tif", "a+b.tif", "a#b.tif", "a%20b.tif", "a?b.tif", "a&b.tif", "é/ü.tif", "a//b"]
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +79,29 @@ def test_a_page_that_fails_is_repeated_alone(clouds, root):
     assert clouds.take_counts()["list"] == 4
 
 
+def test_a_404_for_a_later_page_does_not_end_a_listing(clouds, root):
+    for number in range(4):
+        clouds.put(f"{root}/p/{number}", b"x")
+    clouds.configure(page_size=2)
+    clouds.fault("prefix=p/", 404, "notFound", after=1)
+
+    assert error_of(lambda store: store.children(f"{root}/p")).reason is Reason.UNAVAILABLE
+
+
+@pytest.mark.parametrize("label", ["hdi_isfolder", "Hdi_isfolder", "is_directory"])
+def test_a_blob_that_marks_a_folder_is_not_an_object(clouds, label):
+    clouds.put("az://box/p/scene.tif", b"")
+    clouds.put("az://box/p/scene.tif/a.tif", b"x")
+    clouds.configure(
+        metadata={"p/scene.tif": {label: "true"}, "p/scene.tif/a.tif": {label: "false"}}
+    )
+
+    entries = with_store(lambda store: store.descendants("az://box/p/"))
+
+    assert [entry.uri for entry in entries] == ["az://box/p/scene.tif/a.tif"]
+    assert error_of(lambda store: store.stat("az://box/p/scene.tif")).reason is Reason.MISSING
+
+
 def test_the_folders_of_a_hierarchical_namespace_are_not_objects(clouds):
     clouds.put("az://box/p/scene.tif", b"")
     clouds.put("az://box/p/scene.tif/a.tif", b"x")
@@ -95,6 +118,11 @@ def test_the_folders_of_a_hierarchical_namespace_are_not_objects(clouds):
         (401, "required", Reason.DENIED, 1, False),
         (403, "forbidden", Reason.DENIED, 1, True),
         (403, "AuthenticationFailed", Reason.DENIED, 1, False),
+        (403, "userRateLimitExceeded", Reason.THROTTLED, 10, False),
+        (403, "dailyLimitExceeded", Reason.DENIED, 1, False),
+        (403, "accountDisabled", Reason.DENIED, 1, False),
+        (403, "UserProjectAccessDenied", Reason.DENIED, 1, False),
+        (403, "AuthorizationFailure", Reason.DENIED, 1, False),
         (404, "notFound", Reason.MISSING, 1, True),
         (409, "PublicAccessNotPermitted", Reason.DENIED, 1, False),
         (409, "BlobArchived", Reason.ARCHIVED, 1, False),
@@ -128,3 +156,11 @@ def test_a_missing_extra_is_named(monkeypatch, uri, modules, extra):
 
     with pytest.raises(InputError, match=rf"rasterbatch\[{extra}\]"):
         with_store(lambda store: store.stat(uri))
+
+
+@pytest.mark.parametrize("status", [400, 402, 405, 451])
+def test_a_refused_request_to_a_plain_url_does_not_make_a_sidecar_absent(clouds, status):
+    url = "https://storage.googleapis.com/box/a.tif.aux.xml"
+    clouds.fault("a.tif", status, "Refused")
+
+    assert error_of(lambda store: sidecars.existing(store, [url])).reason is Reason.DENIED

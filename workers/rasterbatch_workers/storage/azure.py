@@ -16,6 +16,9 @@ from rasterbatch_workers.storage.transport import Response
 # Without a version, Azure answers as it did in 2009: it takes no OAuth token, and it neither sends
 # nor accepts the quotes of an ETag.
 _API_VERSION = {"x-ms-version": "2021-08-06"}
+# A folder is an empty blob with one of these in its metadata. A hierarchical namespace, Hadoop and
+# blobfuse set the first, in any letter case, and adlfs knows the second too.
+_FOLDER_MARKS = ("hdi_isfolder", "is_directory")
 
 
 class AzureBackend(CloudBackend):
@@ -48,9 +51,8 @@ class AzureBackend(CloudBackend):
     ) -> Page:
         blob = locate(prefix)
         query = {"prefix": blob.key, "delimiter": "/" if delimited else None, "marker": token}
-        encoded = urlencode(
-            {"restype": "container", "comp": "list", **present(query)}, quote_via=quote
-        )
+        operation = {"restype": "container", "comp": "list", "include": "metadata"}
+        encoded = urlencode(operation | present(query), quote_via=quote)
         request = Request("list", prefix, dict(_API_VERSION))
         response = await self._send(request, "GET", f"/{quote(blob.container)}?{encoded}", meter)
         try:
@@ -68,8 +70,7 @@ class AzureBackend(CloudBackend):
 
 
 def _refuse_folder(uri: str, response: Response) -> None:
-    """An account with a hierarchical namespace shows each folder as an empty blob."""
-    if response.headers.get("x-ms-meta-hdi_isfolder") == "true":
+    if any(response.headers.get(f"x-ms-meta-{mark}") == "true" for mark in _FOLDER_MARKS):
         raise ObjectError(uri, Reason.MISSING, "this is a folder, not a file")
 
 
@@ -86,10 +87,17 @@ def _parse_page(xml: bytes, root: str) -> Page:
             parsedate_to_datetime(blob.findtext("Properties/Last-Modified", "")).isoformat(),
         )
         for blob in results.iterfind("Blobs/Blob")
-        if blob.findtext("Properties/ResourceType") != "directory"
+        if not _is_folder(blob)
     ]
     folders = [root + _name(folder) for folder in results.iterfind("Blobs/BlobPrefix")]
     return Page(entries, folders, results.findtext("NextMarker") or None)
+
+
+def _is_folder(blob: ElementTree.Element) -> bool:
+    return blob.findtext("Properties/ResourceType") == "directory" or any(
+        item.tag.lower() in _FOLDER_MARKS and item.text == "true"
+        for item in blob.iterfind("Metadata/*")
+    )
 
 
 def _name(item: ElementTree.Element) -> str:

@@ -18,12 +18,17 @@ _BY_STATUS = {
     429: Reason.THROTTLED,
     503: Reason.THROTTLED,
 }
-# Azure answers 409 in each of these cases.
 _BY_CODE = {
+    # Google answers 403 in these two cases.
+    "rateLimitExceeded": Reason.THROTTLED,
+    "userRateLimitExceeded": Reason.THROTTLED,
+    # Azure answers 409 in the other cases.
     "BlobAlreadyExists": Reason.CHANGED,
     "BlobArchived": Reason.ARCHIVED,
     "BlobBeingRehydrated": Reason.ARCHIVED,
 }
+# Any other code of a 403 is about the account, its quota or its network, and not about the object.
+_FORBIDDEN_CODES = ("", "forbidden", "AccessDenied")
 _GOOGLE_REMEDIES = {
     400: "for a requester-pays bucket, use --requester-pays",
     401: "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS, "
@@ -78,9 +83,11 @@ def classify(
         return ObjectError(uri, Reason.UNAVAILABLE, detail)
     if status == 401 or code in ("AuthenticationFailed", "PublicAccessNotPermitted"):
         return NoLogin(uri, Reason.DENIED, detail)
-    if code.startswith("Authorization"):  # Azure accepted the token, so a new one would not help.
+    if code == "AuthorizationPermissionMismatch":
+        # Azure accepted the token, so a new one would not help.
         return ObjectError(uri, Reason.DENIED, detail)
-    return (Forbidden if status == 403 else Rejected)(uri, Reason.DENIED, detail)
+    is_forbidden = status == 403 and code in _FORBIDDEN_CODES
+    return (Forbidden if is_forbidden else Rejected)(uri, Reason.DENIED, detail)
 
 
 def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:

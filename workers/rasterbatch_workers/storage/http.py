@@ -52,7 +52,7 @@ async def exchange(
         raise retry.unreachable(request.uri, f"the proxy said HTTP {error.status}") from None
     except aiohttp.TooManyRedirects as error:
         meter.count(request.kind, len(error.history) - 1)
-        raise ObjectError(request.uri, Reason.DENIED, "it redirects without end") from None
+        raise retry.Rejected(request.uri, Reason.DENIED, "it redirects without end") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         # aiohttp's own text can quote the request's headers.
         detail = f"the transfer broke off ({type(error).__name__})"

@@ -95,8 +95,9 @@ def classify(
     otherwise = Reason.UNAVAILABLE if status >= 500 else Reason.DENIED
     reason = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
     error = ObjectError(uri, reason, detail)
-    if uri.startswith("s3://") and reason is Reason.DENIED and status != 403:
-        if status in _REDIRECTS or code in _REGION_CODES or (region and not code):
+    if reason is Reason.DENIED and status != 403:
+        is_elsewhere = status in _REDIRECTS or code in _REGION_CODES or (region and not code)
+        if is_elsewhere and uri.startswith("s3://"):
             error = WrongRegion(uri, Reason.UNREACHABLE, f"{detail}; check --region")
         else:
             error = Rejected(uri, reason, detail)

@@ -204,6 +204,8 @@ class Store:
             folders += page.folders
             if not (token := page.token):
                 break
+        if token:
+            raise ObjectError(folder, Reason.UNAVAILABLE, "a later page of its listing is missing")
         return Page(entries, folders, None)
 
     async def descendants(self, folder: str) -> list[Entry]:
