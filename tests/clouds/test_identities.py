@@ -1,7 +1,10 @@
 """Our client and GDAL go to the same account with the same credentials, and to no other."""
 
+import contextlib
 import os
 import time
+from datetime import datetime
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -18,7 +21,7 @@ from tests.clouds.samples import (
     stored,
 )
 from tests.inputs.loading import with_store
-from tests.support.rasters import geotiff, noise
+from tests.support.rasters import geotiff, noise, rows
 
 THEIRS = "https://theirs.blob.core.windows.net/box"
 
@@ -197,3 +200,48 @@ def test_the_token_of_gcs_goes_to_no_other_host(clouds, tmp_path):
     assert [row["reason"] for row in failed] == ["unsuitable"]
     for request in to_stores(clouds):
         assert ("authorization" in request["headers"]) is not request["url"].startswith(THEIRS)
+
+
+@pytest.mark.parametrize(
+    ("source", "padding_bytes"),
+    [
+        (f"/vsicurl/{THEIRS}/small.tif", 2**21),
+        (f"<![CDATA[/vsicurl/{THEIRS}/small.tif]]>", 0),
+        (f"/vsicurl/{THEIRS}/small.tif".replace("/", "&#47;"), 0),
+    ],
+    ids=["far into the file", "CDATA", "character references"],
+)
+def test_another_host_is_noticed_wherever_and_however_a_vrt_names_it(
+    clouds, tmp_path, source, padding_bytes
+):
+    clouds.configure(public=True)
+    put_samples(clouds, THEIRS)
+    padded = b" " * padding_bytes + b"<SimpleSource>"
+    clouds.put("gs://box/a.vrt", vrt(source, relative=False).replace(b"<SimpleSource>", padded))
+
+    with contextlib.suppress(rasterbatch.RunFailed):
+        rasterbatch.run(manifest=["gs://box/a.vrt"], out=tmp_path)
+
+    assert [sent["headers"] for sent in to_stores(clouds) if sent["url"].startswith(THEIRS)] == []
+    assert [row["reason"] for row in rows(tmp_path, "failures")] == ["unsuitable"]
+
+
+def test_a_long_vrt_reads_the_files_beside_it(clouds, tmp_path):
+    clouds.put("gs://box/small.tif", content("small.tif"))
+    clouds.put("gs://box/a.vrt", vrt("small.tif", relative=True) + b" " * 2**21)
+
+    rasterbatch.run(manifest=["gs://box/a.vrt"], out=tmp_path)
+
+    assert means(tmp_path) == pytest.approx([PIXELS["small.tif"].mean()])
+
+
+def test_a_signature_from_a_key_is_given_up_before_a_faster_clock_refuses_it(clouds, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "a2V5")
+
+    access = with_store(
+        lambda store: store.connections.authorizer("az://box/a").access("az://box/a", store.meter)
+    )
+
+    # Azure accepts a request that is signed with the key itself from a clock 15 minutes behind.
+    refused_at = datetime.fromisoformat(parse_qs(access.sas)["se"][0]).timestamp()
+    assert refused_at - access.expires_at >= 15 * 60 - 1

@@ -1,6 +1,7 @@
 """Lending GDAL the access that our own client has to GCS, Azure and Planetary Computer."""
 
 import contextlib
+import html
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,9 +13,8 @@ from rasterbatch_workers.storage.backend import Body
 from rasterbatch_workers.storage.blobs import as_azure_uri
 from rasterbatch_workers.storage.uris import is_web, scheme
 
-_SOURCE_ON_ANOTHER_STORE = re.compile(
-    rb"(?i)<Source(?:Filename|Dataset)[^>]*>[^<]*(://|/vsi(?!gs/))"
-)
+_SOURCE_ON_ANOTHER_STORE = re.compile(r"(?i)Source(?:Filename|Dataset)[^<]*(://|/vsi(?!gs/))")
+_CDATA_START = "<![CDATA["
 
 
 @contextlib.contextmanager
@@ -65,9 +65,18 @@ class Authorization:
             self._access = self._authorizer.latest(self._uri)
 
     def check_sources(self, first: Body) -> None:
-        """Refuse a VRT on GCS that names other stores, since libcurl would send them the token."""
+        """Refuse a VRT on GCS that names other stores, since libcurl would send them the token.
+
+        A VRT that is longer than `first` costs one more GET.
+        """
         is_exposed = self._access and self._access.token and scheme(self._uri) == "gs"
-        if is_exposed and _SOURCE_ON_ANOTHER_STORE.search(first.data):
+        if not is_exposed or not self._uri.lower().endswith(".vrt"):
+            return
+        whole = first
+        if len(first.data) < first.size:
+            whole = self._bridge.wait(partial(self._bridge.store.read, self._uri, etag=first.etag))
+        text = html.unescape(whole.data.decode(errors="replace").replace(_CDATA_START, ""))
+        if _SOURCE_ON_ANOTHER_STORE.search(text):
             detail = (
                 "the VRT names files outside GCS, which must not get its token; copy it to disk"
             )

@@ -21,8 +21,8 @@ from rasterbatch_workers.storage.meter import Meter
 
 _OAUTH_SCOPE = "https://storage.azure.com/.default"
 _SAS_LIFETIME = timedelta(minutes=45)
-# Azure advises this margin for a signature's start, because its clock may be behind the client's.
-_SAS_HEAD_START = timedelta(minutes=15)
+# Azure advises this margin at both ends of a signature, because its clock may differ from ours.
+_CLOCK_SKEW = timedelta(minutes=15)
 # A manifest can name any host, and only these are Microsoft's, to which a token may be sent.
 _DOMAINS = (
     "core.windows.net",
@@ -175,7 +175,8 @@ def _signed_with_key(endpoint: str, name: str, key: str) -> CloudAccess:
         key,
         resource_types="co",  # The letters stand for containers and objects.
         permission="rwdlc",  # The letters stand for read, write, delete, list and create.
-        start=now - _SAS_HEAD_START,
+        start=now - _CLOCK_SKEW,
         expiry=now + _SAS_LIFETIME,
     )
-    return CloudAccess(endpoint=endpoint, sas=sas, expires_at=(now + _SAS_LIFETIME).timestamp())
+    trusted_until = now + _SAS_LIFETIME - _CLOCK_SKEW
+    return CloudAccess(endpoint=endpoint, sas=sas, expires_at=trusted_until.timestamp())
