@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rasterbatch
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage.planetary_hrefs import is_planetary_item
 from tests.clouds.samples import MEANS, NODATA_9, READERS, failures, means, put_samples, stored
 from tests.inputs.loading import with_store
@@ -189,3 +190,20 @@ def test_published_items_are_recognised(shared_data):
         assert all(
             map(is_planetary_item, published if isinstance(published, list) else [published])
         )
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(302, "https://theirs.blob.core.windows.net/box/a"), (403, "The key 0123abcd is unknown.")],
+)
+def test_the_subscription_key_goes_to_no_other_host_and_into_no_message(
+    clouds, monkeypatch, status, message
+):
+    monkeypatch.setenv("PC_SDK_SUBSCRIPTION_KEY", "0123abcd")
+    clouds.fault("planetarycomputer", status, "Refused", message)
+
+    with pytest.raises(ObjectError) as raised:
+        with_store(lambda store: store.stat("https://naipeuwest.blob.core.windows.net/box/a"))
+
+    assert "0123abcd" not in str(raised.value)
+    assert [sent["url"] for sent in clouds.take_log() if "theirs" in sent["url"]] == []

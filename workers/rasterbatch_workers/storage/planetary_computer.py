@@ -85,7 +85,7 @@ class PlanetaryAuthorizer(Authorizer):
         headers = {"Ocp-Apim-Subscription-Key": key} if key else {}
         request = Request("get", f"{self._sas_url}/{self._scope(uri)}", headers)
         try:
-            response = await self._web.send(request, meter)
+            response = await self._web.send(request, meter, secret=key)
         except ObjectError as error:
             if error.reason is Reason.MISSING:
                 return _access_with(uri, "")  # The service knows no token for a public container.

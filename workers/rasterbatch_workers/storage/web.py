@@ -24,8 +24,12 @@ class WebBackend:
     def __init__(self) -> None:
         self._transport: Transport | None = None
 
-    async def send(self, request: Request, meter: Meter) -> Response:
-        """Send one request and return its answer, if that is a success."""
+    async def send(self, request: Request, meter: Meter, *, secret: str | None = None) -> Response:
+        """Send one request and return its answer, if that is a success.
+
+        A request with a `secret` in its headers follows no redirect, because aiohttp would pass
+        that header on to any host.
+        """
         self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
         )
@@ -36,9 +40,9 @@ class WebBackend:
             url,
             request.headers,
             request.data,
-            on_redirects=partial(meter.count, request.kind),
+            on_redirects=None if secret else partial(meter.count, request.kind),
         )
-        return await http.exchange(request, sending, meter)
+        return await http.exchange(request, sending, meter, [secret])
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
         # Azure sends an anonymous reader an ETag without quotes, and then refuses an If-Match with
