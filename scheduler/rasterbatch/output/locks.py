@@ -94,7 +94,9 @@ class Lease:
     async def release(self) -> None:
         if self._renewed_at:
             self._renewed_at = 0.0
-            await self._store.delete(self._uri)
+            # Another run may have taken the lease over, and then it is not ours to remove.
+            if (found := await self._read()) and found.etag == self._etag:
+                await self._store.delete(self._uri)
 
     async def _read(self) -> Body | None:
         return await unless_missing(self._store.read(self._uri))
@@ -189,10 +191,11 @@ async def _held(lock: Lock) -> AsyncIterator[None]:
     """Renew a lock, then release it. Whoever commits work calls `renew` too, and sees a loss."""
 
     async def renew() -> None:
-        with contextlib.suppress(BatchError):
-            while not done.is_set():
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), 1)
+        while not done.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(done.wait(), 1)
+            # One failed renewal must not end the renewals, or the lease would lapse.
+            with contextlib.suppress(BatchError):
                 await lock.renew()
 
     done = asyncio.Event()
