@@ -3,12 +3,11 @@
 import importlib.util
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from rasterbatch import option_limits, parsing, user_task
+from rasterbatch import option_limits, parsing
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
@@ -19,7 +18,8 @@ from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.storage.access import S3Options
 from rasterbatch_workers.storage.meter import Limit, Prices
 from rasterbatch_workers.storage.uris import scheme
-from rasterbatch_workers.tasks import statistic_names
+from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
+from rasterbatch_workers.tasks.registry import task_of
 
 _TEXT_OPTIONS = (
     *("source", "out", "cache", "glob", "template", "id_column", "layer", "where"),
@@ -32,31 +32,6 @@ _GOES_WITH = {
     "id_column": ("fields", "windows"),
     "overlap": ("grid",),
 }
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Task:
-    """What is computed on each window."""
-
-    kind: Literal["stats", "chips", "function", "dataset"]
-    recipe: Recipe
-    statistics: tuple[str, ...] = ()
-    function: Callable[..., Any] | None = None
-    rule: Rule = "centre"
-
-    @property
-    def formula_assets(self) -> tuple[str, ...]:
-        """The assets that formulas name: those of outputs first, then those of the condition."""
-        outputs = _assets_of(*self.recipe.formulas.values())
-        names = [*sorted(outputs), *sorted(_assets_of(self.recipe.where) - outputs)]
-        return tuple(filter(None, names))
-
-    @property
-    def reads_scenes(self) -> bool:
-        """Whether the assets of a scene are one unit, rather than a unit each."""
-        if self.recipe.formulas or self.recipe.where:
-            return bool(self.formula_assets)
-        return self.kind in ("chips", "function")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +50,8 @@ class CheckedJob:
     """As given, with locations as full URIs."""
     out: str | None
     selection: Selection
-    task: Task
+    task: WindowTask[Any]
+    rule: Rule
     grid: tuple[int, int] | None
     inward_buffer_m: float
     s3: S3Options
@@ -106,16 +82,18 @@ def _checked(options: Options) -> CheckedJob:
         if isinstance(value := getattr(options, name), str | os.PathLike)
     }
     options = replace(options, **located)
-    task = _task(options)
+    rule = _rule(options)
+    task = task_of(options.task, TaskOptions(_recipe(options), parsing.items(options.stats), rule))
     return CheckedJob(
         options=options,
         out=located.get("out"),
         selection=_selection(options, task, located),
         task=task,
+        rule=rule,
         grid=_grid(options),
         inward_buffer_m=parsing.number("inward-buffer", options.inward_buffer),
         s3=s3_options(options),
-        reading=_reading(options, None if task.kind == "dataset" else located.get("cache")),
+        reading=_reading(options, located.get("cache") if task.access == "pixels" else None),
         capacity=_capacity(options),
         limit=_limit(options),
         prices=parsing.prices(options.prices),
@@ -170,21 +148,14 @@ def _formula(flag: str, text: object) -> Formula:
         raise InputError(f"--{flag}: {error}") from error
 
 
-def _statistics(options: Options) -> tuple[str, ...]:
-    try:
-        return statistic_names.columns(parsing.items(options.stats) or statistic_names.DEFAULT)
-    except InputError as error:
-        raise InputError(f"--stats: {error}") from error
-
-
-def _selection(options: Options, task: Task, located: dict[str, str]) -> Selection:
+def _selection(options: Options, task: WindowTask[Any], located: dict[str, str]) -> Selection:
     start = parsing.moment("start", options.start)
     stop = parsing.moment("end", options.end, inclusive_end=True)
     if start and stop and stop <= start:
         raise InputError("--end lies before --start")
     recipe = task.recipe
     # A condition alone does not say which assets are to be output.
-    assets = (*recipe.assets, *task.formula_assets) if recipe.assets or recipe.formulas else ()
+    assets = (*recipe.assets, *recipe.formula_assets) if recipe.assets or recipe.formulas else ()
     return Selection(
         source=located.get("source"),
         manifest=options.manifest,
@@ -200,28 +171,11 @@ def _selection(options: Options, task: Task, located: dict[str, str]) -> Selecti
     )
 
 
-def _task(options: Options) -> Task:
-    rule = parsing.choice("rule", options.rule, "centre", "all-touched", "coverage")
-    if rule == "coverage" and options.task != "stats":
-        raise InputError("--rule coverage weights pixels, which only --task stats can use")
+def _rule(options: Options) -> Rule:
+    rule: Rule = parsing.choice("rule", options.rule, "centre", "all-touched", "coverage")
     if rule == "coverage" and not importlib.util.find_spec("exactextract"):
         raise InputError("--rule coverage needs exactextract; install rasterbatch[coverage]")
-    recipe = _recipe(options)
-    if options.task == "stats":
-        return Task(kind="stats", recipe=recipe, statistics=_statistics(options), rule=rule)
-    if options.stats:
-        raise InputError("--stats goes with --task stats")
-    if options.task == "chips":
-        return Task(kind="chips", recipe=recipe, rule=rule)
-    function = user_task.resolve(options.task)
-    if not user_task.takes_dataset(function):
-        return Task(kind="function", recipe=recipe, function=function, rule=rule)
-    if replace(recipe, assets=()) != Recipe():
-        raise InputError(
-            "a function of (dataset, windows) reads for itself, so it cannot be combined with "
-            "--bands, --expr, --where, --nodata, --scale, --offset or --raw"
-        )
-    return Task(kind="dataset", recipe=recipe, function=function, rule=rule)
+    return rule
 
 
 def _recipe(options: Options) -> Recipe:

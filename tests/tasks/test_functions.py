@@ -12,8 +12,8 @@ import pytest
 import rasterio
 
 import rasterbatch
-from rasterbatch.user_task import revision_of
 from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.tasks.introspection import revision_of
 from tests.pixels.oracle import folder, inside, run
 from tests.support.rasters import CRS, fields, geotiff, noise, rows, square
 

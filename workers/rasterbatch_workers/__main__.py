@@ -9,7 +9,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, cast
 
-from rasterbatch_workers.startup import import_arrow, lean_imports
+from rasterbatch_workers.startup import lean_imports
 
 if TYPE_CHECKING:
     import io
@@ -37,8 +37,7 @@ def _prepare_process(job: "Job") -> None:
     from rasterbatch_workers.gdal import library
 
     library.resize_block_cache(job.reading.block_cache_bytes)
-    if job.task != "stats":
-        import_arrow()
+    job.task.load()
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

@@ -3,9 +3,9 @@
 Values that travel once per object are tuples, which pickle several times faster than dataclasses.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,10 @@ from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.storage.cloud_access import CloudOptions
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
 
+if TYPE_CHECKING:
+    from rasterbatch_workers.tasks.base import Task
+
+R = TypeVar("R")
 Rule = Literal["centre", "all-touched", "coverage"]
 SidecarSearch = Literal["listed", "trusted", "unmasked", "probe"]
 """Which remote objects a worker probes for sidecars that discovery has not named.
@@ -66,6 +70,12 @@ class Recipe:
     offset: Mapping[str, float] = field(default_factory=dict)
     nodata: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def formula_assets(self) -> tuple[str, ...]:
+        """The assets that formulas name: those of outputs first, then those of the condition."""
+        outputs = {asset for formula in self.formulas.values() for asset in formula.assets}
+        return (*sorted(outputs), *sorted(self.where.assets - outputs if self.where else ()))
+
     def named_bands(self, asset: str) -> list[int]:
         """Return the bands of an asset that the formulas or the condition use."""
         formulas = [*self.formulas.values(), *([self.where] if self.where else [])]
@@ -115,20 +125,11 @@ class Reading:
 class Job:
     """All that is the same for every unit."""
 
-    task: Literal["stats", "chips", "function", "dataset", "bounds", "index"]
+    task: "Task[Any]"
     windows: WindowTable = field(default_factory=WindowTable)
-    recipe: Recipe = field(default_factory=Recipe)
     reading: Reading = field(default_factory=Reading)
     clouds: CloudOptions = field(default_factory=CloudOptions)
     prices: Prices = field(default_factory=Prices)
-    statistics: tuple[str, ...] = ()
-    function: Callable[..., Any] | None = None
-    stream: Callable[[tuple[int, int], object, Any], None] | None = None
-    """Takes each window in place of `function`, after its unit and position, and its version."""
-    chips_folder: str | None = None
-    """None makes the chips without storing them."""
-    estimate: bool = False
-    """Open the rasters and price the task, but read no pixels."""
 
 
 class Asset(NamedTuple):
@@ -156,43 +157,12 @@ class Unit(NamedTuple):
     limit: Limit | None = None
 
 
-class Statistics(NamedTuple):
-    """One row per window and band of one grid, bands varying fastest."""
-
-    windows: Rows
-    bands: tuple[str, ...]
-    numbers: NDArray[np.float64]
-    """A column per numeric statistic, with NaN for null."""
-    histograms: list[list[tuple[float, float]]] | None
-
-
-class Description(NamedTuple):
-    """What a manifest keeps of an opened object."""
-
-    footprint: bytes | None
-    crs: str | None
-    layout: bytes | None
-    etag: str | None
-    sidecars: tuple[str, ...] | None
-
-
-class Estimate(NamedTuple):
-    """What the pixels of one unit would cost."""
-
-    frames: int
-    requests: int
-    size_bytes: int
-    plain_reads: int
-    """The reads of a script that opens the raster anew for each window."""
-
-
-class Product(NamedTuple):
+class Product(NamedTuple, Generic[R]):
     """What a task made of one unit."""
 
     windows: Rows
     """The windows that touch the raster."""
-    rows: Any
-    """A list of Statistics, a Description, an Estimate, each row's window with a batch, or None."""
+    rows: R | None
     extent: tuple[float, float, float, float] | None = None
     """In longitude and latitude; east exceeds 180 across the antimeridian."""
     grid: str | None = None
@@ -210,7 +180,7 @@ class Outcome(NamedTuple):
     number: int
     usage: Usage
     seconds: float
-    product: Product | None = None
+    product: Product[Any] | None = None
     error: BatchError | None = None
     etags: tuple[str | None, ...] = ()
     """Of every file that the result depends on, sidecars included."""

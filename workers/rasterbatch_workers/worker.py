@@ -8,9 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
-
-import numpy as np
+from typing import Any, Self
 
 from rasterbatch_workers.bridge import Abandoned, Bridge
 from rasterbatch_workers.cpus import allowed_cpus
@@ -20,15 +18,14 @@ from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.messages import MAX_UNITS, Job, Outcome, Product, Unit
 from rasterbatch_workers.readers.layout import Undecodable
 from rasterbatch_workers.readers.opening import Fetched, Opener
-from rasterbatch_workers.readers.raster import Raster, Version
+from rasterbatch_workers.readers.raster import Version
 from rasterbatch_workers.storage.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.meter import Meter
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.tasks.performer import Performer
+from rasterbatch_workers.tasks.unit import OpenUnit, Workspace
 
 _READS_OF_A_CHANGING_OBJECT = 4
 _THREAD_EXIT_S = 1.0
-_NO_WINDOWS = np.empty(0, np.int64)
 
 
 class Worker:
@@ -44,11 +41,12 @@ class Worker:
         self._cores = threading.Semaphore(
             MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
         )
-        self._performer = Performer(job)
-        counts_only = job.task == "stats" and job.windows.wkb is None
-        self._with_crs = not counts_only or bool(job.recipe.formulas or job.recipe.where)
+        self._workspace = Workspace(job.windows, job.reading)
         self._opener = Opener(
-            job.reading, job.recipe, with_crs=self._with_crs, for_user=job.task == "dataset"
+            job.reading,
+            job.task.recipe,
+            with_crs=job.task.needs_crs or job.windows.wkb is not None,
+            for_user=job.task.access == "dataset",
         )
         self._waiting = GdalThreads(MAX_UNITS)
         # Work that never waits gains nothing from more threads than cores, and loses to switching.
@@ -63,7 +61,7 @@ class Worker:
         for threads in (self._waiting, self._computing):
             await threads.close(_THREAD_EXIT_S)
         self._opener.close()
-        self._performer.close()
+        self._workspace.close()
 
     def stop(self) -> None:
         """Make every unit give up at its next step, and send no further request."""
@@ -115,10 +113,10 @@ class Worker:
             notes=tuple((topic, note) for (topic, _), note in bridge.notes.items()),
         )
 
-    async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product, list[Version]]:
+    async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product[Any], list[Version]]:
         """Do the unit, from the start again if an object changes or defeats the block reader."""
         job, assets = self._job, unit.assets
-        by_gdal = job.reading.reader == "gdal" or job.task == "dataset"
+        by_gdal = job.reading.reader == "gdal" or job.task.access == "dataset"
         for reads in itertools.count(1):
             bridge.notes.clear()
             try:
@@ -126,7 +124,7 @@ class Worker:
                     self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
                 ]
                 fetched = await to_the_end(fetches)
-                at_hand = job.task == "stats" and all(map(self._opener.at_hand, fetched))
+                at_hand = job.task.only_computes and all(map(self._opener.at_hand, fetched))
                 threads = self._computing if at_hand else self._waiting
                 return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
             except Undecodable:
@@ -148,20 +146,12 @@ class Worker:
 
     def _perform(
         self, unit: Unit, fetched: Sequence[Fetched], bridge: Bridge, by_gdal: bool
-    ) -> tuple[Product, list[Version]]:
+    ) -> tuple[Product[Any], list[Version]]:
         task = self._job.task
+        by_gdal = by_gdal or task.access == "header"
         with contextlib.ExitStack() as files:
-            if task in ("bounds", "index"):
-                from rasterbatch_workers.tasks import survey
-
-                raster = self._opener.open_to_describe(fetched[0], bridge, files)
-                return Product(_NO_WINDOWS, survey.describe(raster, index=task == "index")), [
-                    raster.version
-                ]
-            rasters: list[Raster] = [
-                self._opener.open(each, bridge, files, by_gdal=by_gdal) for each in fetched
-            ]
-            product = self._performer.perform(unit, rasters, bridge)
+            rasters = [self._opener.open(each, bridge, files, by_gdal=by_gdal) for each in fetched]
+            product = task.run(OpenUnit(unit, rasters, bridge, self._workspace))
             return product, [raster.version for raster in rasters]
 
 

@@ -25,9 +25,10 @@ from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
-from rasterbatch_workers.messages import Description, Outcome, WindowTable
+from rasterbatch_workers.messages import Outcome, WindowTable
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.tasks.describe import DescribeTask, Description
 
 Level = Literal["keys", "stat", "bounds", "index"]
 _LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")
@@ -51,7 +52,9 @@ async def build(options: Options) -> BuiltManifest:
     if (out := job.out) is None:
         raise InputError("give --out, the manifest to write")
     check_manifest_name(out)
-    job = replace(job, selection=_to_describe(job.selection, out))
+    job = replace(
+        job, selection=_to_describe(job.selection, out), reading=replace(job.reading, cache=None)
+    )
     async with connected(job) as context:
         context.budget.reserve = 1 if scheme(out) else 0
         discovery = await preparation.find_objects(context, None)
@@ -103,7 +106,14 @@ async def _survey(
     findings = _Findings(work)
     try:
         if len(work):
-            workers = staffing.briefed(context, discovery, work, None, WindowTable(), task=level)
+            workers = staffing.briefed(
+                context,
+                discovery,
+                work,
+                None,
+                WindowTable(),
+                DescribeTask(with_index=level == "index"),
+            )
             async with workers as (crew, terms):
                 await Dispatcher(work, crew, findings, terms).run()
     except BaseException:
@@ -155,7 +165,7 @@ class _Findings:
         if isinstance(outcome.error, ObjectError):
             self.failures.append(failure_of(outcome.error))
             logs.event("error", "object_failed", **self.failures[-1])
-        elif outcome.product:
+        elif outcome.product and outcome.product.rows:
             found: Description = outcome.product.rows
             sidecars = zip(found.sidecars or (), outcome.etags[1:], strict=False)
             self.rows[int(self._work.members[outcome.number, 0])] = {

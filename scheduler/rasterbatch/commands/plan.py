@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from rasterbatch.running.dispatcher import Dispatcher, Terms
 from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage.meter import Prices, Usage
 from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.tasks.base import Task
+from rasterbatch_workers.tasks.estimate import EstimateTask
 
 _DEFAULT_SAMPLE = 64
 _LISTED_AT_ONCE = 2**16
@@ -110,15 +112,13 @@ async def prepare(context: Context) -> Prepared:
 
 
 def rehearsal(
-    context: Context, prepared: Prepared, sample: WorkList, *, estimate: bool
+    context: Context, prepared: Prepared, sample: WorkList, task: Task[Any]
 ) -> AbstractAsyncContextManager[tuple[Crew, Terms]]:
     """Return workers for a sample of the job, without the cache, which would hide its cost."""
     job = replace(context.job, reading=replace(context.job.reading, cache=None))
     table = preparation.demand_of(job, prepared.windows).table
     uncached = replace(context, job=job)
-    return staffing.briefed(
-        uncached, prepared.discovery, sample, prepared.windows, table, estimate=estimate
-    )
+    return staffing.briefed(uncached, prepared.discovery, sample, prepared.windows, table, task)
 
 
 async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None]:
@@ -139,11 +139,13 @@ async def plan(options: Options) -> Plan:
     async with connected(job) as context:
         prepared = await prepare(context)
         work, discovery = prepared.work, prepared.discovery
-        uses_index = job.reading.reader == "auto" and job.task.kind != "dataset"
+        uses_index = job.reading.reader == "auto" and job.task.access == "pixels"
         sample = choose(work, most_opens=most_opens, uses_index=uses_index)
         forecast = Forecast(work, sample)
         if len(units := work.take(sample.numbers)):
-            async with rehearsal(context, prepared, units, estimate=True) as (crew, terms):
+            async with rehearsal(
+                context, prepared, units, EstimateTask(recipe=job.task.recipe, priced=job.task)
+            ) as (crew, terms):
                 await Dispatcher(units, crew, forecast, terms).run()
     indexed = uses_index and has_layouts(work).all()
     units_by_lane = np.bincount(work.lanes, minlength=len(work.lane_names)).tolist()
@@ -177,8 +179,8 @@ def _whole_run(context: Context, discovery: Discovery, forecast: Forecast) -> Us
     if job.out and scheme(job.out):
         usage.add(_UPKEEP)
         saved_listings = 1 if discovery.path == "listing" else 0
-        chips = forecast.frames if job.task.kind == "chips" else 0
-        usage.requests["put"] += saved_listings + chips
+        files = forecast.frames if job.task.files else 0
+        usage.requests["put"] += saved_listings + files
     return usage
 
 

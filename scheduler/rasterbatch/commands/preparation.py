@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch import user_task
 from rasterbatch.commands.context import Context
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.discovery.discover import discover
@@ -127,9 +126,10 @@ def demand_of(job: CheckedJob, windows: Windows | None) -> Demand:
     task = job.task
     table, window_set = WindowTable(grid=job.grid), None
     if windows:
-        labels = {**(windows.attributes if task.function else {}), "id": windows.ids}
+        with_attributes = task.labels == "attributes"
+        labels = {**(windows.attributes if with_attributes else {}), "id": windows.ids}
         table = WindowTable(
-            rects=windows.rects, labels=None if task.kind == "stats" else pa.table(labels)
+            rects=windows.rects, labels=None if task.labels == "none" else pa.table(labels)
         )
         if windows.geometries is not None:
             import shapely
@@ -140,8 +140,8 @@ def demand_of(job: CheckedJob, windows: Windows | None) -> Demand:
                 bounds=shapely.bounds(windows.geometries),
                 crs=windows.crs,
                 as_they_stand=job.options.fields_crs is not None,
-                rule=task.rule,
+                rule=job.rule,
             )
-        window_set = versions.window_set(windows, table, with_attributes=task.function is not None)
-    code = hashing.of_text(task.function and user_task.revision_of(task.function))
-    return Demand(table=table, windows=window_set, code=code, divisible=task.kind != "dataset")
+        window_set = versions.window_set(windows, table, with_attributes=with_attributes)
+    code = hashing.of_text(task.revision())
+    return Demand(table=table, windows=window_set, code=code, divisible=task.access == "pixels")

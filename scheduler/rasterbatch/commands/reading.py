@@ -11,7 +11,6 @@ from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.context import Context
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
-from rasterbatch.output import folder as names
 from rasterbatch.output import reports
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
@@ -40,8 +39,10 @@ class ReadingStage:
 
     async def run(self, discovery: Discovery, windows: Windows | None, table: WindowTable) -> None:
         context, work, record = self.context, self.collector.work, self.recorder.record
-        chips = self.folder.uri(names.CHIPS) if context.job.task.kind == "chips" else None
-        briefing = staffing.briefed(context, discovery, work, windows, table, chips_folder=chips)
+        task = context.job.task
+        if task.files:
+            task = replace(task, files_uri=self.folder.uri(task.files.folder))
+        briefing = staffing.briefed(context, discovery, work, windows, table, task)
         async with briefing as (crew, terms):
             known_failures = set((await reports.read_failures(self.folder))["uri"].to_pylist())
             proven = record["objects"]["skipped"] > 0

@@ -24,6 +24,7 @@ from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.messages import Job, SidecarSearch, WindowTable
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.retry import NoLogin
+from rasterbatch_workers.tasks.base import Task
 
 SAFETY_NET_REQUESTS = 10
 # Starting a process costs about as much as this many milliseconds of work on each core.
@@ -31,8 +32,6 @@ _SMALL_JOB_MS = 1000
 _OBJECT_MS = 5
 _MEGABYTE_MS = 4
 _BLOCK_MS = 0.5
-_WINDOW_MS = 0.02
-_CHIP_MS = 2
 # A guess, since the squares of a grid are known only once a raster is open.
 _GRID_WINDOWS = 100
 _FIELD_BYTES = 250
@@ -106,7 +105,7 @@ def _work_ms(job: CheckedJob, work: WorkList, *, has_windows: bool) -> float:
         megabytes.flat = sizes.take(work.members.ravel()).to_numpy() / 1e6
     # A window costs at most its block, and all of them at most the whole object.
     reading_ms = np.fmin(megabytes * _MEGABYTE_MS, windows * _BLOCK_MS if has_windows else np.nan)
-    task_ms = windows * (_CHIP_MS if job.task.kind == "chips" else _WINDOW_MS)
+    task_ms = windows * job.task.window_ms
     return float((_OBJECT_MS + np.nan_to_num(reading_ms) + task_ms).sum())
 
 
@@ -120,12 +119,13 @@ def has_scheme(work: WorkList, scheme: str) -> bool:
     return bool(pc.any(pc.starts_with(work.catalog.objects["uri"], f"{scheme}://")).as_py())
 
 
-def worker_job(context: Context, crew: Crew, table: WindowTable, search: SidecarSearch) -> Job:
-    job, task = context.job, context.job.task
+def worker_job(
+    context: Context, crew: Crew, task: Task[Any], table: WindowTable, search: SidecarSearch
+) -> Job:
+    job = context.job
     return Job(
-        task=task.kind,
+        task=task,
         windows=table,
-        recipe=task.recipe,
         reading=replace(
             job.reading,
             sidecars=search,
@@ -134,13 +134,11 @@ def worker_job(context: Context, crew: Crew, table: WindowTable, search: Sidecar
         ),
         clouds=context.connections.clouds,
         prices=job.prices,
-        statistics=task.statistics,
-        function=task.function,
     )
 
 
 def terms_of(context: Context, work: WorkList, job: Job, breaker: Breaker | None = None) -> Terms:
-    on_s3 = has_scheme(work, "s3") or (job.chips_folder or "").startswith("s3://")
+    on_s3 = has_scheme(work, "s3") or (job.task.files_uri or "").startswith("s3://")
     return Terms(
         job=job,
         budget=context.budget,
@@ -157,11 +155,11 @@ async def briefed(
     work: WorkList,
     windows: Windows | None,
     table: WindowTable,
-    **job_changes: Any,
+    task: Task[Any],
 ) -> AsyncIterator[tuple[Crew, Terms]]:
-    """Yield workers that know the job, with `job_changes` made to it, and their terms."""
+    """Yield workers that are ready to do `task`, and their terms."""
     async with hire(context, work, windows) as crew:
         search = await sidecar_search(context, discovery, work)
-        job = worker_job(context, crew, replace(table, subsets=work.subsets), search)
-        crew.assign(job := replace(job, **job_changes))
+        job = worker_job(context, crew, task, replace(table, subsets=work.subsets), search)
+        crew.assign(job)
         yield crew, terms_of(context, work, job, Breaker(missing_share=context.job.max_missing))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from rasterbatch import logs
+from rasterbatch import logs, parsing
 from rasterbatch.commands import preparation, staffing
 from rasterbatch.commands.context import connected
 from rasterbatch.commands.plan import prepare
@@ -20,6 +20,8 @@ from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.bridge import Abandoned
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
+from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
 from rasterbatch_workers.tasks.window import Window
 
 _WINDOWS_AHEAD = 32
@@ -36,9 +38,9 @@ class _Conveyor:
         """For each unit in progress, how many of its windows have passed, and of which version."""
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
-    def offer(self, place: tuple[int, int], version: object, window: Window) -> None:
+    def offer(self, streamed: StreamedWindow) -> None:
         """Pass a window on, unless an earlier attempt at its unit already has."""
-        unit, position = place
+        unit, position, version, window = streamed
         passed, passed_version = self._passed.get(unit, (0, version))
         if version != passed_version:
             detail = "it was overwritten after some of its windows had been yielded"
@@ -71,8 +73,9 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             "give no task, out, dask or processes"
         )
     conveyor = _Conveyor()
-    # A stream reads what a function of one window would, but its windows go to the conveyor.
-    job = check(replace(options, task=lambda window: None, processes=0))
+    job = check(replace(options, processes=0, stats=None))
+    refuse_statistics(TaskOptions(job.task.recipe, parsing.items(options.stats), job.rule))
+    job = replace(job, task=StreamTask(recipe=job.task.recipe, deliver=conveyor.offer))
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
@@ -84,7 +87,7 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             return
         table = preparation.demand_of(job, prepared.windows).table
         workers = staffing.briefed(
-            context, prepared.discovery, work, prepared.windows, table, stream=conveyor.offer
+            context, prepared.discovery, work, prepared.windows, table, job.task
         )
         async with workers as (crew, terms):
             reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())

@@ -112,7 +112,7 @@ class _Tuner:
         job = self._context.job
         job = replace(job, capacity=replace(job.capacity, processes=processes))
         context = replace(self._context, job=job)
-        async with rehearsal(context, self._prepared, self._sample, estimate=False) as workers:
+        async with rehearsal(context, self._prepared, self._sample, job.task) as workers:
             self.trials += await self._double(*workers, stop=self.used + units)
 
     async def _double(self, crew: Crew, terms: Terms, *, stop: int) -> list[Trial]:

@@ -18,7 +18,6 @@ from rasterbatch_workers.storage.uris import join, scheme
 
 FORMAT_VERSION = 1
 RESULTS = "results"
-CHIPS = "chips"
 RUNS = "_runs"
 FAILURES = "failures/failures.parquet"
 UNTOUCHED = "untouched_fields.parquet"

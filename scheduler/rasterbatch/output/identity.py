@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rasterbatch import user_task
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.output import folder as names
@@ -14,31 +13,20 @@ from rasterbatch.output.folder import Folder, check_version
 from rasterbatch.planning.versions import keyed_by_uri
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.local import TEMPORARY_SUFFIX
+from rasterbatch_workers.tasks.registry import OUTPUT_FILES
 
 Identity = dict[str, Any]
-_CHIP = re.compile(r"([\w-]+_)?[0-9a-f]{16}\.tif")
 _WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")
 
 
 def identity_of(job: CheckedJob, windows: Windows | None) -> Identity:
     """Return what a job computes, leaving out which inputs it selects and whatever is unset."""
-    task, recipe = job.task, job.task.recipe
     identity = {
-        "task": user_task.name_of(task.function) if task.function else task.kind,
+        **job.task.identity(),
         "windows": _kind_of_windows(job, windows),
         "id type": windows and _kind_of_ids(windows.ids.type),
-        "stats": list(task.statistics),
-        "bands": sorted(recipe.bands) if task.kind == "stats" else list(recipe.bands),
-        "assets": list(recipe.assets) if task.reads_scenes else None,
-        "expr": {name: formula.text for name, formula in recipe.formulas.items()},
-        "where": recipe.where and recipe.where.text,
-        "rule": task.rule,
+        "rule": job.rule,
         "inward buffer": job.inward_buffer_m,
-        "raw": recipe.raw,
-        **{
-            name: {asset: repr(value) for asset, value in getattr(recipe, name).items()}
-            for name in ("nodata", "scale", "offset")
-        },
     }
     return {name: value for name, value in identity.items() if value}
 
@@ -97,7 +85,10 @@ async def remove_results(folder: Folder) -> None:
     # Results before their ledgers, so that a kill in between leaves no row unaccounted for.
     await folder.delete(part.results for part in await folder.parts(names.RESULTS))
     await folder.delete(part.ledger for part in await folder.parts(names.LEDGERS))
-    for name, ours in ((names.CHIPS, _CHIP), (names.WINDOW_SETS, _WINDOW_SET)):
+    for name, ours in (
+        *((each.folder, each.name) for each in OUTPUT_FILES),
+        (names.WINDOW_SETS, _WINDOW_SET),
+    ):
         files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
         await folder.delete(f"{name}/{file}" for file in files if ours.fullmatch(file))
 
@@ -105,7 +96,13 @@ async def remove_results(folder: Folder) -> None:
 async def remove_drafts(folder: Folder) -> None:
     """Delete the hidden files that a killed run was writing to a local disk."""
     if not folder.remote:
-        for name in (names.RESULTS, names.LEDGERS, names.CHIPS, names.RUNS, "failures"):
+        for name in (
+            names.RESULTS,
+            names.LEDGERS,
+            names.RUNS,
+            "failures",
+            *(each.folder for each in OUTPUT_FILES),
+        ):
             files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
             await folder.delete(
                 f"{name}/{file}" for file in files if file.endswith(TEMPORARY_SUFFIX)

@@ -118,10 +118,13 @@ class Output:
     async def publish(self) -> None:
         """Write the manifest of the outputs, which says that a run has completed."""
         async with locks.turn(self._folder, self._job.shard):
-            await reports.write_outputs_manifest(self._folder, chips=self._job.task.kind == "chips")
+            await reports.write_outputs_manifest(self._folder, self._job.task.files)
 
     async def _settle(self) -> None:
-        chips = self._job.task.kind == "chips"
         await settling.settle(
-            self._folder, self._ledgers, self._job.shard, named=self._named, chips=chips
+            self._folder,
+            self._ledgers,
+            self._job.shard,
+            named=self._named,
+            files=self._job.task.files,
         )

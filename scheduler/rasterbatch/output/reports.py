@@ -15,9 +15,15 @@ from rasterbatch.manifests.native import encode_manifest
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder
 from rasterbatch.records.record import Failure
+from rasterbatch_workers.tasks.base import OutputFiles
+from rasterbatch_workers.tasks.registry import OUTPUT_FILES
 
 _FAILURES = pa.schema(dict.fromkeys(("uri", "reason", "message"), pa.string()))
-OUTPUTS_GLOB = f"{{{names.RESULTS},{names.CHIPS},failures}}/[!._]*"
+OUTPUTS_GLOB = (
+    "{"
+    + ",".join([names.RESULTS, *(each.folder for each in OUTPUT_FILES), "failures"])
+    + "}/[!._]*"
+)
 
 
 async def read_failures(folder: Folder) -> pa.Table:
@@ -62,29 +68,19 @@ async def write_listing(folder: Folder, catalog: Catalog, selection: Selection) 
     return uri
 
 
-async def write_outputs_manifest(folder: Folder, *, chips: bool) -> None:
-    """List the outputs in a manifest; chips carry the id and the source of their window."""
+async def write_outputs_manifest(folder: Folder, files: OutputFiles | None) -> None:
+    """List the outputs in a manifest; a task's files carry their window's id and source."""
     ours = [e for e in await folder.entries(names.RESULTS) if names.Part.parse(e.uri)]
     ours.append(await folder.store.stat(folder.uri(names.FAILURES)))
     tables = [
         pa.table({"uri": [entry.uri for entry in ours], "size": [entry.size for entry in ours]})
     ]
-    for entry in ours[:-1] if chips else ():
+    for entry in ours[:-1] if files else ():
         found = await folder.read_table(f"{names.RESULTS}/{entry.uri.rpartition('/')[2]}")
-        if found and "chip" in found[0].column_names:
-            own = (
-                "col_off",
-                "row_off",
-                "width",
-                "height",
-                "count",
-                "valid_fraction",
-                "scene",
-                "asset",
-                "source_uri",
-            )
+        if files and found and files.column in found[0].column_names:
+            own = (*files.window_columns, "scene", "asset", "source_uri")
             rows = found[0].drop_columns([name for name in own if name in found[0].column_names])
-            tables.append(rows.rename_columns({"uri": "source_uri", "chip": "uri"}))
+            tables.append(rows.rename_columns({"uri": "source_uri", files.column: "uri"}))
     table = pa.concat_tables(tables, promote_options="permissive")
     objects = table.select(["uri", "size"]).append_column(
         "sidecars", pa.repeat(pa.scalar([], COLUMNS["sidecars"]), len(table))

@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.inputs.columns import Flags
-from rasterbatch.output import rows as row_tables
-from rasterbatch.output.folder import CHIPS, Folder
+from rasterbatch.output.folder import Folder
 from rasterbatch.output.ledger import Ledger, all_entries, load_window_sets
 from rasterbatch.planning import hashing, versions
 from rasterbatch.planning.versions import WindowSet
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.groups import concurrently
 from rasterbatch_workers.storage.uris import join
+from rasterbatch_workers.tasks import schemas
+from rasterbatch_workers.tasks.base import OutputFiles
 
 _PARTS_AT_ONCE = 2
 
@@ -27,7 +28,7 @@ async def settle(
     shard: tuple[int, int],
     *,
     named: WorkList | None,
-    chips: bool,
+    files: OutputFiles | None,
 ) -> None:
     """Settle every ledger but those that other shards may still be writing.
 
@@ -36,12 +37,12 @@ async def settle(
     idle = [each for each in ledgers if each.settled or not each.part.belongs_to_peer_of(shard)]
     if all(each.settled for each in idle):
         return
-    schema = row_tables.unify(*(each.schema for each in ledgers))
+    schema = schemas.unify(*(each.schema for each in ledgers))
     newer = _Replacements(idle, named)
     outdated = [newer.concerns(position) for position in range(len(idle))]
     if any(outdated):
         newer.window_sets = await load_window_sets(folder, newer.set_names)
-    dropped_chips: set[str] = set()
+    dropped_files: set[str] = set()
 
     async def rewrite(position: int) -> None:
         ledger = idle[position]
@@ -50,9 +51,9 @@ async def settle(
         table, header = found
         drop = newer.outdate(position, table) if outdated[position] else np.zeros(len(table), bool)
         if drop.any() or table.schema != schema:
-            if chips and drop.any():
-                dropped_chips.update(table["chip"].filter(drop).to_pylist())
-            table = row_tables.conform(table.filter(~drop), schema)
+            if files and drop.any():
+                dropped_files.update(table[files.column].filter(drop).to_pylist())
+            table = schemas.conform(table.filter(~drop), schema)
             await folder.write_table(ledger.part.results, table, entries=header["entries"])
         if (ledger.schema, ledger.rows) != (schema, len(table)):
             ledger.schema, ledger.rows = schema, len(table)
@@ -63,8 +64,8 @@ async def settle(
     ]
     await concurrently((rewrite(position) for position in affected), at_once=_PARTS_AT_ONCE)
     unsettled = [each for each in idle if not each.settled]
-    if dropped_chips:
-        await _remove_chips(folder, dropped_chips, unsettled)
+    if files and dropped_files:
+        await _remove_files(folder, files, dropped_files, unsettled)
     for ledger in unsettled:
         ledger.settled = True
         await ledger.save(folder)
@@ -120,10 +121,12 @@ class _Replacements:
         return drop
 
 
-async def _remove_chips(folder: Folder, dropped: set[str], newer: list[Ledger]) -> None:
-    """Delete the chips of dropped rows, but for those that a newer row has written again."""
+async def _remove_files(
+    folder: Folder, files: OutputFiles, dropped: set[str], newer: list[Ledger]
+) -> None:
+    """Delete the files of dropped rows, but for those that a newer row has written again."""
     names = {uri.rpartition("/")[2] for uri in dropped}
     for ledger in newer:
         if ledger.rows and (found := await folder.read_table(ledger.part.results)):
-            names -= {uri.rpartition("/")[2] for uri in found[0]["chip"].to_pylist()}
-    await folder.delete(join(CHIPS, name) for name in names)
+            names -= {uri.rpartition("/")[2] for uri in found[0][files.column].to_pylist()}
+    await folder.delete(join(files.folder, name) for name in names)

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from rasterbatch.output import ledger as ledgers
-from rasterbatch.output import rows as row_tables
 from rasterbatch.output.folder import Folder, Part
 from rasterbatch.output.ledger import Ledger
 from rasterbatch.output.rows import RowBuilder
@@ -20,6 +19,7 @@ from rasterbatch.planning import versions
 from rasterbatch.planning.resume import EXTENT, Demand, Remaining
 from rasterbatch.planning.worklist import ALL_WINDOWS, WorkList
 from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.tasks.schemas import conform
 
 _PART_BYTES = 8 * 2**20
 _PART_ENTRIES = 50_000
@@ -98,7 +98,7 @@ class PartWriter:
             new = outcome.product.windows[~self._touched[outcome.product.windows]]
             self._touched[new], first_touched = True, self._demand.windows.fingerprints[new]
         self._waiting.append(_Finished(outcome, first_touched))
-        self._waiting_bytes += _OUTCOME_BYTES + row_tables.size_bytes(outcome.product.rows)
+        self._waiting_bytes += _OUTCOME_BYTES + self._builder.size_bytes(outcome.product.rows)
 
     async def commit(self, *, even_if_empty: bool = False) -> None:
         """Write what is waiting. After a failure, calling it again loses nothing."""
@@ -143,7 +143,7 @@ class PartWriter:
             "first_touched": [each.first_touched for each in finished],
         }
         entries = self._entries_of(self._remaining.work, np.array(numbers), read)
-        self._rows = pa.concat_tables([row_tables.conform(self._rows, rows.schema), rows])
+        self._rows = pa.concat_tables([conform(self._rows, rows.schema), rows])
         self._entries, self._dirty = pa.concat_tables([self._entries, entries]), True
 
     def _entries_of(

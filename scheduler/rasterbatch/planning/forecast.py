@@ -12,8 +12,9 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Estimate, Outcome
+from rasterbatch_workers.messages import Outcome
 from rasterbatch_workers.storage.meter import Usage
+from rasterbatch_workers.tasks.estimate import Estimate
 
 # Pricing these costs no request, only time.
 _MOST_INDEXED_UNITS = 2000

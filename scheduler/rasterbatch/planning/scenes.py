@@ -1,20 +1,20 @@
 """Grouping a catalog's objects into units."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.catalog import Catalog
-from rasterbatch.job import Task
 from rasterbatch.manifests.keys import repeats
 from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import ALL_ASSETS
 from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.tasks.base import WindowTask
 
 
 class Grouping(NamedTuple):
@@ -24,7 +24,9 @@ class Grouping(NamedTuple):
     """An error for each asset that a scene lacks."""
 
 
-def group(catalog: Catalog, task: Task, wanted: Sequence[str], shared: Sequence[str]) -> Grouping:
+def group(
+    catalog: Catalog, task: WindowTask[Any], wanted: Sequence[str], shared: Sequence[str]
+) -> Grouping:
     """Return the units: whole scenes where the task combines assets, else single objects.
 
     `shared` is the objects that also belong to scenes which the catalog leaves out.
@@ -36,7 +38,9 @@ def group(catalog: Catalog, task: Task, wanted: Sequence[str], shared: Sequence[
         members, gaps = np.arange(len(catalog))[:, None], []
     else:
         # An asset that only the condition uses comes last, so that it does not name the unit.
-        names = list(wanted) or sorted(available, key=lambda name: name in task.formula_assets)
+        names = list(wanted) or sorted(
+            available, key=lambda name: name in task.recipe.formula_assets
+        )
         rows, scenes = _rows_by_scene(catalog, names)
         found = rows >= 0
         gaps = [_gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)]
@@ -93,9 +97,9 @@ def _gap(scene: str, asset: str) -> ObjectError:
     return ObjectError(uri, Reason.MISSING, f"the scene {scene} lacks the asset {asset}")
 
 
-def _check_names(task: Task, wanted: Sequence[str], available: Sequence[str]) -> None:
+def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequence[str]) -> None:
     recipe = task.recipe
-    named = {*wanted, *task.formula_assets, *recipe.scale, *recipe.offset, *recipe.nodata}
+    named = {*wanted, *task.recipe.formula_assets, *recipe.scale, *recipe.offset, *recipe.nodata}
     if unknown := sorted(named - {ALL_ASSETS, *available}):
         known = (
             f"the job's assets are {', '.join(available)}"
@@ -105,9 +109,9 @@ def _check_names(task: Task, wanted: Sequence[str], available: Sequence[str]) ->
         raise InputError(f"no object is the asset {', '.join(unknown)}; {known}")
 
 
-def _check_offsets(catalog: Catalog, members: Ints, task: Task) -> None:
+def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> None:
     doubts, recipe = catalog.column("offset_doubt"), task.recipe
-    if doubts is None or recipe.raw or task.kind == "dataset":
+    if doubts is None or recipe.raw or task.access != "pixels":
         return
     doubted = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
     names = doubted["asset"].unique().to_pylist()

@@ -16,7 +16,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from rasterbatch import logs, user_task
+from rasterbatch import logs
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
@@ -43,6 +43,7 @@ from rasterbatch_workers.messages import Reading
 from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import KINDS, Usage
 from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.tasks.introspection import name_of
 
 NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600
@@ -71,7 +72,7 @@ def stated_options(options: Options) -> tuple[dict[str, Any], list[str]]:
         ):
             continue
         if field.name == "task" and callable(value):
-            value = user_task.name_of(value)
+            value = name_of(value)
             in_memory += ["task"] if "<" in value or value.startswith("__main__") else []
         if field.name in ("manifest", "fields", "windows", "dask") and not isinstance(value, str):
             in_memory.append(field.name)

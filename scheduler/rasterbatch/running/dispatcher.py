@@ -72,8 +72,8 @@ class Dispatcher:
     def __init__(self, work: WorkList, crew: Crew, sink: Sink, terms: Terms) -> None:
         self._work, self._crew, self._sink, self._terms = work, crew, sink, terms
         job = terms.job
-        self._queue = UnitQueue(work, with_metadata=job.task in ("function", "dataset"))
-        writes = bool(job.chips_folder and scheme(job.chips_folder))
+        self._queue = UnitQueue(work, with_metadata=job.task.labels == "attributes")
+        writes = bool(scheme(job.task.files_uri or ""))
         self._allowances = Allowances(terms.budget, "put" if writes else "get")
         self._per_worker = max(1, crew.resources.units_each // work.assets_per_unit)
         self._auto = Concurrency(_FIRST_UNITS_PER_WORKER, self._per_worker)

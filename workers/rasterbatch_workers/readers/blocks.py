@@ -11,7 +11,7 @@ from rasterbatch_workers.readers import codecs
 from rasterbatch_workers.readers.layout import Encoding, Locate, Undecodable, sparse_value
 from rasterbatch_workers.readers.mosaic import Mosaic
 from rasterbatch_workers.readers.ranges import RangeReader
-from rasterbatch_workers.readers.raster import Info, Pixels, Rect
+from rasterbatch_workers.readers.raster import Info, Pixels, ReadCost, Rect
 from rasterbatch_workers.storage.backend import Span
 
 # Rows compress unevenly. Too small a margin costs a second request, too large a few kB.
@@ -66,10 +66,10 @@ class BlockRaster:
         mosaic = Mosaic(rects, self._cell_shape)
         return mosaic.assemble(self._cells(self._stacks(mosaic, bands), bands))
 
-    def requests(self, rects: Sequence[Rect], bands: Sequence[int]) -> list[Span]:
-        """Return the ranges that `read` would ask a remote store for."""
+    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
         stacks = self._stacks(Mosaic(rects, self._cell_shape), bands)
-        return self._ranges.requests([piece.wanted for stack in stacks for piece in stack])
+        spans = self._ranges.requests([piece.wanted for stack in stacks for piece in stack])
+        return ReadCost(len(spans), sum(span.stop - span.start for span in spans))
 
     def _stacks(self, mosaic: Mosaic, bands: Sequence[int]) -> list[list[_Piece]]:
         """Return the needed pieces of each plane of each cell, from top to bottom."""

@@ -12,7 +12,7 @@ from rasterbatch_workers.errors import InputError, overwritten
 from rasterbatch_workers.geometry.patches import cell_shape
 from rasterbatch_workers.readers.layout import FORMAT_VERSION, info_from_json
 from rasterbatch_workers.readers.mosaic import Cell, Mosaic
-from rasterbatch_workers.readers.raster import Info, Pixels, Raster, Rect, Version
+from rasterbatch_workers.readers.raster import Info, Pixels, Raster, ReadCost, Rect, Version
 from rasterbatch_workers.storage.redaction import redact
 
 _CELL_PIXELS = 2**20
@@ -95,6 +95,9 @@ class CachedRaster:
                 yield Pixels(pixels.values[:, wanted], hidden)
 
         return mosaic.assemble(cells())
+
+    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+        return self._source.cost(rects, bands)
 
     def _keep(self, key: str, pixels: Pixels) -> None:
         self._cache.set(key, _to_bytes(pixels))

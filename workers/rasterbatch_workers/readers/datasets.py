@@ -22,10 +22,11 @@ from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.messages import Asset, Reading
 from rasterbatch_workers.readers import headers, layout, staging
 from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
+from rasterbatch_workers.readers.gdal_cost import gdal_cost
 from rasterbatch_workers.readers.headers import Header
 from rasterbatch_workers.readers.layout import Block, Encoding
 from rasterbatch_workers.readers.precedents import Answers, Precedents
-from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Rect, Version
+from rasterbatch_workers.readers.raster import Grid, Info, Pixels, ReadCost, Rect, Version
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file, stat_file
@@ -235,6 +236,11 @@ class GdalRaster:
         share_bytes = self._reading.block_cache_bytes
         if self._decoded_bytes > share_bytes and library.block_cache_used_bytes() > share_bytes:
             self.close()
+
+    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+        if not rects or not self.remote or len(self.head) == self.version.size:
+            return ReadCost(0, 0)
+        return gdal_cost(self, rects, bands)
 
     def encoding(self) -> Encoding | None:
         """Return the encoding of a raster that the block reader can read, else None."""

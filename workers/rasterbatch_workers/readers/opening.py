@@ -129,14 +129,6 @@ class Opener:
         probed = self._probe(fetched, raster, bridge, by_gdal)
         return self._open_or_recall(probed, bridge, files, by_gdal) if probed else raster
 
-    def open_to_describe(
-        self, fetched: Fetched, bridge: Bridge, files: contextlib.ExitStack
-    ) -> GdalRaster:
-        """As `open`, for a manifest, which needs what only GDAL can tell of the raster."""
-        raster = self._open_dataset(fetched, bridge, files)
-        probed = self._probe(fetched, raster, bridge, by_gdal=False)
-        return self._open_dataset(probed, bridge, files) if probed else raster
-
     def _probe(
         self, fetched: Fetched, raster: Raster, bridge: Bridge, by_gdal: bool
     ) -> Fetched | None:

@@ -82,6 +82,13 @@ class Version(NamedTuple):
     sidecar_etags: tuple[str | None, ...] = ()
 
 
+class ReadCost(NamedTuple):
+    """What a read would ask of a remote store."""
+
+    requests: int
+    size_bytes: int
+
+
 class Raster(Protocol):
     """One version of one object, for use on one thread."""
 
@@ -93,4 +100,8 @@ class Raster(Protocol):
 
         Only a mask band sets `hidden`: nodata and alpha are left to the caller.
         """
+        ...
+
+    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+        """Return what `read` would fetch, without fetching any pixels."""
         ...

@@ -3,19 +3,83 @@
 import hashlib
 import math
 import re
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
+from rasterbatch_workers.bridge import Bridge
 from rasterbatch_workers.pixels.scene import Scene, hide
 from rasterbatch_workers.pixels.values import Calibration, either
 from rasterbatch_workers.readers.raster import Pixels
-from rasterbatch_workers.tasks import geotiffs
-from rasterbatch_workers.tasks.geotiffs import Profile
+from rasterbatch_workers.storage.local import write_file
+from rasterbatch_workers.storage.uris import join, scheme
+from rasterbatch_workers.tasks.base import OutputFiles
+from rasterbatch_workers.tasks.rows import RowBatch, RowCollector, RowTask
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
 from rasterbatch_workers.tasks.window import Frame
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 _READABLE_CHARACTERS = 48
+_WINDOW_COLUMNS = ("col_off", "row_off", "width", "height")
+_WRITES_IN_FLIGHT = 8
+# A larger chip is stored before the next one is made, so that waiting chips take little memory.
+_LARGEST_WAITING_BYTES = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChipsTask(RowTask):
+    """Writes each frame as a file, and describes that file in a row."""
+
+    name: ClassVar = "chips"
+    files: ClassVar = OutputFiles(
+        folder="chips",
+        column="chip",
+        name=re.compile(r"([\w-]+_)?[0-9a-f]{16}\.tif"),
+        window_columns=(*_WINDOW_COLUMNS, "count", "valid_fraction"),
+    )
+    window_ms: ClassVar = 2.0
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return "chip", "size", *_WINDOW_COLUMNS
+
+    def compute(
+        self, unit: OpenUnit, placed: Sequence[Placed]
+    ) -> tuple[RowBatch | None, list[bool]]:
+        scene, placement = placed[0]
+        rows, has_data = RowCollector(scene.uri), []
+        repeats: Counter[Any] = Counter()
+        writes: deque[Future[Any]] = deque()
+        with unit.images(placed[0]) as images, unit.bridge.computing():
+            for row, frame, stored in images:
+                data, valid = encode(frame, scene, stored)
+                uri = join(self.files_uri or "", chip_name(frame, repeats[frame.id]))
+                repeats[frame.id] += 1
+                if self.files_uri:
+                    _store(uri, data, writes, unit.bridge)
+                whole = placement.sizes[np.searchsorted(placement.windows, row)]
+                counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
+                rows.add(row, {"chip": uri, "size": len(data), **frame.window.todict(), **counts})
+                has_data.append(valid > 0)
+        for write in writes:
+            write.result()
+        return rows.batch(), has_data
+
+
+def _store(uri: str, data: bytes, writes: deque[Future[Any]], bridge: Bridge) -> None:
+    """Write a local chip, or add a remote one to the `writes` that are under way."""
+    if not scheme(uri):
+        write_file(Path(uri), data, durable=False)  # Syncing would cost more than the chip.
+        return
+    writes.append(bridge.start(partial(bridge.store.write, uri, data)))
+    while len(writes) > (0 if len(data) > _LARGEST_WAITING_BYTES else _WRITES_IN_FLIGHT):
+        bridge.result(writes.popleft())
 
 
 def chip_name(frame: Frame, repeat: int) -> str:
@@ -41,6 +105,8 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
     The bands of one asset keep their type, with scale and offset as tags. Anything else becomes
     float32 physical values with NaN for nodata.
     """
+    from rasterbatch_workers.tasks import geotiffs
+
     plain = scene.plain_layer()
     physical = scene.physical(stored)
     excluded = either(~frame.inside, scene.excluded(physical))
@@ -60,7 +126,7 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
         hidden = hidden | np.isnan(values)
     values = np.where(hidden, values.dtype.type(nodata or 0), values)
     valid = ~hidden.any(axis=0)
-    profile = Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
+    profile = geotiffs.Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
     if calibration and calibration.rescales:
         count = len(values)
         profile = profile._replace(

@@ -1,64 +1,117 @@
-"""Calling a user's function and collecting the rows that it returns."""
+"""A user's function as a task: of one window, or of a dataset and its windows."""
 
 import contextlib
 import dataclasses
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from rasterbatch_workers.bridge import Abandoned
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.messages import NO_WINDOW, Product, Recipe
+from rasterbatch_workers.pixels.scene import Form
+from rasterbatch_workers.tasks import introspection
+from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
+from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
 
-Row = dict[str, Any]
-OwnRows = tuple[list[int], pa.RecordBatch]
-"""The window of each row, and the rows' own columns."""
 _MAX_TRACEBACK_CHARACTERS = 8000
 
 
-class RowCollector:
-    """The rows of one unit, each with the window that it belongs to."""
+def function_task(stated: str | Callable[..., Any], options: TaskOptions) -> "FunctionTask":
+    """Return the task that suits a function's parameters."""
+    refuse_statistics(options)
+    function = introspection.resolve(stated)
+    if not introspection.takes_dataset(function):
+        return FunctionTask(recipe=options.recipe, called=function)
+    if replace(options.recipe, assets=()) != Recipe():
+        raise InputError(
+            "a function of (dataset, windows) reads for itself, so it cannot be combined with "
+            "--bands, --expr, --where, --nodata, --scale, --offset or --raw"
+        )
+    return DatasetTask(recipe=options.recipe, called=function)
 
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-        self._rows: list[Row] = []
-        self._windows: list[int] = []
 
-    def call(self, function: Callable[..., Any], *arguments: Any, about: str = "") -> list[Row]:
-        """Return the rows that `function` gives; whatever it raises becomes a task error."""
+@dataclass(frozen=True, kw_only=True)
+class FunctionTask(RowTask):
+    """Calls a function with each `Window`."""
+
+    called: Callable[..., Any]
+
+    name: ClassVar = "function"
+    form: ClassVar[Form] = "assets"
+    labels: ClassVar = "attributes"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.called
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"task": introspection.name_of(self.called)}
+
+    def revision(self) -> str:
+        return introspection.revision_of(self.called)
+
+    def compute(
+        self, unit: OpenUnit, placed: Sequence[Placed]
+    ) -> tuple[RowBatch | None, list[bool]]:
+        from rasterbatch_workers.tasks.frames import with_pixels
+
+        scene = placed[0].scene
+        rows, has_data = RowCollector(scene.uri), []
+        with unit.images(placed[0]) as images:
+            for row, frame, stored in images:
+                window = with_pixels(frame, scene, stored)
+                has_data.append(not window.pixels.mask.all())
+                about = "" if frame.id is None else f"window {frame.id!r}: "
+                rows.add(row, *self._call(scene.uri, about, window))
+        return rows.batch(), has_data
+
+    def _call(self, uri: str, about: str, *arguments: Any) -> list[Row]:
+        """Return the rows that the function gives; whatever it raises becomes a task error."""
         try:
-            return _as_rows(function(*arguments))
+            return _as_rows(self.called(*arguments))
         except Abandoned:
             raise
         except (Exception, SystemExit) as error:
-            # The first frame is this one.
+            # The traceback starts in this method, which is of no interest to the user.
             frames = error.__traceback__ and error.__traceback__.tb_next
             text = "".join(traceback.format_exception(type(error), error, frames))
             detail = f"{about}{error!r:.300}\n{text[-_MAX_TRACEBACK_CHARACTERS:]}"
-            raise ObjectError(self._uri, Reason.TASK_ERROR, detail) from None
+            raise ObjectError(uri, Reason.TASK_ERROR, detail) from None
         finally:
             _flush_unfinished_lines()
 
-    def add(self, window: int, rows: list[Row]) -> None:
-        self._rows += rows
-        self._windows += [window] * len(rows)
 
-    def batch(self) -> OwnRows | None:
-        """Return all the rows, or None where there are none."""
-        names = dict.fromkeys(
-            name for row in self._rows for name in row if name not in ("uri", "id")
-        )
-        columns = {}
-        for name in names:
-            try:
-                columns[str(name)] = pa.array([_plain(row.get(name)) for row in self._rows])
-            except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-                detail = f"the values returned for {name!r} do not fit one Parquet column: {error}"
-                raise ObjectError(self._uri, Reason.TASK_ERROR, detail) from error
-        return (self._windows, pa.RecordBatch.from_pydict(columns)) if self._rows else None
+@dataclass(frozen=True, kw_only=True)
+class DatasetTask(FunctionTask):
+    """Calls a function once for each object, with its rasterio dataset and a list of `Frame`."""
+
+    name: ClassVar = "dataset"
+    form: ClassVar = "bands"
+
+    @property
+    def access(self) -> Literal["dataset"]:
+        return "dataset"
+
+    def place(self, unit: OpenUnit) -> tuple[list[Placed], Product[Any]]:
+        # The function gets stored numbers, so no scale or offset can be in doubt.
+        return unit.place(Recipe(raw=True), self.form)
+
+    def compute(
+        self, unit: OpenUnit, placed: Sequence[Placed]
+    ) -> tuple[RowBatch | None, list[bool]]:
+        uri, described = placed[0].scene.uri, list(unit.frames(placed[0]))
+        rows, row_of = RowCollector(uri), {frame.id: row for row, frame in described}
+        frames = [frame for _, frame in described]
+        for result in unit.gdal_raster.lend(lambda dataset: self._call(uri, "", dataset, frames)):
+            if result.get("id") is not None and result["id"] not in row_of:
+                detail = f"a row has the id {result['id']!r}, which none of its windows has"
+                raise ObjectError(uri, Reason.TASK_ERROR, detail)
+            rows.add(row_of.get(result.get("id"), NO_WINDOW), result)
+        return rows.batch(), []
 
 
 def _flush_unfinished_lines() -> None:
@@ -96,9 +149,3 @@ def _as_row(value: Any) -> Row | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
     return None
-
-
-def _plain(value: Any) -> Any:
-    if value is np.ma.masked:
-        return None
-    return value.tolist() if isinstance(value, np.ndarray | np.number | np.bool_) else value

@@ -1,139 +1,131 @@
-"""The `stats` task: one row per window and band, in memory that does not grow with the raster."""
+"""The `stats` task: a row of statistics for each window and band."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.geometry.patches import Batch, Batching
-from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Statistics
-from rasterbatch_workers.pixels.scene import Scene, concatenate
-from rasterbatch_workers.pixels.values import Mask, either
-from rasterbatch_workers.readers.raster import Pixels
-from rasterbatch_workers.tasks import statistic_names
-from rasterbatch_workers.tasks.distributions import Distribution
-from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.geometry.patches import Batching
+from rasterbatch_workers.geometry.runs import Ints, ragged_range
+from rasterbatch_workers.readers.raster import Rect
+from rasterbatch_workers.tasks import statistic_names, summary
+from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
+from rasterbatch_workers.tasks.moments import Floats
+from rasterbatch_workers.tasks.summary import Statistics, Summary
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
 
-MERGE_BYTES_PER_VALUE = 100
+_PATCH_VALUES = 2**20
+_WORKING_BYTES_PER_VALUE = 40
+# What a row, or an entry of a histogram, takes in a table beside its numbers, roughly.
+_ENTRY_BYTES = 100
 
 
-def gathered(
-    scene: Scene, batching: Batching, *, keep_index: bool
-) -> Iterator[tuple[Batch, Pixels]]:
-    """Yield each batch with its output values, as bands x pixels."""
-    patches, current = scene.read(batching.patches), -1
-    for batch in batching.batches:
-        parts = []
-        for gather in batch.gathers:
-            if gather.patch != current:
-                current, layers = gather.patch, [_flattened(layer) for layer in next(patches)]
-            index = gather.index(keep=keep_index)
-            parts.append(layers if index is None else [_take(layer, index) for layer in layers])
-        physical = scene.physical(
-            [concatenate(layer, axis=1) for layer in zip(*parts, strict=True)]
+@dataclass(frozen=True, kw_only=True)
+class StatisticsTask(WindowTask[list[Statistics]]):
+    """Gives one `Statistics` for each grid of a unit. Workers need no Arrow for it."""
+
+    statistics: tuple[str, ...]
+    weighted: bool
+    """Whether pixels count by their covered share, so that counts are not whole numbers."""
+
+    name: ClassVar = "stats"
+    form: ClassVar = "bands"
+    labels: ClassVar = "none"
+    only_computes: ClassVar = True
+
+    @classmethod
+    def from_options(cls, options: TaskOptions) -> Self:
+        try:
+            names = statistic_names.columns(options.statistics or statistic_names.DEFAULT)
+        except InputError as error:
+            raise InputError(f"--stats: {error}") from error
+        return cls(recipe=options.recipe, statistics=names, weighted=options.rule == "coverage")
+
+    @property
+    def needs_crs(self) -> bool:
+        # Assets are put on one grid only if their CRSs agree.
+        return bool(self.recipe.formulas or self.recipe.where)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return "band", *self.statistics
+
+    def identity(self) -> dict[str, Any]:
+        own = {"stats": list(self.statistics), "bands": sorted(self.recipe.bands)}
+        return super().identity() | own
+
+    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[list[Statistics], Floats]:
+        tables = [self._summarise(unit, each) for each in placed]
+        return tables, np.concatenate([table.numbers[:, 0] for table in tables])
+
+    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[Rect]:
+        return _batching(unit, placed).patches
+
+    def _summarise(self, unit: OpenUnit, placed: Placed) -> Statistics:
+        (scene, placement), batching = placed, _batching(unit, placed)
+        areas = [patch.area for patch in batching.patches] or [0]
+        block = scene.block_shape[0] * scene.block_shape[1]
+        pixels = batching.pixels or sum(areas)
+        working_bytes = min(pixels * scene.depth, _PATCH_VALUES) * _WORKING_BYTES_PER_VALUE
+        if summary.needs_distribution(self.statistics):
+            working_bytes += pixels * len(scene.names) * summary.MERGE_BYTES_PER_VALUE
+        reading = unit.reading(
+            scene,
+            pixels_read=sum(areas) + block * len(areas),
+            pixels_held=max(areas),
+            working_bytes=working_bytes,
         )
-        yield batch, scene.outputs(physical, scene.excluded(physical))
+        keep_index = unit.workspace.placer.keeps_index(batching.pixels)
+        with reading, unit.bridge.computing(), np.errstate(all="ignore"):
+            totals = Summary(scene, placement, self.statistics, unit.workspace.memory_bytes // 2)
+            for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
+                totals.add(batch, output)
+            return totals.result()
+
+    def size_bytes(self, rows: list[Statistics]) -> int:
+        entries = sum(len(t.numbers) + sum(map(len, t.histograms or ())) for t in rows)
+        return _ENTRY_BYTES * entries + sum(table.numbers.nbytes for table in rows)
+
+    def tabulate(self, units: Sequence[list[Statistics]]) -> Columns:
+        import pyarrow as pa
+
+        tables = [table for rows in units for table in rows]
+        names = [name for name in self.statistics if name != "histogram"]
+        numbers = np.concatenate([np.empty((0, len(names))), *(each.numbers for each in tables)])
+        windows = np.concatenate([np.empty(0, np.int64), *(each.windows for each in tables)])
+        window_counts = np.array([len(each.windows) for each in tables], np.int64)
+        band_counts = np.array([len(each.bands) for each in tables], np.int64)
+        bands_of_window = np.repeat(band_counts, window_counts)
+        bands, firsts = _band_names(tables)
+        band = ragged_range(np.repeat(firsts, window_counts), bands_of_window)
+        columns = {"band": pa.array(bands, pa.string()).take(band)}
+        for name, values in zip(names, numbers.T, strict=True):
+            if name == "variety" or (name in statistic_names.COUNTS and not self.weighted):
+                columns[name] = pa.array(values.astype(np.int64))
+            else:
+                columns[name] = pa.array(values, mask=np.isnan(values))
+        if "histogram" in self.statistics:
+            entry = pa.struct([("value", pa.float64()), ("count", pa.float64())])
+            histograms = [histogram for each in tables for histogram in each.histograms or ()]
+            columns["histogram"] = pa.array(histograms, pa.list_(entry))
+        counts = [sum(len(table.numbers) for table in rows) for rows in units]
+        return Columns(np.array(counts, np.int64), np.repeat(windows, bands_of_window), columns)
 
 
-def _flattened(pixels: Pixels) -> Pixels:
-    values, hidden = pixels
-    # Pixel-interleaved blocks would otherwise be walked with a stride at every later step.
-    values = np.ascontiguousarray(values).reshape(len(values), -1)
-    return Pixels(values, None if hidden is None else hidden.reshape(values.shape))
+def _batching(unit: OpenUnit, placed: Placed) -> Batching:
+    scene, placement = placed
+    max_pixels = max(2**14, _PATCH_VALUES // scene.depth)
+    return unit.workspace.placer.batching(placement, scene.grid, scene.block_shape, max_pixels)
 
 
-def _take(pixels: Pixels, index: Ints) -> Pixels:
-    values, hidden = pixels
-    return Pixels(
-        values.take(index, axis=1), None if hidden is None else hidden.take(index, axis=1)
-    )
-
-
-@functools.cache
-def needs_distribution(names: tuple[str, ...]) -> bool:
-    return any(name not in (*statistic_names.MOMENTS, "valid_fraction") for name in names)
-
-
-class Summary:
-    """Running statistics by group, where a group is one band of one window."""
-
-    def __init__(
-        self, scene: Scene, placement: Placement, names: tuple[str, ...], memory_bytes: int
-    ) -> None:
-        self._scene, self._placement, self._names = scene, placement, names
-        self._groups = len(placement.windows) * len(scene.names)
-        self._moments: list[Moments] = []
-        self._distributions: list[Distribution] | None = [] if needs_distribution(names) else None
-        self._max_values = memory_bytes // MERGE_BYTES_PER_VALUE
-        self._counts = {name: np.zeros(self._groups) for name in ("nodata", "nan") if name in names}
-        self._weighted = placement.runs is not None and placement.runs.weight is not None
-
-    def add(self, batch: Batch, pixels: Pixels) -> None:
-        bands, size = pixels.values.shape
-        groups, starts, lengths = batch.segments(bands, size)
-        values = pixels.values.ravel()
-        hidden = None if pixels.hidden is None else pixels.hidden.ravel()
-        weights = None
-        if batch.weights:
-            weights = np.tile(np.repeat(*batch.weights).astype(np.float64), bands)
-        unknown = np.isnan(values) if values.dtype.kind == "f" else None
-        if unknown is not None and not unknown.any():
-            unknown = None
-        if self._counts:
-            self._count("nodata", hidden, weights, groups, starts)
-            only_nan = unknown if unknown is None or hidden is None else unknown & ~hidden
-            self._count("nan", only_nan, weights, groups, starts)
-        invalid = either(hidden, unknown)
-        valid = None if invalid is None else ~invalid
-        segments = Segments(values, weights, groups, starts, lengths, valid)
-        if self._distributions is not None:
-            segments = segments.only_valid()
-            if len(segments.values):
-                self._add_distribution(self._distributions, Distribution.of(segments))
-        if len((moments := Moments.of(segments)).groups):
-            self._moments.append(moments)
-
-    def _count(
-        self, name: str, mask: Mask | None, weights: Floats | None, groups: Ints, starts: Ints
-    ) -> None:
-        if name in self._counts and mask is not None:
-            found = np.add.reduceat(
-                mask if weights is None else mask * weights, starts, dtype=np.float64
-            )
-            np.add.at(self._counts[name], groups, found)
-
-    def _add_distribution(self, parts: list[Distribution], part: Distribution) -> None:
-        parts.append(part)
-        held = sum(len(each.values) for each in parts)
-        # Merging when the parts have doubled keeps the total work near linear.
-        if held > self._max_values or held > max(2**20, 2 * len(parts[0].values)):
-            parts[:] = [Distribution.merge(parts)]
-            if len(parts[0].values) > self._max_values * 0.9:
-                detail = "its distinct values are too many for exact percentiles or classes"
-                raise ObjectError(self._scene.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
-
-    def result(self) -> Statistics:
-        moments = Moments.merge(self._moments, self._groups)
-        distribution = (
-            Distribution.merge(self._distributions) if self._distributions is not None else None
-        )
-        columns = []
-        for name in self._names:
-            if name in self._counts:
-                columns.append(self._counts[name])
-            elif name in statistic_names.MOMENTS:
-                columns.append(moments.statistic(name))
-            elif name == "valid_fraction":
-                sizes = self._placement.sizes.repeat(len(self._scene.names))
-                columns.append(np.minimum(moments.weight / np.maximum(sizes, 1e-300), 1))
-            elif distribution and name != "histogram":
-                columns.append(distribution.statistic(name, self._groups, weighted=self._weighted))
-        histograms = None
-        if distribution and "histogram" in self._names:
-            histograms = distribution.histograms(self._groups)
-        return Statistics(
-            self._placement.windows, self._scene.names, np.array(columns).T, histograms
-        )
+def _band_names(tables: list[Statistics]) -> tuple[list[str], Ints]:
+    """Return each distinct list of band names once, and where each table's list starts."""
+    starts: dict[tuple[str, ...], int] = {}
+    names: list[str] = []
+    for each in tables:
+        if each.bands not in starts:
+            starts[each.bands] = len(names)
+            names += each.bands
+    return names, np.array([starts[each.bands] for each in tables], np.int64)

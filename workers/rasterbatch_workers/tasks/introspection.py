@@ -18,13 +18,13 @@ Function = Callable[..., Any]
 def resolve(task: str | Function) -> Function:
     """Return the task's function, importing it if it is named as `package.module:function`."""
     found: object = task
-    if isinstance(task, str) and ":" in task:
+    if isinstance(task, str):
         try:
             found = pkgutil.resolve_name(task)
         except Exception as error:
             raise InputError(f"cannot import the task {task!r}: {error!r}") from error
     if not callable(found):
-        raise InputError(f"--task must be stats, chips or package.module:function, not {task!r}")
+        raise InputError(f"--task must name a function, and {task!r} is none")
     if inspect.iscoroutinefunction(found):
         raise InputError("a task runs on a thread of its own, so define it without async")
     return found

@@ -1,0 +1,52 @@
+"""Predicting the requests with which GDAL reads some rectangles of a remote raster."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rasterio.enums import Interleaving
+
+from rasterbatch_workers.gdal.readahead import gdal_requests
+from rasterbatch_workers.readers.layout import Block, Undecodable
+from rasterbatch_workers.readers.mosaic import Mosaic
+from rasterbatch_workers.readers.ranges import coalesce
+from rasterbatch_workers.readers.raster import ReadCost, Rect
+from rasterbatch_workers.storage.backend import Span
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.readers.datasets import GdalRaster
+
+# In a COG, this much lies between blocks that GDAL fetches together.
+_BLOCK_FRAME_BYTES = 8
+
+
+def gdal_cost(raster: "GdalRaster", rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+    """Return the cost from the blocks' places in a TIFF, and roughly for any other raster."""
+    with contextlib.suppress(Undecodable):
+        return _tiff_cost(raster, rects, bands)
+    # GDAL asks for each stretch of neighbouring blocks, and again for a mask's.
+    height, width = raster.info.block_shape
+    blocks = len(Mosaic(rects, (height, width)).rows)
+    share = min(1.0, blocks * height * width / raster.info.grid.rect.area)
+    tiled = width < raster.info.grid.width
+    stretches = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
+    requests = min(stretches, blocks) * (2 if raster.info.has_mask else 1)
+    return ReadCost(requests, int(raster.version.size * share))
+
+
+def _tiff_cost(raster: "GdalRaster", rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+    """Return what GDAL would fetch, or raise Undecodable where its blocks cannot be located."""
+    driver, interleave = raster.call(lambda dataset: (dataset.driver, dataset.interleaving))
+    if driver != "GTiff" or raster.info.has_mask:
+        raise Undecodable
+    planes = [band - 1 for band in bands] if interleave is Interleaving.band else [0]
+    seen: set[Block] = set()
+    reads: list[Span] = []
+    for rect in rects:
+        cells = Mosaic([rect], raster.info.block_shape).rows
+        blocks = list({(plane, *cell) for cell in cells for plane in planes} - seen)
+        seen.update(blocks)
+        spans = (span for span in raster.locate(blocks) if span.start < span.stop)
+        reads += coalesce(spans, max_gap_bytes=_BLOCK_FRAME_BYTES)
+    asked = list(gdal_requests(reads, head_bytes=len(raster.head), size_bytes=raster.version.size))
+    return ReadCost(len(asked), sum(span.stop - span.start for span in asked))

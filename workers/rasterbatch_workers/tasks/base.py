@@ -1,0 +1,194 @@
+"""The interface that every task has. Nothing outside a task's own module asks which task it is.
+
+The scheduler imports tasks to check options and to build results, and must start quickly. So a
+task's module imports GDAL and Arrow only inside the methods that need them.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.messages import Product, Recipe, Rule
+from rasterbatch_workers.pixels.scene import Form
+from rasterbatch_workers.readers.raster import Rect
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+R = TypeVar("R")
+"""What a task makes of one unit, in the form in which that travels to the scheduler."""
+
+
+class TaskOptions(NamedTuple):
+    """The options of a job that say what to compute."""
+
+    recipe: Recipe
+    statistics: tuple[str, ...]
+    """As the user typed them."""
+    rule: Rule
+
+
+class OutputFiles(NamedTuple):
+    """The files that a task writes beside its rows, one for each row."""
+
+    folder: str
+    """Within the output folder."""
+    column: str
+    """The column that holds each file's URI. The column `size` holds its size."""
+    name: re.Pattern[str]
+    """Matches the names that the task gives, so that other people's files are never removed."""
+    window_columns: tuple[str, ...]
+    """Columns that describe the source window, which a manifest of the files leaves out."""
+
+
+class Columns(NamedTuple):
+    """The rows of several units, as the columns that the task itself contributes."""
+
+    rows_per_unit: Ints
+    windows: Ints
+    """The window of each row, or NO_WINDOW."""
+    values: "dict[str, pa.Array]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC, Generic[R]):
+    """What a worker does with one unit. An instance is pickled, and shared by many threads."""
+
+    recipe: Recipe = field(default_factory=Recipe)
+    files_uri: str | None = None
+    """Where to store `files`; with None they are made and discarded."""
+
+    labels: ClassVar[Literal["none", "ids", "attributes"]] = "ids"
+    """What the task sees of each window, beside its place. With "attributes" it also sees the
+    columns of the manifest."""
+    files: ClassVar[OutputFiles | None] = None
+    only_computes: ClassVar[bool] = False
+    """Whether the task waits for nothing but its pixels, and so needs one thread for each core."""
+    window_ms: ClassVar[float] = 0.02
+    """Roughly the CPU time of one window, by which a job is judged too small for processes."""
+
+    @property
+    def access(self) -> Literal["pixels", "header", "dataset"]:
+        """What the task needs of each object.
+
+        Any reader, an index or the cache can serve "pixels". With "header", GDAL opens the object.
+        With "dataset", GDAL also does all the reading, for all of a unit's windows at once.
+        """
+        return "pixels"
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """The user's own code, which may crash, be slow or start threads."""
+        return None
+
+    @property
+    def needs_crs(self) -> bool:
+        """Whether the task itself needs each raster's CRS, which is slow to build."""
+        return True
+
+    def load(self) -> None:
+        """Import what `run` needs, once, as a worker process starts."""
+
+    @abstractmethod
+    def run(self, unit: OpenUnit) -> Product[R]:
+        """Do the task, on the thread that opened the unit's rasters."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowTask(Task[R]):
+    """A task that turns the pixels of each window into rows of the results."""
+
+    name: ClassVar[str]
+    """The value of `--task`."""
+    form: ClassVar[Form] = "image"
+
+    @classmethod
+    def from_options(cls, options: TaskOptions) -> Self:
+        """Return the task, or raise InputError for an option that it cannot use."""
+        refuse_statistics(options)
+        return cls(recipe=options.recipe)
+
+    @property
+    def reads_scenes(self) -> bool:
+        """Whether the assets of a scene are one unit, rather than a unit each."""
+        if self.recipe.formulas or self.recipe.where:
+            return bool(self.recipe.formula_assets)
+        return self.form != "bands"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names that a manifest's columns must give way to."""
+        return ()
+
+    def identity(self) -> dict[str, Any]:
+        """Return what a later run must agree in to add to this run's results. It is stored."""
+        recipe = self.recipe
+        return {
+            "task": self.name,
+            "bands": list(recipe.bands),
+            "assets": list(recipe.assets) if self.reads_scenes else None,
+            "expr": {name: formula.text for name, formula in recipe.formulas.items()},
+            "where": recipe.where and recipe.where.text,
+            "raw": recipe.raw,
+            **{
+                name: {asset: repr(value) for asset, value in getattr(recipe, name).items()}
+                for name in ("nodata", "scale", "offset")
+            },
+        }
+
+    def revision(self) -> str | None:
+        """Return text whose change makes a later run do every unit again."""
+        return None
+
+    def place(self, unit: OpenUnit) -> tuple[list[Placed], Product[Any]]:
+        """Return the scenes that windows touch, and the unit's product without any rows."""
+        return unit.place(self.recipe, self.form)
+
+    def run(self, unit: OpenUnit) -> Product[R]:
+        placed, product = self.place(unit)
+        if not placed:
+            return product
+        rows, has_data = self.compute(unit, placed)
+        results = np.size(has_data)
+        empty = results - int(np.count_nonzero(has_data))
+        return product._replace(rows=rows, results=results, results_without_data=empty)
+
+    @abstractmethod
+    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[R | None, ArrayLike]:
+        """Return the unit's rows, and for each result whether it had a valid pixel.
+
+        `placed` has one scene, unless `form` is "bands".
+        """
+
+    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[Rect]:
+        """Return the rectangles that `compute` reads, in its order, so that `plan` can price it."""
+        scene, placement = placed
+        return placement.rects(placement.in_block_order(scene.block_shape), scene.grid)
+
+    @abstractmethod
+    def tabulate(self, units: Sequence[R]) -> Columns:
+        """Return the rows of some units as Arrow columns. This runs in the scheduler."""
+
+    @abstractmethod
+    def size_bytes(self, rows: R) -> int:
+        """Return roughly what one unit's rows will take in a table."""
+
+    def schema_of(self, rows: R) -> "pa.Schema | None":
+        """Return the columns of one unit's rows; None if they are the same for every unit."""
+        return None
+
+
+def refuse_statistics(options: TaskOptions) -> None:
+    """Raise InputError for the options that only statistics can use."""
+    if options.rule == "coverage":
+        raise InputError("--rule coverage weights pixels, which only --task stats can use")
+    if options.statistics:
+        raise InputError("--stats goes with --task stats")

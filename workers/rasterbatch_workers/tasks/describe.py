@@ -1,0 +1,77 @@
+"""The task behind `manifest build`, which describes an object and reads no pixels."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from rasterbatch_workers.messages import Product
+from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.tasks.base import Task
+from rasterbatch_workers.tasks.unit import OpenUnit
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.readers.datasets import GdalRaster
+
+# Above this, an index would cost more to load than the header requests that it saves.
+_MAX_INDEXED_BLOCKS = 2**16
+
+
+class Description(NamedTuple):
+    """What a manifest keeps of an opened object."""
+
+    footprint: bytes | None
+    crs: str | None
+    layout: bytes | None
+    etag: str | None
+    sidecars: tuple[str, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribeTask(Task[Description]):
+    with_index: bool
+
+    labels: ClassVar = "none"
+
+    @property
+    def access(self) -> Literal["header"]:
+        return "header"
+
+    def run(self, unit: OpenUnit) -> Product[Description]:
+        from rasterbatch_workers.geometry import projection
+
+        raster = unit.gdal_raster
+        grid, sidecars = raster.info.grid, raster.asset.sidecars
+        stored = _layout(raster) if self.with_index and not sidecars else None
+        crs, etag = projection.crs_name(grid.crs), raster.version.etag
+        return Product(
+            np.empty(0, np.int64), Description(_footprint(grid), crs, stored, etag, sidecars)
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _footprint(grid: Grid) -> bytes | None:
+    from rasterbatch_workers.geometry import projection
+
+    shape = projection.footprint(grid)
+    return None if shape is None else bytes(shape.wkb)
+
+
+def _layout(raster: "GdalRaster") -> bytes | None:
+    """Return the block index of a raster that the block reader can read, else None."""
+    from rasterbatch_workers.readers import layout
+
+    if (encoding := raster.encoding()) is None:
+        return None
+    counts = layout.block_counts(raster.info, encoding)
+    if np.prod(counts) > _MAX_INDEXED_BLOCKS:
+        return None
+    planes, rows, cols = map(range, counts)
+    try:
+        spans = raster.locate(list(itertools.product(planes, rows, cols)))
+    except layout.Undecodable:
+        return None
+    places = np.array([(start, stop - start) for start, stop in spans]).reshape(*counts, 2)
+    return layout.Layout(raster.info, raster.version, encoding, places).to_bytes()

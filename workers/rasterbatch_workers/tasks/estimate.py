@@ -1,0 +1,59 @@
+"""The task behind `plan`, which works out what another task would fetch, and reads no pixels."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from rasterbatch_workers.geometry.placement import clip_rects
+from rasterbatch_workers.messages import Product
+from rasterbatch_workers.pixels import alignment
+from rasterbatch_workers.tasks.base import Task, WindowTask
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+
+
+class Estimate(NamedTuple):
+    """What the pixels of one unit would cost, after its objects have been opened."""
+
+    frames: int
+    requests: int
+    size_bytes: int
+    plain_reads: int
+    """The reads of a script that opens the raster anew for each window."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimateTask(Task[Estimate]):
+    priced: WindowTask[Any]
+
+    @property
+    def access(self) -> Literal["pixels", "header", "dataset"]:
+        return self.priced.access
+
+    @property
+    def needs_crs(self) -> bool:
+        return self.priced.needs_crs
+
+    def run(self, unit: OpenUnit) -> Product[Estimate]:
+        placed, product = self.priced.place(unit)
+        estimates = [self._estimate(unit, each) for each in placed]
+        total = Estimate(*map(sum, zip(*estimates, strict=True))) if placed else None
+        return product._replace(rows=total)
+
+    def _estimate(self, unit: OpenUnit, placed: Placed) -> Estimate:
+        (scene, placement), rects = placed, self.priced.rects_to_read(unit, placed)
+        costs = [
+            layer.raster.cost(
+                alignment.source_rects(layer.raster.info.grid, scene.grid, rects), layer.bands
+            )
+            for layer in scene.layers
+        ]
+        frames = clip_rects(placement.frames, scene.grid)
+        # GDAL fetches a window's tiles row by row, and its strips in one go.
+        height, width = scene.block_shape
+        rows = (frames[:, 1] + frames[:, 3] - 1) // height - frames[:, 1] // height + 1
+        plain_reads = int(rows.sum()) if width < scene.grid.width else len(frames)
+        return Estimate(
+            frames=len(frames),
+            requests=sum(cost.requests for cost in costs),
+            size_bytes=sum(cost.size_bytes for cost in costs),
+            plain_reads=plain_reads * len(scene.layers),
+        )

@@ -1,0 +1,41 @@
+"""The task behind `iter_windows`, which hands each window to the caller's process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.tasks.rows import RowTask
+from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.window import Window
+
+
+class StreamedWindow(NamedTuple):
+    """A window, with what tells it apart from one of an earlier attempt at its unit."""
+
+    unit: int
+    position: int
+    """Among the windows of its unit, whose order is the same in every attempt."""
+    versions: list[Version]
+    window: Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamTask(RowTask):
+    """Passes windows to `deliver`, which may block. It runs only in the scheduler's process."""
+
+    deliver: Callable[[StreamedWindow], None]
+
+    name: ClassVar = "stream"
+    form: ClassVar = "assets"
+    labels: ClassVar = "attributes"
+
+    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[None, list[bool]]:
+        from rasterbatch_workers.tasks.frames import with_pixels
+
+        versions = [raster.version for raster in unit.rasters]
+        with unit.images(placed[0]) as images:
+            for position, (_, frame, stored) in enumerate(images):
+                window = with_pixels(frame, placed[0].scene, stored)
+                self.deliver(StreamedWindow(unit.unit.number, position, versions, window))
+        return None, []

@@ -1,0 +1,158 @@
+"""What a task is given: one unit's open rasters, and its share of the worker's resources."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.geometry.placement import Placement
+from rasterbatch_workers.geometry.placer import Placer
+from rasterbatch_workers.memory import ByteBudget
+from rasterbatch_workers.messages import Product, Reading, Recipe, Unit, WindowTable
+from rasterbatch_workers.pixels import values
+from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
+from rasterbatch_workers.readers import ranges
+from rasterbatch_workers.readers.raster import Grid, Pixels, Raster
+from rasterbatch_workers.tasks.window import Frame
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.readers.datasets import GdalRaster
+
+# Fetching further ahead than this hides no more latency, and fresh memory is slow to get.
+_USEFUL_BYTES_PER_CORE = 2**29
+
+
+class Placed(NamedTuple):
+    """A scene, and the windows that touch its grid."""
+
+    scene: Scene
+    placement: Placement
+
+
+class Image(NamedTuple):
+    """One frame of a window, with the stored values of each of the scene's layers."""
+
+    window: int
+    """The window's row in the job's table."""
+    frame: Frame
+    stored: list[Pixels]
+
+
+class Workspace:
+    """What all the units of one worker share. Many threads use it at once."""
+
+    def __init__(self, windows: WindowTable, reading: Reading) -> None:
+        self.windows, self.memory_bytes = windows, reading.memory_bytes
+        self.placer = Placer(windows, self.memory_bytes // 4)
+        useful_bytes = _USEFUL_BYTES_PER_CORE * reading.cores
+        self.budget = ByteBudget(min(self.memory_bytes // 2, useful_bytes))
+
+    def close(self) -> None:
+        self.placer.close()
+
+
+class OpenUnit(NamedTuple):
+    """A unit whose rasters are open. It belongs to one thread."""
+
+    unit: Unit
+    rasters: Sequence[Raster]
+    bridge: Bridge
+    workspace: Workspace
+
+    @property
+    def gdal_raster(self) -> "GdalRaster":
+        """The unit's one raster, for a task whose `access` is not "pixels"."""
+        from rasterbatch_workers.readers.datasets import GdalRaster
+
+        (raster,) = self.rasters
+        assert isinstance(raster, GdalRaster)
+        return raster
+
+    def place(self, recipe: Recipe, form: Form) -> tuple[list[Placed], Product[Any]]:
+        """Return the scenes that windows touch, and a product that says which windows those are."""
+        placer, windows = self.workspace.placer, self.unit.windows
+        scenes = scenes_of(self.unit.assets, self.rasters, recipe, form)
+        placed = [Placed(each, placer.place(each.uri, each.grid, windows)) for each in scenes]
+        product = _touched([each.placement for each in placed])
+        if not len(product.windows):
+            product = product._replace(grid=self._describe(scenes[0].grid))
+        return [each for each in placed if len(each.placement.windows)], product
+
+    def _describe(self, grid: Grid) -> str:
+        if self.workspace.windows.wkb is None:
+            return f"{grid.width} x {grid.height} pixels"
+        from rasterbatch_workers.geometry.fields import describe
+
+        return describe(grid)
+
+    @contextlib.contextmanager
+    def reading(
+        self, scene: Scene, *, pixels_read: int, pixels_held: int, working_bytes: int
+    ) -> Iterator[None]:
+        """Wait for the memory to read a scene, and note for the record how its values are scaled.
+
+        `pixels_held` is how many are decoded at one time; `working_bytes` is the task's own need.
+        """
+        for layer in scene.layers:
+            described = values.describe(layer.asset.name, layer.calibration)
+            self.bridge.notes["values", layer.asset.uri] = described
+        block = scene.block_shape[0] * scene.block_shape[1]
+        fetched_ahead = 3 * ranges.WAVE_BYTES * len(scene.layers)
+        needed = min(fetched_ahead, pixels_read * scene.bytes_per_pixel)
+        needed += (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
+        with self.workspace.budget.reserve(needed + working_bytes):
+            yield
+
+    def frames(self, placed: Placed) -> Iterator[tuple[int, Frame]]:
+        """Yield each frame after the row of its window, in the order of the raster's blocks."""
+        from rasterbatch_workers.tasks.frames import frames_of
+
+        scene, placement = placed
+        order, labels = placement.in_block_order(scene.block_shape), self.workspace.windows.labels
+        return frames_of(scene.uri, scene.grid, placement, order, labels, self.unit.metadata or {})
+
+    @contextlib.contextmanager
+    def images(self, placed: Placed) -> Iterator[Iterator[Image]]:
+        """Reserve memory for a scene's frames, and yield an iterator that reads them in turn."""
+        from rasterbatch_workers.tasks.frames import read_frames
+
+        scene, placement = placed
+        areas = placement.frames[:, 2].astype(np.float64) * placement.frames[:, 3]
+        largest = int(areas.max(initial=0))
+        needed = largest * (2 * scene.bytes_per_pixel + 16 * scene.depth)
+        if needed > self.workspace.memory_bytes:
+            detail = f"a window of {largest:,} pixels is too large; use --grid, or raise --memory"
+            raise ObjectError(scene.uri, Reason.TOO_LARGE, detail)
+        block = scene.block_shape[0] * scene.block_shape[1]
+        touched = min(int(areas.sum()) + 4 * block * len(areas), scene.grid.rect.area)
+        tallest = int(placement.frames[:, 3].max(initial=0))
+        # A block is held until the last frame that overlaps it, which is at most one frame lower.
+        held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
+
+        def read() -> Iterator[Image]:
+            pixels = read_frames(scene, placement, placement.in_block_order(scene.block_shape))
+            for (window, frame), stored in zip(self.frames(placed), pixels, strict=True):
+                self.bridge.check()
+                yield Image(window, frame, stored)
+
+        with self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed):
+            yield read()
+
+
+def _touched(placements: Sequence[Placement]) -> Product[Any]:
+    """Return a product without rows, for the windows that touch any of a unit's grids."""
+    first, *others = placements
+    windows, extent = first.windows, first.extent
+    for other in others:
+        windows = np.union1d(windows, other.windows)
+        if extent is None or other.extent is None:
+            extent = None
+        else:
+            west, south = np.fmin(extent, other.extent)[:2]
+            east, north = np.fmax(extent, other.extent)[2:]
+            extent = west, south, east, north
+    without_pixels = max(len(each.sizes) - np.count_nonzero(each.sizes) for each in placements)
+    return Product(windows, None, extent, without_pixels=int(without_pixels))
