@@ -102,6 +102,7 @@ def test_a_template_fills_field_asset_and_scene_and_carries_the_rest():
             "asset": "sr_harmonized",
             "scene": ROOT + "x/f1/2024_06_01_*.tif",
             "farm": "x",
+            "time": datetime(2024, 6, 1, tzinfo=UTC),
             "date": date(2024, 6, 1),
         }
     ]

@@ -30,6 +30,7 @@ FULL = {
     "scene": "one",
     "asset": "red",
     "field": "007",
+    "time": MOMENT,
     "start": MOMENT,
     "end": MOMENT,
     "scale": [1e-4],

@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.inputs.loading import saved, with_store
 from tests.support import rasters
 
 CORRECTED = "earthsearch:boa_offset_applied"
+ITEM_TIME = datetime(2024, 6, 1, 10, tzinfo=UTC)
 
 
 def item(name="one", assets=None, collection="c", outline=None, **properties):
@@ -149,7 +151,7 @@ def test_an_item_that_lacks_an_asset_is_kept_to_be_reported(filters):
 
     last = rows([item(assets=both), item("two")], "red", "nir", **filters)[-1]
 
-    assert last == {"uri": "two#nir", "size": -1, "asset": "nir", "scene": "two"}
+    assert last == {"uri": "two#nir", "size": -1, "asset": "nir", "scene": "two", "time": ITEM_TIME}
 
 
 def test_an_asset_that_no_item_has_is_refused_with_those_there_are(shared_data):

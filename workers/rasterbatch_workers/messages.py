@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import BatchError
 from rasterbatch_workers.pixels.formulas import Formula
+from rasterbatch_workers.readers.raster import Grid
 from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.storage.cloud_access import CloudOptions
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
@@ -147,13 +148,18 @@ class Asset(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """One object or scene with the windows to compute on it."""
+    """One piece of work: some objects, and the windows to compute on them."""
 
     number: int
+    """Its position in the work list."""
+    name: str
+    """What its rows show as `uri`, and what the output folder knows it by."""
     assets: tuple[Asset, ...]
     windows: Rows | int | None = None
     """Its own rows, the number of a shared subset, or None for all."""
     metadata: Mapping[str, Any] | None = None
+    grid: Grid | None = None
+    """The grid to compute on; None for the finest grid of the assets that each band names."""
     limit: Limit | None = None
 
 

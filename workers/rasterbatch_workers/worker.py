@@ -156,7 +156,7 @@ class Worker:
 
 
 def _explained(unit: Unit, error: BaseException) -> BatchError:
-    uri = unit.assets[0].uri
+    uri = unit.name
     if isinstance(error, BatchError):
         return error.with_traceback(None)
     if isinstance(error, asyncio.CancelledError):

@@ -101,7 +101,7 @@ async def _survey(
         if discovery.path == "manifest" and catalog.column("etag") is None:
             work = await verified(context.store("checks"), work, np.ones(len(work), bool))
             catalog = _updated(catalog, {"etag": work.catalog.objects["etag"]})
-        work = work.take(~_opened_before(previous, catalog)[work.members[:, 0]])
+        work = work.take(~_opened_before(previous, catalog)[work.sources.firsts])
         catalog = refresh(previous, catalog)
     findings = _Findings(work)
     try:
@@ -128,7 +128,7 @@ def _each_object(job: CheckedJob, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
     work = plan_work(job, _without(catalog, "asset", "offset_doubt"), None).work
-    return work.take(~lacking_rows(catalog)[work.members[:, 0]])
+    return work.take(~lacking_rows(catalog)[work.sources.firsts])
 
 
 async def _previous(context: Context, level: Level) -> Catalog | None:
@@ -168,7 +168,7 @@ class _Findings:
         elif outcome.product and outcome.product.rows:
             found: Description = outcome.product.rows
             sidecars = zip(found.sidecars or (), outcome.etags[1:], strict=False)
-            self.rows[int(self._work.members[outcome.number, 0])] = {
+            self.rows[int(self._work.sources[outcome.number][0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,
@@ -195,9 +195,9 @@ class _Findings:
 
 def _updated(catalog: Catalog, columns: dict[str, Any]) -> Catalog:
     """Return the catalog with these values, where they are not null."""
-    merged = dict(zip(catalog.objects.column_names, catalog.objects.columns, strict=True))
-    merged |= {name: pc.coalesce(new, merged.get(name, new)) for name, new in columns.items()}
-    return replace(catalog, objects=pa.table(merged))
+    known = {name: catalog.objects[name] for name in catalog.objects.column_names}
+    merged = {name: pc.coalesce(new, known.get(name, new)) for name, new in columns.items()}
+    return catalog.with_columns(**merged)
 
 
 def _without(catalog: Catalog, *names: str) -> Catalog:

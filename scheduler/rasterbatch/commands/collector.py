@@ -33,7 +33,10 @@ class Collector:
         return self.writer.full
 
     def add(self, outcome: Outcome) -> None:
-        objects, size = self._recorder.record["objects"], self.work.assets_per_unit
+        objects, size = (
+            self._recorder.record["objects"],
+            int(self.work.sources.sizes[outcome.number]),
+        )
         if outcome.product:
             self.untouched_grid = self.untouched_grid or outcome.product.grid
             outcome = self._written(outcome)
@@ -51,7 +54,7 @@ class Collector:
         try:
             self.writer.add(outcome)
         except TypeError as error:
-            uri = self.work.uris(np.array([outcome.number]))[0].as_py()
+            uri = self.work.names(np.array([outcome.number]))[0].as_py()
             detail = f"its rows do not fit those of the other objects: {error}"
             return outcome._replace(error=ObjectError(uri, Reason.TASK_ERROR, detail))
         return outcome
@@ -63,7 +66,7 @@ class Collector:
     def superseded(self, selected: WorkList) -> pa.ChunkedArray:
         """Return the URIs whose earlier failures are out of date: done by now, or failed anew."""
         unreached = np.isin(selected.keys, self.work.keys[self._unreached])
-        catalog, rows = selected.catalog, selected.members[~unreached].ravel()
+        catalog, rows = selected.catalog, selected.sources.take(~unreached).flat()
         chunks = public_uris(catalog.objects["uri"].take(rows)).chunks
         scenes, assets = catalog.column("scene"), catalog.column("asset")
         if scenes is not None and assets is not None:

@@ -127,7 +127,7 @@ async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None
         work = (await prepare(context)).work
     for start in range(0, len(work), _LISTED_AT_ONCE):
         part = slice(start, start + _LISTED_AT_ONCE)
-        pairs = zip(work.uris(part).to_pylist(), work.window_counts[part].tolist(), strict=True)
+        pairs = zip(work.names(part).to_pylist(), work.window_counts[part].tolist(), strict=True)
         yield [PlannedUnit(uri=uri, windows=count) for uri, count in pairs]
 
 
@@ -155,7 +155,7 @@ async def plan(options: Options) -> Plan:
             fallback_reason=discovery.fallback_reason,
             requests=requests_of(context.budget.usage("discovery")),
         ),
-        objects=int(work.members.size),
+        objects=work.sources.total,
         units=len(work),
         windows=forecast.windows,
         skipped=prepared.skipped,

@@ -171,7 +171,7 @@ class _Run:
         remaining = await asyncio.to_thread(resume.remaining, work, history, demand)
         objects = self._record["objects"]
         objects["skipped"], objects["unchecked"] = remaining.skipped, remaining.unchecked
-        objects["unneeded"], objects["pending"] = planned.unneeded, remaining.work.members.size
+        objects["unneeded"], objects["pending"] = planned.unneeded, remaining.work.sources.total
         if remaining.unchecked:
             self._recorder.warn(
                 "skipped_unchecked",

@@ -46,7 +46,11 @@ async def sidecar_search(context: Context, discovery: Discovery, work: WorkList)
         return "probe" if stated else "trusted"
     if discovery.sidecars == "manifest":
         return "unmasked"  # That concerns only the objects of which the manifest knows nothing.
-    uris = work.catalog.objects["uri"].take(work.members[:SAFETY_NET_REQUESTS].ravel()).to_pylist()
+    uris = (
+        work.catalog.objects["uri"]
+        .take(work.sources.take(slice(SAFETY_NET_REQUESTS)).flat())
+        .to_pylist()
+    )
     # Local files are always probed, since that costs nothing.
     guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
     store = context.store("checks")
@@ -98,11 +102,9 @@ def hire(context: Context, work: WorkList, windows: Windows | None) -> Crew:
 def _work_ms(job: CheckedJob, work: WorkList, *, has_windows: bool) -> float:
     """Return a rough CPU time, which need be right only for jobs of about a second."""
     work = work.take(slice(_SMALL_JOB_MS // _OBJECT_MS))
-    windows = work.window_counts[:, None] * (_GRID_WINDOWS if job.grid else 1)
-    sizes = work.catalog.column("size")
-    megabytes = np.full(work.members.shape, np.nan)
-    if sizes is not None:
-        megabytes.flat = sizes.take(work.members.ravel()).to_numpy() / 1e6
+    windows = work.window_counts[work.sources.owners()] * (_GRID_WINDOWS if job.grid else 1)
+    sizes = work.of_sources("size")
+    megabytes = np.full(len(windows), np.nan) if sizes is None else sizes.to_numpy() / 1e6
     # A window costs at most its block, and all of them at most the whole object.
     reading_ms = np.fmin(megabytes * _MEGABYTE_MS, windows * _BLOCK_MS if has_windows else np.nan)
     task_ms = windows * job.task.window_ms
@@ -143,7 +145,7 @@ def terms_of(context: Context, work: WorkList, job: Job, breaker: Breaker | None
         job=job,
         budget=context.budget,
         breaker=breaker or Breaker(),
-        access=WorkerAccess(context.store("checks"), job.chips_folder) if on_s3 else None,
+        access=WorkerAccess(context.store("checks"), job.task.files_uri) if on_s3 else None,
         concurrency=context.job.capacity.concurrency,
     )
 

@@ -79,7 +79,7 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
-        may_miss = allowed_missing(job.max_missing, work.members.size + len(prepared.gaps))
+        may_miss = allowed_missing(job.max_missing, work.sources.total + len(prepared.gaps))
         sink = _Outcomes(conveyor, work, may_miss)
         for gap in prepared.gaps:
             sink.fail(gap)
@@ -123,7 +123,7 @@ class _Outcomes:
             self.touched |= len(outcome.product.windows) > 0
             self.some_grid = self.some_grid or outcome.product.grid
         elif isinstance(outcome.error, ObjectError):
-            self.fail(outcome.error, self._work.assets_per_unit)
+            self.fail(outcome.error, int(self._work.sources.sizes[outcome.number]))
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self._may_miss -= objects

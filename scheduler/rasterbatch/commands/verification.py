@@ -16,7 +16,7 @@ _HEADS_AT_ONCE = 128
 
 async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
     """Return the work list with the chosen units' ETags fresh from the store, for a HEAD each."""
-    objects, rows = work.catalog.objects, work.members[chosen].ravel()
+    objects, rows = work.catalog.objects, work.sources.take(chosen).flat()
 
     async def etag_of(uri: str) -> str | None:
         try:
@@ -29,10 +29,4 @@ async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
     etags[rows] = await concurrently(
         map(etag_of, objects["uri"].take(rows).to_pylist()), at_once=_HEADS_AT_ONCE
     )
-    kept = objects.select([name for name in objects.column_names if name != "etag"])
-    return replace(
-        work,
-        catalog=replace(
-            work.catalog, objects=kept.append_column("etag", pa.array(etags, pa.string()))
-        ),
-    )
+    return replace(work, catalog=work.catalog.with_columns(etag=pa.array(etags, pa.string())))

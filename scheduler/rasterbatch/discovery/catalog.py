@@ -27,7 +27,9 @@ COLUMNS: dict[str, pa.DataType] = {
     "asset": pa.string(),
     # The id of the only field that the object is paired with, as text.
     "field": pa.string(),
-    # The first and last moment of a composite or other object that spans a range of time.
+    # When the object was acquired, whatever its template or manifest calls that.
+    "time": pa.timestamp("us", "UTC"),
+    # The first and last moment of what spans a range of time: a composite, or a whole day.
     "start": pa.timestamp("us", "UTC"),
     "end": pa.timestamp("us", "UTC"),
     # What a catalogue declares, one value per band or one for all.
@@ -57,6 +59,11 @@ class Catalog:
         """Return a column of `objects`, or None where nothing is known of it."""
         known = name in self.objects.column_names and self.objects[name].null_count < len(self)
         return self.objects[name] if known else None
+
+    def with_columns(self, **columns: pa.ChunkedArray) -> "Catalog":
+        """Return the catalog with these columns of `objects` added or replaced."""
+        present = dict(zip(self.objects.column_names, self.objects.columns, strict=True))
+        return Catalog(pa.table(present | columns), self.carried)
 
     def take(self, rows: pa.Array) -> "Catalog":
         carried = {name: column.take(rows) for name, column in self.carried.items()}

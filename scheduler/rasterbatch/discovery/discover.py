@@ -1,30 +1,23 @@
 """Finding a job's objects: from its manifest, or else by listing."""
 
 import asyncio
-from datetime import timedelta
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.discovery.acquisition import NO_DATES, in_time_range, with_time
 from rasterbatch.discovery.catalog import Catalog, Discovery
 from rasterbatch.discovery.listing import list_catalog
 from rasterbatch.discovery.patterns import Pattern
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.inputs.columns import Flags, find_column, flags
-from rasterbatch.inputs.times import TIMESTAMP, times
-from rasterbatch.manifests.manifest import DATE_COLUMNS, Manifest, lacking_rows
+from rasterbatch.inputs.columns import flags
+from rasterbatch.manifests.manifest import Manifest, lacking_rows
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
 
-_REST_OF_DAY = timedelta(days=1, microseconds=-1)
 _IN_ARCHIVE = r"^(/vsi(zip|gzip|tar|7z|rar)/|(zip|tar|gzip|libarchive)(\+\w+)?://)"
-_NO_DATES = (
-    "a time range needs dates, and these objects have none; "
-    "use a template with {date}, or a manifest with a date column"
-)
 
 
 async def discover(store: Store, selection: Selection) -> Discovery:
@@ -53,7 +46,7 @@ async def discover(store: Store, selection: Selection) -> Discovery:
 async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | None) -> Discovery:
     context = f"{fallback_reason}, and " if fallback_reason else ""
     if _needs_date_column(pattern):
-        raise InputError(context + _NO_DATES)
+        raise InputError(context + NO_DATES)
     catalog = await list_catalog(store, pattern)
     if not len(catalog):
         fix = "check SOURCE, or choose objects with --glob"
@@ -67,9 +60,11 @@ async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | Non
 
 def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
     catalog = _matching(manifest, pattern)
+    if not pattern.has_dates:
+        catalog = with_time(catalog, required=_needs_date_column(pattern))
     shared: tuple[str, ...] = ()
     if len(catalog) and _needs_date_column(pattern):
-        keep = _in_time_range(catalog, pattern.selection)
+        keep = in_time_range(catalog, pattern.selection)
         if catalog.column("scene") is not None:
             inside, outside = (catalog.objects["uri"].filter(side) for side in (keep, ~keep))
             shared = tuple(outside.filter(pc.is_in(outside, inside)).unique().to_pylist())
@@ -120,39 +115,6 @@ def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
         )
     )
     return Catalog(objects, {name: carried[name] for name in carried.column_names})
-
-
-def _in_time_range(catalog: Catalog, selection: Selection) -> Flags:
-    name = find_column(catalog.carried, *DATE_COLUMNS)
-    if name is None or catalog.carried[name].null_count == len(catalog):
-        raise InputError(_NO_DATES)
-    dates = times(catalog.carried[name], name)
-    if dates.null_count:
-        example = redact(catalog.objects["uri"].filter(dates.is_null())[0].as_py())
-        raise InputError(
-            f"a time range needs dates, and {name} is empty for {dates.null_count:,} object(s) of "
-            f"the manifest, such as {example}; fill it in, or leave them out with --glob"
-        )
-    keep = np.ones(len(catalog), bool)
-    if selection.start:
-        lasts = _edge(catalog, "end", dates)
-        keep &= flags(pc.greater_equal(lasts, pa.scalar(selection.start, TIMESTAMP)))
-    if selection.stop:
-        firsts = _edge(catalog, "start", dates)
-        keep &= flags(pc.less(firsts, pa.scalar(selection.stop, TIMESTAMP)))
-    return keep
-
-
-def _edge(catalog: Catalog, edge: str, dates: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return the `start` or `end` of each object's time: that of its range, else of its date."""
-    name = find_column(catalog.carried, f"{edge}_datetime", f"{edge}_date")
-    stated = catalog.column(edge), times(catalog.carried[name], name) if name else None, dates
-    moments = []
-    for column in (each for each in stated if each is not None):
-        # As in a template, a date stands for its whole day.
-        whole_day = edge == "end" and pa.types.is_date(column.type)
-        moments.append(pc.add(column.cast(TIMESTAMP), _REST_OF_DAY if whole_day else timedelta()))
-    return pc.coalesce(*moments)
 
 
 def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:

@@ -10,7 +10,7 @@ from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.discovery.dates import TimeRange
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.discovery.shapes import ANY_FOLDERS, Shape, parse, regex
-from rasterbatch.discovery.templates import ROW, Template
+from rasterbatch.discovery.templates import ROW, TIME, Template
 from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.redaction import redact
@@ -128,13 +128,13 @@ class Pattern:
         if len(found) < len(catalog):
             catalog = catalog.take(found[ROW])
         carried = {name: found[name] for name in found.column_names if name != ROW}
-        columns = dict(zip(catalog.objects.column_names, catalog.objects.columns, strict=True))
+        columns = {"time": carried.pop(TIME)} if TIME in carried else {}
         if "id" in carried:
             columns["field"] = carried["id"] if template.ids is None else carried.pop("id")
         if "asset" in carried:
             columns["asset"] = carried.pop("asset")
             columns["scene"] = pc.binary_join_element_wise(self.root, carried.pop("scene"), "")
-        return Catalog(pa.table(columns), catalog.carried | carried)
+        return Catalog(catalog.with_columns(**columns).objects, catalog.carried | carried)
 
 
 def has_raster_extension(uri: str) -> bool:

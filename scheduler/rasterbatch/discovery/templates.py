@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.discovery.catalog import COLUMNS
 from rasterbatch.discovery.dates import SPELLINGS, Period, TimeRange, is_date_with_more
 from rasterbatch.discovery.shapes import ANY_TEXT, SLASH, Part, Shape, is_deep, regex
 from rasterbatch.discovery.splits import splits
@@ -17,6 +18,8 @@ from rasterbatch_workers.errors import InputError
 
 ROW = "row number"
 """The column of positions among the names; the space keeps it apart from any capture."""
+TIME = "first moment"
+"""The column of the time that a name's date, or its year, month and day, stand for."""
 
 _RESULT_COLUMNS = ("uri", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene")
 
@@ -176,8 +179,10 @@ class Template:
                 _refuse_date(names[found[ROW][pc.index(texts, text).as_py()].as_py()].as_py())
             periods.append(period)
         positions = pc.index_in(texts, distinct)
+        firsts = pa.array([period.first for period in periods], COLUMNS["time"])
+        found = found.append_column(TIME, firsts.take(positions))
         if self.clock == ("date",):
-            dates = pa.array([period.first for period in periods], pa.timestamp("ms", "UTC"))
+            dates = firsts.cast(pa.timestamp("ms", "UTC"))
             if all(p.first < p.last for p in periods if self.times.overlaps(p)):
                 dates = pa.array([period.first.date() for period in periods], pa.date32())
             found = found.set_column(

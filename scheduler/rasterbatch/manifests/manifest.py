@@ -9,8 +9,6 @@ from rasterbatch.inputs.columns import Flags
 
 LACKING = -1
 """The `size` of a row that stands for an asset which its STAC Item does not have."""
-DATE_COLUMNS = ("datetime", "date", "acquired", "acquisition_date", "start_datetime", "timestamp")
-"""The first of these that a catalog carries serves the time range."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

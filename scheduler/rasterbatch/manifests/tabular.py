@@ -7,6 +7,7 @@ from urllib.parse import unquote_plus
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.discovery.acquisition import DATE_COLUMNS
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.inputs import columns, tables
@@ -14,7 +15,6 @@ from rasterbatch.inputs.delimited import SEPARATORS, Header, first_lines
 from rasterbatch.inputs.documents import line_batches
 from rasterbatch.inputs.locations import redacted, rewrite
 from rasterbatch.inputs.times import times
-from rasterbatch.manifests.manifest import DATE_COLUMNS
 
 LOCATION_COLUMNS = (
     *("uri", "url", "href", "s3_uri", "s3_url", "s3_path", "path", "key", "s3_key", "object_key"),

@@ -69,7 +69,7 @@ class RowBuilder:
         ids = metadata.pop("id", window) if self._ids is None else self._ids.take(window)
         carried = {name: column for name, column in metadata.items() if name not in columns}
         return pa.table(
-            {"uri": self._work.uris(chosen).take(unit), "id": ids, **columns, **carried}
+            {"uri": self._work.names(chosen).take(unit), "id": ids, **columns, **carried}
         )
 
     def _metadata(self, numbers: Ints) -> dict[str, pa.ChunkedArray]:

@@ -33,14 +33,14 @@ def has_layouts(work: WorkList) -> Flags:
     """Return which units have a block index for every object."""
     if (layouts := work.catalog.column("layout")) is None:
         return np.zeros(len(work), bool)
-    return np.asarray(layouts.is_valid().to_numpy()[work.members].all(axis=1))
+    return _for_all(work, layouts.is_valid().to_numpy()[work.sources.flat()])
 
 
 def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> Sample:
     """Return units spread evenly over each kind: indexed, fetched whole, and the rest."""
     sizes = _sizes(work)
-    indexed = has_layouts(work) & (sizes > COPY_FIRST_BYTES).all(axis=1) & uses_index
-    small = _fetched_whole(sizes)
+    indexed = has_layouts(work) & _for_all(work, sizes > COPY_FIRST_BYTES) & uses_index
+    small = _fetched_whole(work, sizes)
     others = ~indexed & ~small
     small_opens = _share(most_opens, int(small.sum()), int(others.sum()))
     kinds = [
@@ -49,7 +49,7 @@ def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> Sample:
         (others, most_opens - small_opens),
     ]
     # Cost follows the number of windows, and then the size.
-    ranked = np.lexsort((work.keys, sizes.sum(axis=1), work.window_counts))
+    ranked = np.lexsort((work.keys, work.sources.reduce(np.add, sizes), work.window_counts))
     numbers, weights, unrepresented = [], [], np.zeros(len(work), bool)
     for kind, most in kinds:
         candidates = ranked[kind[ranked]]
@@ -68,17 +68,18 @@ class Forecast:
 
     def __init__(self, work: WorkList, sample: Sample) -> None:
         self.errors: list[ObjectError] = []
-        self._weights, self._assets = sample.weights, work.assets_per_unit
+        objects = work.sources.sizes
+        self._weights, self._objects = sample.weights, objects[sample.numbers]
         sizes, remote = _sizes(work), _remote(work)
-        whole = _fetched_whole(sizes)
+        whole = _fetched_whole(work, sizes)
         self._size_is_known = whole[sample.numbers]
         # Of units that nothing stands for, all that is certain is one request for each object.
         windows = np.where(sample.unrepresented, work.window_counts, 0)
-        plain_opens = int(windows[remote].sum()) * self._assets
+        plain_opens = int((windows * objects)[remote].sum())
         self._sums = defaultdict[str, float](
             float,
-            bytes=int(sizes[whole & remote].sum()),
-            get=int((sample.unrepresented & remote).sum()) * self._assets,
+            bytes=int(work.sources.reduce(np.add, sizes)[whole & remote].sum()),
+            get=int(objects[sample.unrepresented & remote].sum()),
             windows=int(windows.sum()),
             frames=int(windows.sum()),
             plain_opens=plain_opens,
@@ -95,7 +96,7 @@ class Forecast:
             found |= {
                 "get": max(0, opening.requests["get"] - opening.retries) + pixels.requests,
                 "head": opening.requests["head"],
-                "plain_opens": pixels.frames * self._assets,
+                "plain_opens": pixels.frames * int(self._objects[outcome.number]),
                 "plain_reads": pixels.plain_reads,
             }
             if not self._size_is_known[outcome.number]:
@@ -132,16 +133,21 @@ def _share(total: int, ours: int, theirs: int) -> int:
 
 
 def _sizes(work: WorkList) -> Ints:
-    """Return the sizes as units x assets, with 0 where unknown."""
-    if (sizes := work.catalog.column("size")) is None:
-        return np.zeros(work.members.shape, np.int64)
-    return np.asarray(sizes.fill_null(0).to_numpy()[work.members])
+    """Return the size of every source of every unit, with 0 where it is unknown."""
+    sizes = work.of_sources("size")
+    if sizes is None:
+        return np.zeros(work.sources.total, np.int64)
+    return np.asarray(sizes.fill_null(0).to_numpy())
 
 
-def _fetched_whole(sizes: Ints) -> Flags:
-    return np.asarray(((sizes > 0) & (sizes <= COPY_FIRST_BYTES)).all(axis=1))
+def _for_all(work: WorkList, of_sources: Flags) -> Flags:
+    return work.sources.reduce(np.logical_and, of_sources)
+
+
+def _fetched_whole(work: WorkList, sizes: Ints) -> Flags:
+    return _for_all(work, (sizes > 0) & (sizes <= COPY_FIRST_BYTES))
 
 
 def _remote(work: WorkList) -> Flags:
     has_scheme = pc.match_substring(work.catalog.objects["uri"], "://")
-    return np.asarray(has_scheme.to_numpy()[work.members[:, 0]])
+    return np.asarray(has_scheme.to_numpy()[work.sources.firsts])

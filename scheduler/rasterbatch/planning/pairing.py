@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.inputs.columns import Flags
 from rasterbatch.inputs.windows import Windows
-from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.geometry.runs import Ints, group_starts
 from rasterbatch_workers.messages import Rows
+from rasterbatch_workers.ragged import Ragged
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,18 +44,21 @@ class Pairing:
         of_object = pc.index_in(ours, encoded.dictionary).fill_null(groups).to_numpy()
         return cls(of_object, rows, edges, rows[: edges[0]])
 
-    def windows(self, members: Ints) -> Rows:
+    def windows(self, sources: NDArray[np.int32]) -> Rows:
         """Return the sorted windows of a unit, which may be named through any of its objects."""
-        groups = dict.fromkeys(self.of_object[members].tolist())
+        groups = dict.fromkeys(self.of_object[sources].tolist())
         parts = [self.rows[self.edges[group] : self.edges[group + 1]] for group in groups]
         if len(parts) == 1 and not len(self.common):
             return parts[0]
         return np.sort(np.concatenate([self.common, *parts]))
 
-    def counts(self, members: Ints, chosen: Flags | None = None) -> Ints:
-        """Return how many windows, of the `chosen` ones, each of units x assets has."""
+    def counts(self, sources: Ragged, chosen: Flags | None = None) -> Ints:
+        """Return how many windows, of the `chosen` ones, each unit has."""
         counted = np.ones(len(self.rows), bool) if chosen is None else chosen[self.rows]
         before = np.append(0, np.cumsum(counted))[self.edges]
-        groups = np.sort(self.of_object[members], axis=1)
-        distinct = np.diff(groups, axis=1, prepend=-1) > 0
-        return (np.diff(before)[groups] * distinct).sum(axis=1) + before[0]  # type: ignore[no-any-return]
+        owners, groups = sources.owners(), self.of_object[sources.flat()]
+        # Several objects of one unit may name the same group, whose windows count once.
+        order = np.lexsort((groups, owners))
+        distinct = order[group_starts(owners[order], groups[order])]
+        own = np.bincount(owners[distinct], np.diff(before)[groups[distinct]], len(sources))
+        return own.astype(np.int64) + int(before[0])

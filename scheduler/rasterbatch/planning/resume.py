@@ -77,7 +77,7 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
         if not lacking.any():
             continue
         own = (
-            work.pairing.counts(work.members[units], lacking)
+            work.pairing.counts(work.sources.take(units), lacking)
             if work.pairing
             else np.full(len(units), lacking.sum())
         )
@@ -94,8 +94,8 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
         work=work.take(pending),
         vacated=work.take(vacated),
         redrawn=tuple(redrawn),
-        skipped=int(work.members[~pending].size),
-        unchecked=int(work.members[blind].size),
+        skipped=work.sources.take(~pending).total,
+        unchecked=work.sources.take(blind).total,
     )
 
 

@@ -13,13 +13,14 @@ from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import ALL_ASSETS
+from rasterbatch_workers.ragged import Ragged
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.tasks.base import WindowTask
 
 
 class Grouping(NamedTuple):
-    members: Ints
-    """Catalog rows, as units x assets. The first asset gives a unit its URI."""
+    sources: Ragged
+    """The catalog rows of each unit. The first gives the unit its name."""
     gaps: list[ObjectError]
     """An error for each asset that a scene lacks."""
 
@@ -47,7 +48,7 @@ def group(
         members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
         members = _distinct(catalog, members, shared)
     _check_offsets(catalog, members, task)
-    return Grouping(members, gaps)
+    return Grouping(Ragged.of_matrix(members), gaps)
 
 
 def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:

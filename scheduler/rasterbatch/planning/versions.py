@@ -43,10 +43,13 @@ def listed(work: WorkList) -> Listed:
     if (column := catalog.column("modified")) is not None:
         # Listings and inventories disagree on fractions of a second.
         times = (column.cast(pa.int64()).fill_null(0).to_numpy() // 1000).astype(np.uint64)
-    by_asset = (values[work.members] for values in (etags, sizes, times))
-    return Listed(
-        *(np.where(values.all(axis=1), values.sum(axis=1), UNKNOWN) for values in by_asset)
-    )
+    sources, rows = work.sources, work.sources.flat()
+
+    def summed(values: Hashes) -> Hashes:
+        known = sources.reduce(np.logical_and, values[rows] != UNKNOWN)
+        return np.where(known, sources.reduce(np.add, values[rows]), UNKNOWN)
+
+    return Listed(summed(etags), summed(sizes), summed(times))
 
 
 def digest_of_etags(etags: Iterable[str | None]) -> int:
@@ -86,10 +89,11 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     but its window may have named any other.
     """
     uris = [None if named is None else rows["uri"]]
-    if named is not None and named.assets_per_unit > 1:
-        unit = pc.index_in(rows["uri"], named.uris())
-        objects = named.catalog.objects["uri"]
-        uris += [objects.take(pc.take(asset, unit)) for asset in named.members.T[1:]]
+    if named is not None and named.most_sources > 1:
+        unit, sources = pc.index_in(rows["uri"], named.names()), named.sources
+        for position in range(named.most_sources):
+            objects = sources.values[sources.starts + np.minimum(position, sources.sizes - 1)]
+            uris.append(named.catalog.objects["uri"].take(pc.take(objects, unit)))
     return np.column_stack([window_keys(rows["id"], each) for each in uris])
 
 

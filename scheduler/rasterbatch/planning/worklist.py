@@ -1,7 +1,8 @@
 """The work list: units in seeded order, as columns."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,19 @@ from rasterbatch.planning.pairing import Pairing
 from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.geometry.runs import Ints
 from rasterbatch_workers.messages import Asset, Rows, Unit
+from rasterbatch_workers.ragged import Ragged
 
 ALL_WINDOWS = -1
 _ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale", "offset", "nodata")
+
+
+class UnitLabels(NamedTuple):
+    """What the results say of units. A unit that is one object or scene borrows its first row."""
+
+    names: pa.ChunkedArray
+    """The column `uri` of the results, without secrets."""
+    columns: dict[str, pa.ChunkedArray]
+    """The other columns that the results carry."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,10 +38,13 @@ class WorkList:
     """The arrays have one row per unit. A unit's number is its position."""
 
     catalog: Catalog
-    members: Ints
-    """Catalog rows, as units x assets."""
+    sources: Ragged
+    """The catalog rows of each unit's objects."""
+    labels: UnitLabels
+    label: NDArray[np.int32]
+    """Each unit's row in `labels`."""
     keys: Hashes
-    """The hash of each unit's URI."""
+    """The hash of each unit's name, by which shards and the output folder know it."""
     lanes: NDArray[np.uint8]
     window_counts: Ints
     """Without footprints, every window that might touch."""
@@ -41,53 +55,60 @@ class WorkList:
     pairing: Pairing | None = None
 
     def __len__(self) -> int:
-        return len(self.members)
+        return len(self.keys)
 
     @property
-    def assets_per_unit(self) -> int:
-        return int(self.members.shape[1])
+    def most_sources(self) -> int:
+        return int(self.sources.sizes.max(initial=1))
 
     def take(self, index: NDArray[Any] | slice) -> "WorkList":
-        names = ("members", "keys", "lanes", "window_counts", "subset")
-        return replace(self, **{name: getattr(self, name)[index] for name in names})
+        names = ("label", "keys", "lanes", "window_counts", "subset")
+        taken = {name: getattr(self, name)[index] for name in names}
+        return replace(self, sources=self.sources.take(index), **taken)
 
-    def uris(self, numbers: NDArray[Any] | slice = slice(None)) -> pa.ChunkedArray:
-        """Return the URIs of units as results show them."""
-        return hashing.public_uris(self.catalog.objects["uri"].take(self.members[numbers, 0]))
+    def names(self, numbers: NDArray[Any] | slice = slice(None)) -> pa.ChunkedArray:
+        return self.labels.names.take(self.label[numbers])
 
     def metadata(self, numbers: NDArray[Any] | slice) -> dict[str, pa.ChunkedArray]:
         """Return the columns that the results of units carry."""
-        named = ("scene", "asset") if self.assets_per_unit == 1 else ("scene",)
-        columns = {name: self.catalog.column(name) for name in named} | self.catalog.carried
-        rows = self.members[numbers, 0]
-        taken = {name: column.take(rows) for name, column in columns.items() if column is not None}
+        rows = self.label[numbers]
+        taken = {name: column.take(rows) for name, column in self.labels.columns.items()}
         return {
             name: hashing.public_uris(column) if column.type == pa.string() else column
             for name, column in taken.items()
         }
 
+    def of_sources(self, column: str) -> pa.ChunkedArray | None:
+        """Return a catalog column in the order of `sources.flat`; None if nothing is known."""
+        values = self.catalog.column(column)
+        return None if values is None else values.take(self.sources.flat())
+
     def units(self, numbers: Ints, *, with_metadata: bool) -> list[Unit]:
         """Return a few units as messages."""
-        rows, width = self.members[numbers].ravel(), self.assets_per_unit
-        columns = [self.catalog.column(name) for name in _ASSET_COLUMNS]
-        values = [[None] * len(rows) if c is None else c.take(rows).to_pylist() for c in columns]
-        assets = [_asset(*row) for row in zip(*values, strict=True)]
+        chosen = self.take(numbers)
+        columns = map(chosen.of_sources, _ASSET_COLUMNS)
+        values = [repeat(None) if column is None else column.to_pylist() for column in columns]
+        assets = (_asset(*row) for row in zip(*values, strict=False))
         metadata = pa.table(self.metadata(numbers)).to_pylist() if with_metadata else []
+        described = zip(
+            numbers.tolist(), chosen.names().to_pylist(), chosen.sources.sizes.tolist(), strict=True
+        )
         return [
             Unit(
                 number,
-                tuple(assets[i * width : (i + 1) * width]),
+                name,
+                tuple(islice(assets, size)),
                 self._windows(number),
-                metadata[i] if metadata else None,
+                metadata[position] if metadata else None,
             )
-            for i, number in enumerate(numbers.tolist())
+            for position, (number, name, size) in enumerate(described)
         ]
 
     def _windows(self, number: int) -> Rows | int | None:
         subset = int(self.subset[number])
         if self.pairing is None:
             return None if subset == ALL_WINDOWS else subset
-        own = self.pairing.windows(self.members[number])
+        own = self.pairing.windows(self.sources[number])
         if subset == ALL_WINDOWS:
             return own
         pending = self.subsets[subset]
@@ -114,31 +135,44 @@ def plan_work(
 ) -> Planned:
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=windows is not None or job.grid is not None)
-    members, gaps = scenes.group(catalog, job.task, job.selection.assets, shared)
-    uris = _distinct_public_uris(catalog)
-    keys = hashing.of_column(uris)[members[:, 0]]
+    sources, gaps = scenes.group(catalog, job.task, job.selection.assets, shared)
+    labels, label = _labels(catalog, sources), sources.firsts
+    keys = hashing.of_column(labels.names)[label]
     index, count = job.shard
     if count > 1:
         mine = keys % np.uint64(count) == index
-        members, keys = members[mine], keys[mine]
+        sources, label, keys = sources.take(mine), label[mine], keys[mine]
         gaps = [gap for gap in gaps if hashing.of_text(gap.uri) % count == index]
     pairing = Pairing.of(catalog, windows)
-    counts = _count_windows(catalog, members, windows, pairing)
-    unneeded = int(members[counts == 0].size)
-    members, keys, counts = members[counts > 0], keys[counts > 0], counts[counts > 0]
-    in_place = len(members) == len(catalog) and catalog.column("asset") is None
-    order, lanes, lane_names = deal(uris if in_place else uris.take(members[:, 0]), keys, job.seed)
+    counts = _count_windows(catalog, sources, windows, pairing)
+    needed = counts > 0
+    unneeded = sources.take(~needed).total
+    sources, label, keys, counts = sources.take(needed), label[needed], keys[needed], counts[needed]
+    # Ten million names are not copied where every object is a unit, in the catalog's order.
+    in_place = len(label) == len(catalog) and catalog.column("asset") is None
+    order, lanes, lane_names = deal(
+        labels.names if in_place else labels.names.take(label), keys, job.seed
+    )
     work = WorkList(
         catalog=catalog,
-        members=members,
+        sources=sources,
+        labels=labels,
+        label=label,
         keys=keys,
         lanes=lanes,
         window_counts=counts,
-        subset=np.full(len(members), ALL_WINDOWS, np.int32),
+        subset=np.full(len(keys), ALL_WINDOWS, np.int32),
         lane_names=lane_names,
         pairing=pairing,
     )
     return Planned(work.take(order), gaps, unneeded)
+
+
+def _labels(catalog: Catalog, sources: Ragged) -> UnitLabels:
+    """Return a label for each catalog row, so that a unit can go by that of its first object."""
+    named = ("scene", "asset") if (sources.sizes == 1).all() else ("scene",)
+    columns = {name: column for name in named if (column := catalog.column(name)) is not None}
+    return UnitLabels(_distinct_public_uris(catalog), columns | catalog.carried)
 
 
 def _distinct_public_uris(catalog: Catalog) -> pa.ChunkedArray:
@@ -168,21 +202,21 @@ def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:
 
 
 def _count_windows(
-    catalog: Catalog, members: Ints, windows: Windows | None, pairing: Pairing | None
+    catalog: Catalog, sources: Ragged, windows: Windows | None, pairing: Pairing | None
 ) -> Ints:
     footprints = catalog.column("geometry")
-    if windows and windows.geometries is not None and footprints is not None and len(members):
+    if windows and windows.geometries is not None and footprints is not None and len(sources):
         from rasterbatch.planning import spatial
 
         if (fields := spatial.in_lonlat(windows.geometries, windows.crs)) is not None:
-            first, *others = (footprints.take(rows) for rows in members.T)
-            counts = [
-                spatial.count_paired(outlines, fields, pairing, members[:, 0])
-                if pairing
-                else spatial.count_touching(outlines, fields)
-                for outlines in (first, *(other for other in others if not other.equals(first)))
-            ]
-            return np.asarray(np.max(counts, axis=0))
+            outlines = footprints.take(sources.flat())
+            if pairing:
+                counts = spatial.count_paired(
+                    outlines, fields, pairing, sources.firsts[sources.owners()].astype(np.int64)
+                )
+            else:
+                counts = spatial.count_touching(outlines, fields)
+            return sources.reduce(np.maximum, counts)
     if pairing:
-        return pairing.counts(members)
-    return np.full(len(members), len(windows) if windows else 1)
+        return pairing.counts(sources)
+    return np.full(len(sources), len(windows) if windows else 1)

@@ -38,7 +38,7 @@ class Tally:
     def add(self, outcome: Outcome) -> None:
         self.units += 1
         lane = self._by_lane[self._work.lanes[outcome.number]]
-        lane.objects += self._work.assets_per_unit
+        lane.objects += int(self._work.sources.sizes[outcome.number])
         lane.requests += outcome.usage.total_requests
         lane.throttles += outcome.usage.throttles
         if outcome.error:
@@ -93,7 +93,7 @@ class Tally:
 
     def slowest(self) -> list[Slow]:
         ranked = sorted(self._slowest, reverse=True)
-        uris = self._work.uris(np.array([number for _, number in ranked], np.int64)).to_pylist()
+        uris = self._work.names(np.array([number for _, number in ranked], np.int64)).to_pylist()
         return [
             Slow(uri=uri, seconds=round(seconds, 3))
             for uri, (seconds, _) in zip(uris, ranked, strict=True)

@@ -41,7 +41,7 @@ class WorkerAccess:
 
     async def typical(self, work: WorkList) -> S3Access:
         """Return the access that stands for a run in its record: that to its first object."""
-        uri = work.uris(slice(1))[0].as_py()
+        uri = work.names(slice(1))[0].as_py()
         if uri.startswith("s3://"):
             return await self._settled(uri)
         return await self._store.connections.source(None)

@@ -75,13 +75,13 @@ class Dispatcher:
         self._queue = UnitQueue(work, with_metadata=job.task.labels == "attributes")
         writes = bool(scheme(job.task.files_uri or ""))
         self._allowances = Allowances(terms.budget, "put" if writes else "get")
-        self._per_worker = max(1, crew.resources.units_each // work.assets_per_unit)
+        self._per_worker = max(1, crew.resources.units_each // work.most_sources)
         self._auto = Concurrency(_FIRST_UNITS_PER_WORKER, self._per_worker)
         self._flights: dict[int, _Flight] = {}
         self._suspects: deque[Unit] = deque()
         self._crashes: Counter[int] = Counter()
         self._refused: list[tuple[_Flight, Outcome, ObjectError]] = []
-        self._requests_per_unit = float(work.assets_per_unit)
+        self._requests_per_unit = float(work.most_sources)
         self._was_full = False
         self._unfinished = len(work)
         self._changed = asyncio.Event()
@@ -269,7 +269,7 @@ class Dispatcher:
                 self._suspects.append(unit)
             else:
                 detail = f"the worker died each time that it ran this alone ({cause})"
-                error = ObjectError(unit.assets[0].uri, Reason.CRASHED, detail)
+                error = ObjectError(unit.name, Reason.CRASHED, detail)
                 self._conclude(Outcome(number, Usage(), 0.0, error=error))
 
     def _conclude(self, outcome: Outcome) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.messages import Asset, Recipe
+from rasterbatch_workers.messages import Asset, Recipe, Unit
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.pixels.formulas import Band, Formula
 from rasterbatch_workers.pixels.values import Calibration, Mask, alpha_band, either
@@ -35,24 +35,22 @@ class Layer(NamedTuple):
         return formula is not None and any(b.asset in (self.asset.name, "") for b in formula.bands)
 
 
-def scenes_of(
-    assets: Sequence[Asset],
-    rasters: Sequence[Raster],
-    recipe: Recipe,
-    form: Form,
-) -> list["Scene"]:
+def scenes_of(unit: Unit, rasters: Sequence[Raster], recipe: Recipe, form: Form) -> list["Scene"]:
     """Return a unit's output bands, as one scene for each grid on which they are computed.
 
     As separate "bands", each is computed on the finest grid of the assets that it names. As one
     "image", all share the finest of those grids. With "assets", every asset is read whole as well.
-    The condition is taken on the grid of each scene, and never chooses that grid.
+    The condition is taken on the grid of each scene, and never chooses that grid. A unit that has
+    a grid of its own is always one scene.
     """
-    single = len(assets) == 1
+    single = len(unit.assets) == 1
     layers = [
         _layer(asset, raster, recipe, single=single, show_all=form == "assets")
-        for asset, raster in zip(assets, rasters, strict=True)
+        for asset, raster in zip(unit.assets, rasters, strict=True)
     ]
-    uri, formulas, where = assets[0].uri, recipe.formulas, recipe.where
+    uri, formulas, where = unit.name, recipe.formulas, recipe.where
+    if unit.grid:
+        return [Scene(uri, layers, formulas, where, _finest(layers)._replace(grid=unit.grid))]
     if single:
         return [Scene(uri, layers, formulas, where, rasters[0].info)]
     if form == "assets":

@@ -15,7 +15,6 @@ from rasterbatch_workers.messages import NO_WINDOW
 from rasterbatch_workers.pixels.scene import Scene, hide
 from rasterbatch_workers.pixels.values import either
 from rasterbatch_workers.readers.raster import Grid, Pixels, Rect
-from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.tasks.window import Frame, Window
 
 _FRAME_FIELDS = tuple(field.name for field in fields(Frame))
@@ -36,7 +35,7 @@ def frames_of(
 ) -> Iterator[tuple[int, Frame]]:
     """Yield the row of each frame's window, and the frame. `labels` is `WindowTable.labels`."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
-    uri, owners = redact(uri), placement.frame_owner
+    owners = placement.frame_owner
     parts = (np.arange(len(owners)) - np.searchsorted(owners, owners)).tolist()
     rows = placement.windows.tolist()
     if labels is None:

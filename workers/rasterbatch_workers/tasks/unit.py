@@ -74,7 +74,7 @@ class OpenUnit(NamedTuple):
     def place(self, recipe: Recipe, form: Form) -> tuple[list[Placed], Product[Any]]:
         """Return the scenes that windows touch, and a product that says which windows those are."""
         placer, windows = self.workspace.placer, self.unit.windows
-        scenes = scenes_of(self.unit.assets, self.rasters, recipe, form)
+        scenes = scenes_of(self.unit, self.rasters, recipe, form)
         placed = [Placed(each, placer.place(each.uri, each.grid, windows)) for each in scenes]
         product = _touched([each.placement for each in placed])
         if not len(product.windows):
