@@ -12,14 +12,16 @@ from rasterbatch.discovery.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
 from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
+from rasterbatch.stated import StatedOptions, stated_options
 from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe, Rule
+from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe
 from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.storage.access import S3Options
 from rasterbatch_workers.storage.meter import Limit, Prices
 from rasterbatch_workers.storage.uris import scheme
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.registry import task_of
+from rasterbatch_workers.windows import Rule
 
 _TEXT_OPTIONS = (
     *("source", "out", "cache", "glob", "template", "id_column", "layer", "where"),
@@ -45,15 +47,30 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class WindowSource:
+    """Where a job's windows come from. At most one of `fields`, `rectangles` and `grid` is set."""
+
+    fields: Any
+    rectangles: Any
+    """Each of the two is a URI, a value in memory or None."""
+    grid: tuple[int, int] | None
+    id_column: str | None
+    layer: str | None
+    fields_crs: Any
+    inward_buffer_m: float
+    rule: Rule
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CheckedJob:
-    options: Options
-    """As given, with locations as full URIs."""
+    """Everything that a command is asked to do. Nothing after this reads the raw options."""
+
+    stated: StatedOptions
+    """For the record only."""
     out: str | None
     selection: Selection
     task: WindowTask[Any]
-    rule: Rule
-    grid: tuple[int, int] | None
-    inward_buffer_m: float
+    windows: WindowSource
     s3: S3Options
     reading: Reading
     capacity: Capacity
@@ -62,14 +79,22 @@ class CheckedJob:
     seed: int
     shard: tuple[int, int]
     max_missing: float
+    overwrite: bool
+    verify: bool
+    reconcile: bool
+    probe_sidecars: bool | None
 
+    @classmethod
+    def from_options(cls, options: Options) -> "CheckedJob":
+        """Return the job, or raise InputError naming the option at fault."""
+        try:
+            return _checked(options)
+        except InputError as error:
+            raise InputError(excerpt(str(error))) from error.__cause__
 
-def check(options: Options) -> CheckedJob:
-    """Return the job, or raise InputError naming the option at fault."""
-    try:
-        return _checked(options)
-    except InputError as error:
-        raise InputError(excerpt(str(error))) from error.__cause__
+    def without_cache(self) -> "CheckedJob":
+        """Return the job for a command that measures cost, which the cache would hide."""
+        return replace(self, reading=replace(self.reading, cache=None))
 
 
 def _checked(options: Options) -> CheckedJob:
@@ -85,13 +110,11 @@ def _checked(options: Options) -> CheckedJob:
     rule = _rule(options)
     task = task_of(options.task, TaskOptions(_recipe(options), parsing.items(options.stats), rule))
     return CheckedJob(
-        options=options,
+        stated=stated_options(options),
         out=located.get("out"),
         selection=_selection(options, task, located),
         task=task,
-        rule=rule,
-        grid=_grid(options),
-        inward_buffer_m=parsing.number("inward-buffer", options.inward_buffer),
+        windows=_window_source(options, rule),
         s3=s3_options(options),
         reading=_reading(options, located.get("cache") if task.access == "pixels" else None),
         capacity=_capacity(options),
@@ -100,6 +123,10 @@ def _checked(options: Options) -> CheckedJob:
         seed=parsing.whole_number("seed", options.seed, 0),
         shard=parsing.shard(options.shard),
         max_missing=parsing.number("max-missing", options.max_missing),
+        overwrite=options.overwrite,
+        verify=options.verify,
+        reconcile=options.reconcile,
+        probe_sidecars=options.probe_sidecars,
     )
 
 
@@ -214,6 +241,19 @@ def _recipe(options: Options) -> Recipe:
         [*formulas, *used, *recipe.assets, *recipe.scale, *recipe.offset, *recipe.nodata]
     )
     return recipe
+
+
+def _window_source(options: Options, rule: Rule) -> WindowSource:
+    return WindowSource(
+        fields=options.fields,
+        rectangles=options.windows,
+        grid=_grid(options),
+        id_column=options.id_column,
+        layer=options.layer,
+        fields_crs=options.fields_crs,
+        inward_buffer_m=parsing.number("inward-buffer", options.inward_buffer),
+        rule=rule,
+    )
 
 
 def _grid(options: Options) -> tuple[int, int] | None:

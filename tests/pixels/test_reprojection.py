@@ -14,7 +14,6 @@ from rasterio.session import DummySession
 
 import rasterbatch
 from rasterbatch.inputs.fields import load_fields
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.manifests.footprints import footprints
 from rasterbatch.planning import spatial
 from rasterbatch.planning.buffering import shrunk
@@ -22,8 +21,8 @@ from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.conversion import Conversion
 from rasterbatch_workers.geometry.fields import Fields
-from rasterbatch_workers.messages import WindowTable
 from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.windows import Windows
 from tests.inputs.loading import with_store
 from tests.pixels.centres import ground, holds, transformer
 from tests.pixels.oracle import folder, run
@@ -92,10 +91,7 @@ def load(shapes, crs):
 
 def place(grid, shapes, crs, rule="centre"):
     shapes = np.array(shapes, object)
-    table = WindowTable(
-        wkb=shapely.to_wkb(shapes), bounds=shapely.bounds(shapes), crs=crs, rule=rule
-    )
-    placer = Fields(table)
+    placer = Fields(Windows(geometries=shapes, crs=crs, rule=rule).packed())
     try:
         with rasterio.Env(session=DummySession()):
             return placer.place("a.tif", grid, None)
@@ -149,9 +145,7 @@ def footprints_of(grid):
 
 
 def assert_not_ruled_out(grid, shape, crs):
-    assert spatial.count_touching(
-        footprints_of(grid), spatial.in_lonlat(np.array([shape]), crs)
-    ).all()
+    assert spatial.join(footprints_of(grid), spatial.in_lonlat(np.array([shape]), crs)).counts.all()
     index = projection.BoxIndex(
         projection.lonlat_bounds(shapely.bounds([shape]), crs), degrees=True
     )

@@ -112,7 +112,7 @@ def test_counting_on_a_sample_of_the_fields_never_drops_a_touched_footprint(monk
     points = shapely.points([(0.5, 0.5)] * 500 + [(2.5, 0.5)])
     boxes = [shapely.box(left, 0, left + 1, 1).wkb for left in (0, 2, 4)]
 
-    counts = spatial.count_touching(pa.chunked_array([[*boxes, None]]), points)
+    counts = spatial.join(pa.chunked_array([[*boxes, None]]), points).counts
 
     assert (counts > 0).tolist() == [True, True, False, True]
 

@@ -7,54 +7,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rasterbatch_workers.errors import BatchError
 from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.readers.raster import Grid
 from rasterbatch_workers.storage.access import SharedAccess
 from rasterbatch_workers.storage.cloud_access import CloudOptions
 from rasterbatch_workers.storage.meter import Limit, Prices, Usage
+from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 if TYPE_CHECKING:
     from rasterbatch_workers.tasks.base import Task
 
 R = TypeVar("R")
-Rule = Literal["centre", "all-touched", "coverage"]
 SidecarSearch = Literal["listed", "trusted", "unmasked", "probe"]
 """Which remote objects a worker probes for sidecars that discovery has not named.
 
 With "listed", none; with "trusted", those without georeferencing; with "unmasked", also those in
 which nothing marks a pixel as not data; with "probe", all.
 """
-Rows = NDArray[np.int64]
-"""Row numbers in a job's table of windows."""
 ALL_ASSETS = "*"
-NO_WINDOW = -1
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class WindowTable:
-    """A job's windows: rectangles, fields or a grid; with none of them, each whole raster."""
-
-    rects: NDArray[np.int64] | None = None
-    wkb: NDArray[np.object_] | None = None
-    bounds: NDArray[np.float64] | None = None
-    crs: str | None = None
-    as_they_stand: bool = False
-    """The fields are in each raster's own CRS, whatever that is."""
-    rule: Rule = "centre"
-    grid: tuple[int, int] | None = None
-    """Size and overlap in pixels."""
-    subsets: tuple[Rows, ...] = ()
-    """Sets of windows that many units share."""
-    labels: Any = None
-    """An Arrow table of `id` and attributes, for the tasks that show them to users."""
-
-    @property
-    def whole(self) -> bool:
-        return self.rects is None and self.wkb is None and self.grid is None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -127,7 +98,10 @@ class Job:
     """All that is the same for every unit."""
 
     task: "Task[Any]"
-    windows: WindowTable = field(default_factory=WindowTable)
+    windows: Windows = field(default_factory=Windows)
+    subsets: tuple[Rows, ...] = ()
+    """Sets of windows that many units share."""
+    join: FieldJoin | None = None
     reading: Reading = field(default_factory=Reading)
     clouds: CloudOptions = field(default_factory=CloudOptions)
     prices: Prices = field(default_factory=Prices)
@@ -157,6 +131,8 @@ class Unit(NamedTuple):
     assets: tuple[Asset, ...]
     windows: Rows | int | None = None
     """Its own rows, the number of a shared subset, or None for all."""
+    footprint: int | None = None
+    """Its row in the planner's join of fields and footprints."""
     metadata: Mapping[str, Any] | None = None
     grid: Grid | None = None
     """The grid to compute on; None for the finest grid of the assets that each band names."""

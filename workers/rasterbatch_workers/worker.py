@@ -41,11 +41,11 @@ class Worker:
         self._cores = threading.Semaphore(
             MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
         )
-        self._workspace = Workspace(job.windows, job.reading)
+        self._workspace = Workspace(job)
         self._opener = Opener(
             job.reading,
             job.task.recipe,
-            with_crs=job.task.needs_crs or job.windows.wkb is not None,
+            with_crs=job.task.needs_crs or job.windows.are_fields,
             for_user=job.task.access == "dataset",
         )
         self._waiting = GdalThreads(MAX_UNITS)

@@ -1,32 +1,50 @@
 """Telling the user when a run has succeeded, but probably not at what was meant."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.planning.hashing import Hashes
-from rasterbatch.records.tally import Tally
+from rasterbatch_workers.messages import Product
+from rasterbatch_workers.windows import Windows
 
 
-def of_empty_results(tally: Tally, job: CheckedJob) -> Iterator[str]:
+@dataclass(slots=True)
+class EmptyResults:
+    """How many of a run's windows held no pixel, and how many of its results no valid one."""
+
+    windows: int = 0
+    windows_without_pixels: int = 0
+    results: int = 0
+    results_without_data: int = 0
+
+    def add(self, product: Product[Any]) -> None:
+        self.windows += len(product.windows)
+        self.windows_without_pixels += product.without_pixels
+        self.results += product.results
+        self.results_without_data += product.results_without_data
+
+
+def of_empty_results(counts: EmptyResults, job: CheckedJob) -> Iterator[str]:
     """Yield what to try if most of a run's results have no pixel."""
-    if 2 * tally.windows_without_pixels > tally.windows:
-        shrunk = ", or a smaller --inward-buffer" if job.inward_buffer_m else ""
+    if 2 * counts.windows_without_pixels > counts.windows:
+        shrunk = ", or a smaller --inward-buffer" if job.windows.inward_buffer_m else ""
         yield (
-            f"in {tally.windows_without_pixels:,} of {tally.windows:,} cases a field holds no "
+            f"in {counts.windows_without_pixels:,} of {counts.windows:,} cases a field holds no "
             "pixel's centre, since it is smaller than the raster's cells; "
             f"try --rule all-touched or --rule coverage{shrunk}"
         )
-    elif 2 * tally.results_without_data > tally.results:
+    elif 2 * counts.results_without_data > counts.results:
         cause = "check the rasters' nodata, and that the windows lie on their data"
         if where := job.task.recipe.where:
             cause = (
                 f"check that pixels can pass --where {where.text!r}, which sees values after "
                 "scale and offset; --stats histogram without --where shows them"
             )
-        share = f"{tally.results_without_data:,} of {tally.results:,}"
+        share = f"{counts.results_without_data:,} of {counts.results:,}"
         yield f"{share} results have no valid pixel; {cause}"
 
 

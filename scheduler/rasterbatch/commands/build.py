@@ -8,13 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch import logs, parsing
-from rasterbatch.commands import preparation, staffing
-from rasterbatch.commands.context import Context, connected
+from rasterbatch.commands import preparation
 from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
 from rasterbatch.discovery.catalog import COLUMNS, Catalog, Discovery
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.job import CheckedJob, check
+from rasterbatch.job import CheckedJob
 from rasterbatch.manifests.manifest import lacking_rows
 from rasterbatch.manifests.native import NAME, check_manifest_name
 from rasterbatch.manifests.reader import ManifestMissing, read_manifest
@@ -23,12 +22,14 @@ from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList, plan_work
 from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
-from rasterbatch.running.dispatcher import Dispatcher
+from rasterbatch.running.context import Context, connected
+from rasterbatch.running.launch import start_workers
 from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
-from rasterbatch_workers.messages import Outcome, WindowTable
+from rasterbatch_workers.messages import Outcome, Unit
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import scheme
 from rasterbatch_workers.tasks.describe import DescribeTask, Description
+from rasterbatch_workers.windows import Windows
 
 Level = Literal["keys", "stat", "bounds", "index"]
 _LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")
@@ -47,17 +48,15 @@ class BuiltManifest(TypedDict):
 
 async def build(options: Options) -> BuiltManifest:
     """Write the manifest. If some objects cannot be opened, write it and raise RunFailed."""
-    job = check(options)
+    job = CheckedJob.from_options(options)
     level: Level = parsing.choice("level", options.level, *_LEVELS)
     if (out := job.out) is None:
         raise InputError("give --out, the manifest to write")
     check_manifest_name(out)
-    job = replace(
-        job, selection=_to_describe(job.selection, out), reading=replace(job.reading, cache=None)
-    )
+    job = replace(job.without_cache(), selection=_to_describe(job.selection, out))
     async with connected(job) as context:
         context.budget.reserve = 1 if scheme(out) else 0
-        discovery = await preparation.find_objects(context, None)
+        discovery = await preparation.find_objects(context, Windows())
         if level in ("bounds", "index"):
             opened, failures = await _survey(context, discovery, level)
         else:
@@ -106,16 +105,9 @@ async def _survey(
     findings = _Findings(work)
     try:
         if len(work):
-            workers = staffing.briefed(
-                context,
-                discovery,
-                work,
-                None,
-                WindowTable(),
-                DescribeTask(with_index=level == "index"),
-            )
-            async with workers as (crew, terms):
-                await Dispatcher(work, crew, findings, terms).run()
+            task = DescribeTask(with_index=level == "index")
+            async with start_workers(context, discovery, work, Windows(), task) as workers:
+                await workers.dispatcher(work, findings).run()
     except BaseException:
         if findings.rows:  # The next build goes on from here.
             await write_manifest(context, findings.added_to(catalog), context.job.selection, level)
@@ -127,7 +119,7 @@ async def _survey(
 def _each_object(job: CheckedJob, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
-    work = plan_work(job, _without(catalog, "asset", "offset_doubt"), None).work
+    work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows()).work
     return work.take(~lacking_rows(catalog)[work.sources.firsts])
 
 
@@ -161,14 +153,14 @@ class _Findings:
         """New values, by catalog row."""
         self.failures: list[Failure] = []
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, unit: Unit, outcome: Outcome) -> None:
         if isinstance(outcome.error, ObjectError):
             self.failures.append(failure_of(outcome.error))
             logs.event("error", "object_failed", **self.failures[-1])
         elif outcome.product and outcome.product.rows:
             found: Description = outcome.product.rows
             sidecars = zip(found.sidecars or (), outcome.etags[1:], strict=False)
-            self.rows[int(self._work.sources[outcome.number][0])] = {
+            self.rows[int(self._work.sources[unit.number][0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,

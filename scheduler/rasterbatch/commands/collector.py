@@ -1,29 +1,31 @@
-"""Where the outcomes of a run go: products to the writer, failures and counts to the record."""
+"""Where the results of a run go: rows to the writer, and events to the record."""
 
 import asyncio
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.commands.advice import EmptyResults
+from rasterbatch.commands.status import RunStatus
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning.hashing import public_uris
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch.records.record import Failure
-from rasterbatch.records.recorder import Recorder, failure_of
-from rasterbatch.records.tally import Tally
+from rasterbatch.records.events import Event, ObjectsFailed, UnitFinished
 from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.messages import Outcome, Unit
 
 
 class Collector:
-    """A Sink."""
+    """The sink of a run. It keeps the counts from which the run's status and advice follow."""
 
-    def __init__(self, work: WorkList, writer: PartWriter, recorder: Recorder) -> None:
-        self.work, self.writer, self._recorder = work, writer, recorder
-        recorder.tally = self._tally = Tally(work)
+    def __init__(
+        self, work: WorkList, writer: PartWriter, status: RunStatus, emit: Callable[[Event], None]
+    ) -> None:
+        self.work, self.writer, self.status, self._emit = work, writer, status, emit
         self._unreached = np.ones(len(work), bool)
-        self.failures: list[Failure] = []
+        self.empty_results = EmptyResults()
         self.commit_due = asyncio.Event()
         self.untouched_grid: str | None = None
         """A raster that no window touches, in words."""
@@ -32,36 +34,31 @@ class Collector:
     def full(self) -> bool:
         return self.writer.full
 
-    def add(self, outcome: Outcome) -> None:
-        objects, size = (
-            self._recorder.record["objects"],
-            int(self.work.sources.sizes[outcome.number]),
-        )
+    def add(self, unit: Unit, outcome: Outcome) -> None:
         if outcome.product:
             self.untouched_grid = self.untouched_grid or outcome.product.grid
-            outcome = self._written(outcome)
+            outcome = self._written(unit, outcome)
         if isinstance(outcome.error, ObjectError):
-            self.fail(outcome.error, size)
-        else:
-            objects["ok"] += size
-        objects["pending"] -= size
-        self._unreached[outcome.number] = False
-        self._tally.add(outcome)
+            self.fail(outcome.error, len(unit.assets))
+        elif outcome.product:
+            self.status.done += len(unit.assets)
+            self.empty_results.add(outcome.product)
+        self._unreached[unit.number] = False
+        self._emit(UnitFinished(unit, outcome, int(self.work.lanes[unit.number])))
         if self.writer.due:
             self.commit_due.set()
 
-    def _written(self, outcome: Outcome) -> Outcome:
+    def _written(self, unit: Unit, outcome: Outcome) -> Outcome:
         try:
             self.writer.add(outcome)
         except TypeError as error:
-            uri = self.work.names(np.array([outcome.number]))[0].as_py()
             detail = f"its rows do not fit those of the other objects: {error}"
-            return outcome._replace(error=ObjectError(uri, Reason.TASK_ERROR, detail))
+            return outcome._replace(error=ObjectError(unit.name, Reason.TASK_ERROR, detail))
         return outcome
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
-        self.failures.append(failure_of(error))
-        self._recorder.failed(error, objects)
+        self.status.add_failure(error, objects)
+        self._emit(ObjectsFailed(error, objects))
 
     def superseded(self, selected: WorkList) -> pa.ChunkedArray:
         """Return the URIs whose earlier failures are out of date: done by now, or failed anew."""

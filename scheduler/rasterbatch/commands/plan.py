@@ -1,33 +1,21 @@
 """`plan`: what a run would do and cost."""
 
-import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 
 from rasterbatch import parsing
-from rasterbatch.commands import preparation, staffing
-from rasterbatch.commands.context import Context, connected
+from rasterbatch.commands.preparation import prepare
 from rasterbatch.discovery.catalog import Discovery
-from rasterbatch.inputs.windows import Windows
-from rasterbatch.job import check
+from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
-from rasterbatch.output.folder import Folder
-from rasterbatch.output.output import Output
-from rasterbatch.planning import resume
 from rasterbatch.planning.forecast import Forecast, choose, has_layouts
-from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, requests_of
-from rasterbatch.running.crew import Crew
-from rasterbatch.running.dispatcher import Dispatcher, Terms
-from rasterbatch_workers.errors import ObjectError
+from rasterbatch.running.context import Context, connected
 from rasterbatch_workers.storage.meter import Prices, Usage
 from rasterbatch_workers.storage.uris import scheme
-from rasterbatch_workers.tasks.base import Task
 from rasterbatch_workers.tasks.estimate import EstimateTask
 
 _DEFAULT_SAMPLE = 64
@@ -76,54 +64,9 @@ class PlannedUnit(TypedDict):
     windows: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Prepared:
-    """The work that a run would find, and the objects that it would leave out."""
-
-    discovery: Discovery
-    windows: Windows | None
-    work: WorkList
-    skipped: int
-    unneeded: int
-    gaps: list[ObjectError]
-
-
-async def prepare(context: Context) -> Prepared:
-    """Discover and plan as a run does, changing nothing."""
-    job = context.job
-    windows = await preparation.load_windows(context)
-    discovery = await preparation.find_objects(context, windows)
-    planned = await preparation.plan(context, discovery, windows)
-    work, skipped = planned.work, 0
-    if job.out:
-        output = Output(Folder(job.out, context.store("output")), job, windows)
-        await output.inspect()
-        demand = preparation.demand_of(job, windows)
-        remaining = await asyncio.to_thread(resume.remaining, work, await output.history(), demand)
-        work, skipped = remaining.work, remaining.skipped
-    return Prepared(
-        discovery=discovery,
-        windows=windows,
-        work=work,
-        skipped=skipped,
-        unneeded=planned.unneeded,
-        gaps=planned.gaps,
-    )
-
-
-def rehearsal(
-    context: Context, prepared: Prepared, sample: WorkList, task: Task[Any]
-) -> AbstractAsyncContextManager[tuple[Crew, Terms]]:
-    """Return workers for a sample of the job, without the cache, which would hide its cost."""
-    job = replace(context.job, reading=replace(context.job.reading, cache=None))
-    table = preparation.demand_of(job, prepared.windows).table
-    uncached = replace(context, job=job)
-    return staffing.briefed(uncached, prepared.discovery, sample, prepared.windows, table, task)
-
-
 async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None]:
     """Yield the work list in its order, a stretch at a time."""
-    async with connected(check(options)) as context:
+    async with connected(CheckedJob.from_options(options)) as context:
         work = (await prepare(context)).work
     for start in range(0, len(work), _LISTED_AT_ONCE):
         part = slice(start, start + _LISTED_AT_ONCE)
@@ -133,7 +76,7 @@ async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None
 
 async def plan(options: Options) -> Plan:
     """Return the plan, having opened at most `sample` units."""
-    job = check(options)
+    job = CheckedJob.from_options(options).without_cache()
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_opens = parsing.whole_number("sample", stated, 0)
     async with connected(job) as context:
@@ -143,10 +86,9 @@ async def plan(options: Options) -> Plan:
         sample = choose(work, most_opens=most_opens, uses_index=uses_index)
         forecast = Forecast(work, sample)
         if len(units := work.take(sample.numbers)):
-            async with rehearsal(
-                context, prepared, units, EstimateTask(recipe=job.task.recipe, priced=job.task)
-            ) as (crew, terms):
-                await Dispatcher(units, crew, forecast, terms).run()
+            task = EstimateTask(recipe=job.task.recipe, priced=job.task)
+            async with prepared.start_workers(context, units, task) as workers:
+                await workers.dispatcher(units, forecast).run()
     indexed = uses_index and has_layouts(work).all()
     units_by_lane = np.bincount(work.lanes, minlength=len(work.lane_names)).tolist()
     return Plan(
@@ -158,9 +100,9 @@ async def plan(options: Options) -> Plan:
         objects=work.sources.total,
         units=len(work),
         windows=forecast.windows,
-        skipped=prepared.skipped,
-        unneeded=prepared.unneeded,
-        missing=len(prepared.gaps),
+        skipped=prepared.remaining.skipped,
+        unneeded=prepared.planned.unneeded,
+        missing=len(prepared.planned.gaps),
         prefixes=dict(zip(work.lane_names, units_by_lane, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),

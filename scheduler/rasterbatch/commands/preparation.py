@@ -1,72 +1,144 @@
-"""The steps that every command takes between a checked job and its work list."""
+"""The one way from a job to its work list, which `run`, `plan`, `tune` and streams all take."""
 
 import asyncio
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.commands.context import Context
 from rasterbatch.discovery.catalog import Discovery
 from rasterbatch.discovery.discover import discover
 from rasterbatch.inputs.columns import flags
-from rasterbatch.inputs.windows import Windows
-from rasterbatch.job import CheckedJob
 from rasterbatch.output import ledger
 from rasterbatch.output.folder import Folder
-from rasterbatch.planning import hashing, versions
+from rasterbatch.output.output import Output
+from rasterbatch.planning import hashing, resume
 from rasterbatch.planning.mismatch import nothing_needed
-from rasterbatch.planning.resume import Demand
-from rasterbatch.planning.worklist import Planned, plan_work
+from rasterbatch.planning.resume import Demand, Remaining
+from rasterbatch.planning.worklist import Planned, WorkList, plan_work
+from rasterbatch.running.context import Context
+from rasterbatch.running.launch import Workers, start_workers
 from rasterbatch_workers.errors import InputError, ObjectError
-from rasterbatch_workers.messages import WindowTable
 from rasterbatch_workers.storage.redaction import without_login
+from rasterbatch_workers.tasks.base import Task
+from rasterbatch_workers.windows import Windows
 
 
-async def load_windows(context: Context) -> Windows | None:
-    job, options, store = context.job, context.job.options, context.store("inputs")
-    with_attributes = job.task.function is not None
-    if options.windows is not None:
-        from rasterbatch.inputs import rectangles
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prepared:
+    """The work that a job has to do, and the objects that it leaves out."""
 
-        return await rectangles.load_windows(
+    discovery: Discovery
+    demand: Demand
+    planned: Planned
+    """All the units of the job, including those that earlier runs have finished."""
+    remaining: Remaining
+    output: Output | None
+
+    @property
+    def windows(self) -> Windows:
+        return self.demand.windows
+
+    @property
+    def work(self) -> WorkList:
+        """The units that are left to do."""
+        return self.remaining.work
+
+    def start_workers(
+        self, context: Context, work: WorkList, task: Task[Any]
+    ) -> AbstractAsyncContextManager[Workers]:
+        """Return workers for `work`, which is all of the prepared work or a sample of it."""
+        return start_workers(context, self.discovery, work, self.windows, task)
+
+
+class PreparationHooks:
+    """The points at which a run records its progress and changes its folder. These do nothing."""
+
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def on_windows(self, windows: Windows) -> None:
+        pass
+
+    async def on_discovery(self, discovery: Discovery) -> None:
+        pass
+
+    async def before_resume(self, output: Output, discovery: Discovery, work: WorkList) -> WorkList:
+        """Return the work list to compare with what the output folder already holds."""
+        return work
+
+
+async def prepare(
+    context: Context, folder: Folder | None = None, hooks: PreparationHooks | None = None
+) -> Prepared:
+    """Load the windows, discover the objects, plan the units and leave out the finished ones.
+
+    `folder` defaults to the job's output folder, if it has one. Only `hooks` can change it.
+    """
+    job, hooks = context.job, hooks or PreparationHooks()
+    if folder is None and job.out:
+        folder = Folder(job.out, context.store("output"))
+    with hooks.stage("inputs"):
+        windows = await _load_windows(context)
+        hooks.on_windows(windows)
+        output = Output(folder, job, windows) if folder else None
+        if output:
+            await output.inspect()
+    with hooks.stage("discovery"):
+        discovery = await find_objects(context, windows)
+        await hooks.on_discovery(discovery)
+    with hooks.stage("planning"):
+        planned = await _plan(context, discovery, windows)
+        demand = await asyncio.to_thread(Demand.of, job.task, windows)
+        remaining = Remaining.everything(planned.work)
+        if output:
+            work = await hooks.before_resume(output, discovery, planned.work)
+            history = await output.history()
+            remaining = await asyncio.to_thread(resume.remaining, work, history, demand)
+    return Prepared(
+        discovery=discovery, demand=demand, planned=planned, remaining=remaining, output=output
+    )
+
+
+async def _load_windows(context: Context) -> Windows:
+    job, source, store = context.job, context.job.windows, context.store("inputs")
+    with_attributes = job.task.labels == "attributes"
+    if source.rectangles is not None:
+        from rasterbatch.inputs.rectangles import load_windows
+
+        return await load_windows(
             store,
-            options.windows,
+            source.rectangles,
             source=job.selection.source,
-            id_column=options.id_column,
+            id_column=source.id_column,
             with_attributes=with_attributes,
         )
-    if options.fields is None:
-        return None
+    if source.fields is None:
+        return Windows(grid=source.grid)
     from rasterbatch.inputs.fields import load_fields
     from rasterbatch.planning.buffering import shrunk
 
     windows = await load_fields(
         store,
-        options.fields,
-        id_column=options.id_column,
-        crs=options.fields_crs,
-        layer=options.layer,
+        source.fields,
+        id_column=source.id_column,
+        crs=source.fields_crs,
+        layer=source.layer,
         with_attributes=with_attributes,
     )
-    return (
-        await asyncio.to_thread(shrunk, windows, job.inward_buffer_m)
-        if job.inward_buffer_m
-        else windows
-    )
+    if source.inward_buffer_m:
+        windows = await asyncio.to_thread(shrunk, windows, source.inward_buffer_m)
+    return replace(windows, rule=source.rule, use_raster_crs=source.fields_crs is not None)
 
 
-async def find_objects(context: Context, windows: Windows | None) -> Discovery:
+async def find_objects(context: Context, windows: Windows) -> Discovery:
     selection = context.job.selection
     if windows and "{id}" in (selection.template or ""):
         selection = replace(selection, field_ids=_ids_in_keys(windows))
-    if (
-        windows
-        and windows.uris is not None
-        and selection.source is None
-        and selection.manifest is None
-    ):
+    if windows.uris is not None and selection.source is None and selection.manifest is None:
         selection = replace(selection, manifest=windows.uris.unique().drop_null().to_pylist())
     try:
         discovery = await discover(context.store("discovery"), selection)
@@ -86,7 +158,7 @@ def _ids_in_keys(windows: Windows) -> tuple[str, ...]:
         ) from error
 
 
-async def plan(context: Context, discovery: Discovery, windows: Windows | None) -> Planned:
+async def _plan(context: Context, discovery: Discovery, windows: Windows) -> Planned:
     planned = await asyncio.to_thread(
         plan_work, context.job, discovery.catalog, windows, discovery.shared
     )
@@ -103,7 +175,7 @@ async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) ->
     its rows would be there twice.
     """
     out = context.job.out
-    if out is None or context.job.options.overwrite:
+    if out is None or context.job.overwrite:
         return
     public = hashing.public_uris(uris)
     digested = pc.and_(pc.not_equal(public, uris), pc.match_substring(public, "?"))
@@ -119,29 +191,3 @@ async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) ->
             f"URL(s), such as the one that is now {renamed[0]}, so their rows would be repeated; "
             "choose another --out, or compute them again with --overwrite"
         )
-
-
-def demand_of(job: CheckedJob, windows: Windows | None) -> Demand:
-    """Return the job's windows as workers and ledgers see them."""
-    task = job.task
-    table, window_set = WindowTable(grid=job.grid), None
-    if windows:
-        with_attributes = task.labels == "attributes"
-        labels = {**(windows.attributes if with_attributes else {}), "id": windows.ids}
-        table = WindowTable(
-            rects=windows.rects, labels=None if task.labels == "none" else pa.table(labels)
-        )
-        if windows.geometries is not None:
-            import shapely
-
-            table = replace(
-                table,
-                wkb=shapely.to_wkb(windows.geometries),
-                bounds=shapely.bounds(windows.geometries),
-                crs=windows.crs,
-                as_they_stand=job.options.fields_crs is not None,
-                rule=job.rule,
-            )
-        window_set = versions.window_set(windows, table, with_attributes=with_attributes)
-    code = hashing.of_text(task.revision())
-    return Demand(table=table, windows=window_set, code=code, divisible=task.access == "pixels")

@@ -6,21 +6,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rasterbatch.commands import staffing
 from rasterbatch.commands.collector import Collector
-from rasterbatch.commands.context import Context
-from rasterbatch.discovery.catalog import Discovery
-from rasterbatch.inputs.windows import Windows
+from rasterbatch.commands.preparation import Prepared
 from rasterbatch.output import reports
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
+from rasterbatch.records.events import Committed, Progress, WorkersStarted
 from rasterbatch.records.record import RunRecord
 from rasterbatch.records.recorder import Recorder
 from rasterbatch.running.breaker import Breaker
+from rasterbatch.running.context import Context
 from rasterbatch.running.crew import Crew
 from rasterbatch.running.dispatcher import Dispatcher
 from rasterbatch_workers.groups import uninterrupted
-from rasterbatch_workers.messages import WindowTable
 
 Observer = Callable[[RunRecord], None]
 _TICK_S = 0.2
@@ -37,36 +35,40 @@ class ReadingStage:
     collector: Collector
     observer: Observer | None
 
-    async def run(self, discovery: Discovery, windows: Windows | None, table: WindowTable) -> None:
-        context, work, record = self.context, self.collector.work, self.recorder.record
-        task = context.job.task
+    async def run(self, prepared: Prepared) -> None:
+        job, work = self.context.job, prepared.work
+        task = job.task
         if task.files:
             task = replace(task, files_uri=self.folder.uri(task.files.folder))
-        briefing = staffing.briefed(context, discovery, work, windows, table, task)
-        async with briefing as (crew, terms):
+        async with prepared.start_workers(self.context, work, task) as workers:
             known_failures = set((await reports.read_failures(self.folder))["uri"].to_pylist())
-            proven = record["objects"]["skipped"] > 0
-            breaker = Breaker(known_failures, context.job.max_missing, proven=proven)
-            access = await terms.access.typical(work) if terms.access else None
-            self.recorder.staffed(crew.resources, terms.job.reading, access)
-            await self._supervise(
-                Dispatcher(work, crew, self.collector, replace(terms, breaker=breaker)), crew
+            proven = prepared.remaining.skipped > 0
+            breaker = Breaker(known_failures, job.max_missing, proven=proven)
+            started = WorkersStarted(
+                processes=workers.crew.resources.processes,
+                memory_bytes=workers.crew.resources.memory_bytes,
+                probe_every_object=workers.config.reading.sidecars == "probe",
+                access=await workers.access.typical(work),
             )
+            self.recorder.on(started)
+            dispatcher = workers.dispatcher(work, self.collector, breaker=breaker)
+            await self._supervise(dispatcher, workers.crew)
 
     async def _supervise(self, dispatcher: Dispatcher, crew: Crew) -> None:
         over = asyncio.Event()
         # Asked to end rather than cancelled, since a write that is cut off could not be counted.
-        keeper = asyncio.create_task(self._keep(dispatcher, crew, over))
+        committer = asyncio.create_task(self._commit_regularly(dispatcher, crew, over))
         try:
             await dispatcher.run()
         finally:
             over.set()
             self.collector.commit_due.set()
-            self.recorder.lost_counts = dispatcher.lost_counts
             self._observe(dispatcher, crew, last=True)
-            await uninterrupted(keeper)
+            await uninterrupted(committer)
 
-    async def _keep(self, dispatcher: Dispatcher, crew: Crew, over: asyncio.Event) -> None:
+    async def _commit_regularly(
+        self, dispatcher: Dispatcher, crew: Crew, over: asyncio.Event
+    ) -> None:
         """Commit results and rewrite the record every so often."""
         writer, commit_due = self.collector.writer, self.collector.commit_due
         committed_at = checkpointed_at = time.monotonic()
@@ -78,7 +80,7 @@ class ReadingStage:
                     committed_at = time.monotonic()
                     await self.lock.renew()
                     await writer.commit()
-                    self.recorder.record["rows"] = writer.rows
+                    self.recorder.on(Committed(writer.rows))
                     dispatcher.wake()
                 if time.monotonic() - checkpointed_at > _CHECKPOINT_S:
                     checkpointed_at = time.monotonic()
@@ -89,12 +91,15 @@ class ReadingStage:
             dispatcher.abort(error)
 
     def _observe(self, dispatcher: Dispatcher, crew: Crew, *, last: bool) -> None:
-        record = self.recorder.record
         crew.measure()
-        record["peak_memory_bytes"] = crew.peak_memory_bytes
-        record["settings"]["concurrency"] = dispatcher.concurrency
-        if crew.gdal_version:
-            record["versions"]["gdal"] = crew.gdal_version
-        self.recorder.mark(dispatcher.in_flight, dispatcher.concurrency, last=last)
+        progress = Progress(
+            in_flight=dispatcher.in_flight,
+            concurrency=dispatcher.concurrency,
+            peak_memory_bytes=crew.peak_memory_bytes,
+            gdal_version=crew.gdal_version,
+            lost_counts=dispatcher.lost_counts,
+            last=last,
+        )
+        self.recorder.on(progress)
         if self.observer:
-            self.observer(record)
+            self.observer(self.recorder.record)

@@ -5,12 +5,11 @@ from dataclasses import fields, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.commands.context import Context, connected
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.discovery.listing import list_catalog
 from rasterbatch.discovery.patterns import Pattern, has_raster_extension
 from rasterbatch.discovery.selection import Selection
-from rasterbatch.job import check
+from rasterbatch.job import CheckedJob
 from rasterbatch.manifests.manifest import Manifest
 from rasterbatch.manifests.native import check_manifest_name, encode_manifest
 from rasterbatch.manifests.reader import read_manifest
@@ -18,12 +17,13 @@ from rasterbatch.manifests.reconcile import Differences, compare, refresh
 from rasterbatch.options import Options
 from rasterbatch.planning.hashing import public_uris
 from rasterbatch.records.record import Reconciliation
+from rasterbatch.running.context import Context, connected
 from rasterbatch_workers.errors import InputError, ObjectError, OutputError
 
 
 async def reconcile(options: Options) -> Reconciliation:
     """Return every difference; with `out`, also write the corrected manifest."""
-    job = check(options)
+    job = CheckedJob.from_options(options)
     if options.manifest is None:
         raise InputError("give --manifest, the manifest to check")
     if job.out:

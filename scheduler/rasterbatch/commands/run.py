@@ -1,20 +1,22 @@
 """`run`: the folder's lock, the stages in their order, and a record whatever happens."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
+from typing import Literal
 
 from rasterbatch import logs
-from rasterbatch.commands import advice, preparation, verdict
+from rasterbatch.commands import advice
 from rasterbatch.commands.collector import Collector
-from rasterbatch.commands.context import Context, connected
+from rasterbatch.commands.preparation import PreparationHooks, Prepared, prepare
 from rasterbatch.commands.reading import Observer, ReadingStage
 from rasterbatch.commands.reconcile import reconcile_with_listing
+from rasterbatch.commands.status import RunStatus
 from rasterbatch.commands.verification import verified
 from rasterbatch.discovery.catalog import Discovery
-from rasterbatch.inputs.windows import Windows
-from rasterbatch.job import check
+from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.output import folder as names
 from rasterbatch.output import locks, reports
@@ -23,11 +25,15 @@ from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
 from rasterbatch.planning import resume
 from rasterbatch.planning.mismatch import nothing_touches
-from rasterbatch.planning.resume import Demand, Remaining
-from rasterbatch.planning.worklist import Planned, WorkList
+from rasterbatch.planning.resume import Demand
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch.records import events
+from rasterbatch.records.events import Warned
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
+from rasterbatch.running.context import Context, connected
 from rasterbatch.running.processes import WorkerProcess
+from rasterbatch.stated import json_value
 from rasterbatch_workers.errors import (
     BatchError,
     BudgetSpent,
@@ -39,6 +45,7 @@ from rasterbatch_workers.errors import (
 from rasterbatch_workers.groups import uninterrupted
 from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.uris import is_web, scheme
+from rasterbatch_workers.windows import Windows
 
 # What a stopped run needs on a remote store to keep its work, and to write its record.
 _CLOSING_REQUESTS = 16
@@ -49,22 +56,22 @@ async def run(
     options: Options, observer: Observer | None = None, spare: WorkerProcess | None = None
 ) -> RunRecord:
     """Return the record of a run that went well; any other raises, with the record attached."""
-    job = check(options)
+    job = CheckedJob.from_options(options)
     if job.out is None:
         raise InputError("give --out, the folder for the results")
     async with connected(job, spare) as context:
         return await _Run(context, job.out, observer).execute()
 
 
-class _Run:
+class _Run(PreparationHooks):
     def __init__(self, context: Context, out: str, observer: Observer | None) -> None:
         self._context, self._job, self._observer = context, context.job, observer
         remote = bool(scheme(out))
         context.budget.reserve = _CLOSING_REQUESTS * remote
         self._folder = Folder(out, context.store("output", reserve=_RECORD_REQUESTS * remote))
         self._last_resort = replace(self._folder, store=context.store("output", reserve=0))
-        self._recorder = Recorder(context.job, context.budget)
-        self._record = self._recorder.record
+        self._recorder = Recorder(context.job, context.budget.phases)
+        self._record, self._emit = self._recorder.record, self._recorder.on
 
     async def execute(self) -> RunRecord:
         try:
@@ -85,7 +92,7 @@ class _Run:
 
     async def _conclude(self, status: Status, error: str | None) -> None:
         record = self._record
-        record["status"], record["error"] = status, error
+        self._emit(events.RunEnded(status, error))
         await uninterrupted(self._recorder.save(self._last_resort))
         logs.event(
             "info",
@@ -98,102 +105,111 @@ class _Run:
         )
 
     async def _stages(self, lock: Lock) -> None:
-        context, recorder = self._context, self._recorder
-        with recorder.stage("inputs"):
-            windows = await preparation.load_windows(context)
-            recorder.loaded(windows)
-            output = Output(self._folder, self._job, windows)
-            await output.inspect()
-        with recorder.stage("discovery"):
-            discovery = await self._discover(windows)
-        with recorder.stage("planning"):
-            planned = await preparation.plan(context, discovery, windows)
-            demand = await asyncio.to_thread(preparation.demand_of, self._job, windows)
-            await output.take_over(planned.work)
-            remaining = await self._remaining(planned, output, demand, discovery)
-        collector = Collector(remaining.work, await output.writer(remaining, demand), recorder)
-        for gap in planned.gaps:
+        prepared = await prepare(self._context, self._folder, self)
+        output, remaining = prepared.output, prepared.remaining
+        assert output
+        self._report_plan(prepared)
+        status = RunStatus(self._job.max_missing, done=remaining.skipped)
+        writer = await output.writer(remaining, prepared.demand)
+        collector = Collector(prepared.work, writer, status, self._emit)
+        for gap in prepared.planned.gaps:
             collector.fail(gap)
-        async with self._committing(output, collector, planned.work, lock):
-            if len(remaining.work):
-                stage = ReadingStage(
-                    context=context,
-                    recorder=recorder,
+        async with self._committing(output, collector, prepared.planned.work, lock):
+            if len(prepared.work):
+                reading = ReadingStage(
+                    context=self._context,
+                    recorder=self._recorder,
                     folder=self._folder,
                     lock=lock,
                     collector=collector,
                     observer=self._observer,
                 )
-                with recorder.stage("reading"):
-                    await stage.run(discovery, windows, demand.table)
-        with recorder.stage("finishing"):
-            if windows:
-                await self._report_untouched(output, collector, windows, demand)
-            verdict.judge(recorder, self._job.max_missing, self._folder.uri("failures"))
-            self._advise(windows, demand)
+                with self.stage("reading"):
+                    await reading.run(prepared)
+        with self.stage("finishing"):
+            if prepared.windows:
+                await self._report_untouched(output, collector, prepared.demand)
+            self._check_status(status)
+            self._advise(collector, prepared.demand)
             await output.publish()
 
-    def _advise(self, windows: Windows | None, demand: Demand) -> None:
-        assert self._recorder.tally
-        for message in advice.of_empty_results(self._recorder.tally, self._job):
-            self._recorder.warn("mostly_empty", message)
-        for message in (
-            advice.of_ids(windows, demand.windows.keys) if windows and demand.windows else ()
-        ):
-            self._recorder.warn("repeated_ids", message)
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._emit(events.StageTimed(name, time.monotonic() - started))
 
-    async def _discover(self, windows: Windows | None) -> Discovery:
-        discovery = await preparation.find_objects(self._context, windows)
-        self._recorder.discovered(discovery)
+    def on_windows(self, windows: Windows) -> None:
+        if not windows:
+            return
+        problems = [
+            {"id": json_value(windows.ids[row].as_py()), "problem": problem}
+            for row, problem in itertools.islice(windows.problems.items(), NAMED_AT_MOST)
+        ]
+        self._emit(events.WindowsLoaded(len(windows), problems))
+        if problems:
+            examples = "; ".join(f"{each['id']}: {each['problem']}" for each in problems[:5])
+            message = f"{len(windows.problems)} field(s) were repaired or left out ({examples})"
+            self._emit(Warned("bad_geometries", message))
+
+    async def on_discovery(self, discovery: Discovery) -> None:
+        job = self._job
+        self._emit(_discovered(discovery, job))
+        if reason := discovery.fallback_reason:
+            self._emit(Warned("fell_back_to_listing", f"{reason}; listed instead"))
         # The listing of a URL is that one URL, whose query would be stored with it.
-        if discovery.path == "listing" and not is_web(self._job.selection.source or ""):
-            uri = await reports.write_listing(self._folder, discovery.catalog, self._job.selection)
-            self._record["discovery"]["saved_listing"] = uri
-            hint = f"to skip the listing next time, add --manifest {uri}"
-            logs.event("info", "listing_saved", hint=hint)
-        elif discovery.path == "manifest" and self._job.options.reconcile:
+        if discovery.path == "listing" and not is_web(job.selection.source or ""):
+            uri = await reports.write_listing(self._folder, discovery.catalog, job.selection)
+            self._emit(events.ListingSaved(uri))
+        elif discovery.path == "manifest" and job.reconcile:
             found = await reconcile_with_listing(
                 self._context, discovery.catalog, most=NAMED_AT_MOST
             )
-            self._record["reconcile"] = found
+            self._emit(events.Reconciled(found))
             if any(found["counts"].values()):
                 message = f"the manifest differs from a listing: {found['counts']}"
-                self._recorder.warn("manifest_differs", message)
-        return discovery
+                self._emit(Warned("manifest_differs", message))
 
-    async def _remaining(
-        self, planned: Planned, output: Output, demand: Demand, discovery: Discovery
-    ) -> Remaining:
-        work, history = planned.work, await output.history()
-        if self._job.options.verify and discovery.path == "manifest":
-            finished = resume.finished_before(work, history)
-            work = await verified(self._context.store("checks"), work, finished)
-        remaining = await asyncio.to_thread(resume.remaining, work, history, demand)
-        objects = self._record["objects"]
-        objects["skipped"], objects["unchecked"] = remaining.skipped, remaining.unchecked
-        objects["unneeded"], objects["pending"] = planned.unneeded, remaining.work.sources.total
+    async def before_resume(self, output: Output, discovery: Discovery, work: WorkList) -> WorkList:
+        await output.take_over(work)
+        if self._job.verify and discovery.path == "manifest":
+            finished = resume.finished_before(work, await output.history())
+            return await verified(self._context.store("checks"), work, finished)
+        return work
+
+    def _report_plan(self, prepared: Prepared) -> None:
+        remaining = prepared.remaining
+        planned = events.WorkPlanned(
+            pending=prepared.work.sources.total,
+            skipped=remaining.skipped,
+            unchecked=remaining.unchecked,
+            unneeded=prepared.planned.unneeded,
+            prefixes=prepared.work.lane_names,
+        )
+        self._emit(planned)
         if remaining.unchecked:
-            self._recorder.warn(
-                "skipped_unchecked",
+            message = (
                 f"{remaining.unchecked} finished object(s) were skipped unchecked, "
-                "since the manifest cannot show a change; --verify checks them",
+                "since the manifest cannot show a change; --verify checks them"
             )
-        return remaining
+            self._emit(Warned("skipped_unchecked", message))
 
     @contextlib.asynccontextmanager
     async def _committing(
         self, output: Output, collector: Collector, selected: WorkList, lock: Lock
     ) -> AsyncIterator[None]:
-        """Commit finished work and settle the folder, however the reading within ends."""
+        """Commit finished work and finalize the folder, however the block ends."""
 
         async def finish() -> None:
-            with self._recorder.stage("finishing"):
+            with self.stage("finishing"):
                 await lock.renew()
                 try:
                     superseded = collector.superseded(selected)
-                    await output.finish(collector.writer, collector.failures, superseded)
+                    await output.finish(collector.writer, collector.status.failures, superseded)
                 finally:
-                    self._record["rows"] = collector.writer.rows
+                    self._emit(events.Committed(collector.writer.rows))
 
         try:
             yield
@@ -203,26 +219,47 @@ class _Run:
             raise
         await uninterrupted(finish())
 
-    async def _report_untouched(
-        self, output: Output, collector: Collector, windows: Windows, demand: Demand
-    ) -> None:
-        untouched = output.untouched(demand)
-        # One shard cannot know what the rasters of the others will touch.
-        knows_all = self._job.shard[1] == 1
-        sound = not verdict.has_failed(self._record, self._job.max_missing)
-        if untouched.all() and collector.untouched_grid and knows_all and sound:
+    async def _report_untouched(self, output: Output, collector: Collector, demand: Demand) -> None:
+        windows, untouched = demand.windows, output.untouched(demand)
+        # One shard cannot know what the rasters of the other shards will touch.
+        knows_all, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
+        if untouched.all() and collector.untouched_grid and knows_all and succeeded:
             await output.forget(collector.writer)
             raise nothing_touches(windows, collector.untouched_grid)
         await reports.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
-        assert self._record["windows"]
-        self._record["windows"].update(
-            {"untouched": count, "untouched_file": uri if count else None}
-        )
+        self._emit(events.UntouchedCounted(count, uri if count else None))
         if count and knows_all:
-            which = "raster" if sound else "raster that could be read"
+            which = "raster" if succeeded else "raster that could be read"
             message = f"{count} of {len(windows)} window(s) touch no {which}; {uri} has their ids"
-            self._recorder.warn("untouched_fields", message)
+            self._emit(Warned("untouched_fields", message))
+
+    def _check_status(self, status: RunStatus) -> None:
+        """Raise RunFailed if the run has failed, and warn of missing objects that are not why."""
+        failures_uri = self._folder.uri("failures")
+        if status.missing and (status.failed or not status.has_failed):
+            self._emit(Warned("objects_missing", status.describe(failures_uri, missing=True)))
+        status.raise_if_failed(failures_uri)
+
+    def _advise(self, collector: Collector, demand: Demand) -> None:
+        for message in advice.of_empty_results(collector.empty_results, self._job):
+            self._emit(Warned("mostly_empty", message))
+        if demand.digests:
+            for message in advice.of_ids(demand.windows, demand.digests.keys):
+                self._emit(Warned("repeated_ids", message))
+
+
+def _discovered(discovery: Discovery, job: CheckedJob) -> events.Discovered:
+    unknown: Literal["ignored", "sampled"] = "ignored" if job.probe_sidecars is False else "sampled"
+    return events.Discovered(
+        path=discovery.path,
+        fallback_reason=discovery.fallback_reason,
+        objects=len(discovery.catalog),
+        duplicates=discovery.duplicates,
+        manifest_format=discovery.manifest_format,
+        key_reading=discovery.key_reading,
+        sidecars=unknown if discovery.sidecars == "unknown" else discovery.sidecars,
+    )
 
 
 def _status_of(error: BaseException) -> Status:

@@ -7,19 +7,16 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 
 from rasterbatch import logs, parsing
-from rasterbatch.commands import preparation, staffing
-from rasterbatch.commands.context import connected
-from rasterbatch.commands.plan import prepare
-from rasterbatch.commands.verdict import allowed_missing
-from rasterbatch.job import check
+from rasterbatch.commands.preparation import prepare
+from rasterbatch.commands.status import allowed_missing
+from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.planning.mismatch import nothing_touches
-from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.recorder import failure_of
-from rasterbatch.running.dispatcher import Dispatcher
+from rasterbatch.running.context import connected
 from rasterbatch_workers.bridge import Abandoned
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.messages import Outcome, Unit
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
 from rasterbatch_workers.tasks.window import Window
@@ -73,24 +70,20 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             "give no task, out, dask or processes"
         )
     conveyor = _Conveyor()
-    job = check(replace(options, processes=0, stats=None))
-    refuse_statistics(TaskOptions(job.task.recipe, parsing.items(options.stats), job.rule))
+    job = CheckedJob.from_options(replace(options, processes=0, stats=None))
+    refuse_statistics(TaskOptions(job.task.recipe, parsing.items(options.stats), job.windows.rule))
     job = replace(job, task=StreamTask(recipe=job.task.recipe, deliver=conveyor.offer))
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
-        may_miss = allowed_missing(job.max_missing, work.sources.total + len(prepared.gaps))
-        sink = _Outcomes(conveyor, work, may_miss)
-        for gap in prepared.gaps:
+        may_miss = allowed_missing(job.max_missing, work.sources.total + len(prepared.planned.gaps))
+        sink = _Outcomes(conveyor, may_miss)
+        for gap in prepared.planned.gaps:
             sink.fail(gap)
         if not len(work):
             return
-        table = preparation.demand_of(job, prepared.windows).table
-        workers = staffing.briefed(
-            context, prepared.discovery, work, prepared.windows, table, job.task
-        )
-        async with workers as (crew, terms):
-            reading = asyncio.create_task(Dispatcher(work, crew, sink, terms).run())
+        async with prepared.start_workers(context, work, job.task) as workers:
+            reading = asyncio.create_task(workers.dispatcher(work, sink).run())
             reading.add_done_callback(lambda _: conveyor.windows.put_nowait(None))
             try:
                 while (window := await conveyor.windows.get()) is not None:
@@ -111,19 +104,19 @@ class _Outcomes:
 
     full = False
 
-    def __init__(self, conveyor: _Conveyor, work: WorkList, may_miss: float) -> None:
-        self._conveyor, self._work = conveyor, work
+    def __init__(self, conveyor: _Conveyor, may_miss: float) -> None:
+        self._conveyor = conveyor
         self._may_miss = may_miss
         self.touched = False
         self.some_grid: str | None = None
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, unit: Unit, outcome: Outcome) -> None:
         self._conveyor.forget(outcome.number)
         if outcome.product:
             self.touched |= len(outcome.product.windows) > 0
             self.some_grid = self.some_grid or outcome.product.grid
         elif isinstance(outcome.error, ObjectError):
-            self.fail(outcome.error, int(self._work.sources.sizes[outcome.number]))
+            self.fail(outcome.error, len(unit.assets))
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self._may_miss -= objects

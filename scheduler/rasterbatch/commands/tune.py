@@ -7,21 +7,21 @@ from typing import TypedDict
 import psutil
 
 from rasterbatch import logs, parsing
-from rasterbatch.commands.context import Context, connected
-from rasterbatch.commands.plan import Prepared, prepare, rehearsal
-from rasterbatch.job import Capacity, check
+from rasterbatch.commands.preparation import Prepared, prepare
+from rasterbatch.job import Capacity, CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.planning import trials
 from rasterbatch.planning.trials import Bottleneck, Trial
 from rasterbatch.planning.worklist import WorkList
+from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Requests
 from rasterbatch.records.recorder import requests_of
 from rasterbatch.records.tally import Tally
 from rasterbatch.running import resources
-from rasterbatch.running.crew import Crew
-from rasterbatch.running.dispatcher import Dispatcher, Terms
+from rasterbatch.running.context import Context, connected
+from rasterbatch.running.launch import Workers
 from rasterbatch_workers.errors import BatchError, InputError, RunFailed
-from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.messages import Outcome, Unit
 from rasterbatch_workers.storage.meter import Usage
 
 _DEFAULT_SAMPLE = 5000
@@ -43,7 +43,7 @@ class Tuning(TypedDict):
 
 async def tune(options: Options) -> Tuning:
     """Return the trials and their verdict, having read at most `sample` units."""
-    job = check(options)
+    job = CheckedJob.from_options(options).without_cache()
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_units = parsing.whole_number("sample", stated, 1)
     async with connected(job) as context:
@@ -81,15 +81,16 @@ class _Stopwatch:
     full = False
 
     def __init__(self, work: WorkList) -> None:
-        self.tally, self.usage = Tally(work), Usage()
+        self.tally, self.usage = Tally(work.lane_names), Usage()
+        self._prefix_of = work.lanes
         self.finished_s: list[float] = []
         self.reached = 0
         self.error: BatchError | None = None
         self._started = time.monotonic()
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, unit: Unit, outcome: Outcome) -> None:
         self.finished_s.append(time.monotonic() - self._started)
-        self.tally.add(outcome)
+        self.tally.add(UnitFinished(unit, outcome, int(self._prefix_of[unit.number])))
         self.usage.add(outcome.usage)
         self.reached = max(self.reached, outcome.number + 1)
         self.error = outcome.error or self.error
@@ -112,20 +113,19 @@ class _Tuner:
         job = self._context.job
         job = replace(job, capacity=replace(job.capacity, processes=processes))
         context = replace(self._context, job=job)
-        async with rehearsal(context, self._prepared, self._sample, job.task) as workers:
-            self.trials += await self._double(*workers, stop=self.used + units)
+        async with self._prepared.start_workers(context, self._sample, job.task) as workers:
+            self.trials += await self._double(workers, stop=self.used + units)
 
-    async def _double(self, crew: Crew, terms: Terms, *, stop: int) -> list[Trial]:
+    async def _double(self, workers: Workers, *, stop: int) -> list[Trial]:
         """Double the concurrency for as long as that helps, and the units before `stop` last."""
+        crew = workers.crew
         concurrency = min(_FIRST_PER_PROCESS * crew.expected, max(1, (stop - self.used) // 8))
         if stop - self.used > _LEAST_WAVES * concurrency:
             # Starting the workers and placing the fields are not to be measured.
-            await self._try(crew, replace(terms, concurrency=concurrency), concurrency)
+            await self._try(workers, concurrency, units=concurrency)
         series: list[Trial] = []
         while trial := await self._try(
-            crew,
-            replace(terms, concurrency=concurrency),
-            _trial_size(stop - self.used, concurrency),
+            workers, concurrency, units=_trial_size(stop - self.used, concurrency)
         ):
             logs.event("info", "trial_finished", **trial)
             series.append(trial)
@@ -136,13 +136,13 @@ class _Tuner:
                 break
         return series
 
-    async def _try(self, crew: Crew, terms: Terms, units: int) -> Trial | None:
+    async def _try(self, workers: Workers, concurrency: int, *, units: int) -> Trial | None:
         """Return a trial on the next units, or None if none of them could be read."""
-        work = self._sample.take(slice(self.used, self.used + units))
-        if crew.links and all(link.ready for link in crew.links):
-            terms = replace(terms, deadline=time.monotonic() + _TRIAL_S)
+        work, crew = self._sample.take(slice(self.used, self.used + units)), workers.crew
+        all_ready = crew.links and len(crew.ready) == len(crew.links)
+        deadline = time.monotonic() + _TRIAL_S if all_ready else None
         cpu_before_s, watch = crew.measure(), _Stopwatch(work)
-        dispatcher = Dispatcher(work, crew, watch, terms)
+        dispatcher = workers.dispatcher(work, watch, concurrency=concurrency, deadline=deadline)
         psutil.cpu_percent()  # Each call covers the time since the last.
         await dispatcher.run()
         cpu_s = crew.measure() - cpu_before_s

@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder, check_version
@@ -14,26 +13,29 @@ from rasterbatch.planning.versions import keyed_by_uri
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.storage.local import TEMPORARY_SUFFIX
 from rasterbatch_workers.tasks.registry import OUTPUT_FILES
+from rasterbatch_workers.windows import Windows
 
 Identity = dict[str, Any]
 _WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")
 
 
-def identity_of(job: CheckedJob, windows: Windows | None) -> Identity:
+def identity_of(job: CheckedJob, windows: Windows) -> Identity:
     """Return what a job computes, leaving out which inputs it selects and whatever is unset."""
     identity = {
         **job.task.identity(),
         "windows": _kind_of_windows(job, windows),
         "id type": windows and _kind_of_ids(windows.ids.type),
-        "rule": job.rule,
-        "inward buffer": job.inward_buffer_m,
+        "rule": job.windows.rule,
+        "inward buffer": job.windows.inward_buffer_m,
     }
     return {name: value for name, value in identity.items() if value}
 
 
-def _kind_of_windows(job: CheckedJob, windows: Windows | None) -> str:
-    if windows is None:
-        return "grid of {} with overlap {}".format(*job.grid) if job.grid else "whole rasters"
+def _kind_of_windows(job: CheckedJob, windows: Windows) -> str:
+    if not windows:
+        return (
+            "grid of {} with overlap {}".format(*windows.grid) if windows.grid else "whole rasters"
+        )
     kind = (
         "fields"
         if windows.rects is None

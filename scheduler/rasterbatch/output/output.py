@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from rasterbatch.inputs.columns import Flags
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.output import folder as names
 from rasterbatch.output import identity, ledger, locks, reports, settling
@@ -20,21 +19,24 @@ from rasterbatch.planning.resume import Demand, History, Remaining
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Failure
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.windows import Windows
 
 
 class Output:
     """The caller holds the lock on its shard throughout."""
 
-    def __init__(self, folder: Folder, job: CheckedJob, windows: Windows | None) -> None:
-        self._folder, self._job, self._windows = folder, job, windows
+    def __init__(self, folder: Folder, job: CheckedJob, windows: Windows) -> None:
+        self._folder, self._job = folder, job
+        self._keyed_by_uri = versions.keyed_by_uri(windows)
         self._identity = identity.identity_of(job, windows)
         self._ledgers: list[Ledger] = []
         self._stored: identity.Identity | None = None
+        self._history: History | None = None
         self._named: WorkList | None = None
 
     async def inspect(self) -> None:
         """Raise InputError if the folder holds another job's results. This changes nothing."""
-        if self._job.options.overwrite:
+        if self._job.overwrite:
             if self._job.shard[1] > 1:
                 raise InputError(
                     "with --overwrite, shards would remove each other's results; use a new --out"
@@ -46,23 +48,24 @@ class Output:
             raise identity.refusal(self._folder, self._stored, self._identity)
 
     async def history(self) -> History:
-        usable = self._ledgers if self._stored == self._identity else []
-        return await ledger.load_history(
-            self._folder, [e for e in usable if not e.part.belongs_to_peer_of(self._job.shard)]
-        )
+        """Return what earlier runs of this job finished. It is loaded once."""
+        if self._history is None:
+            usable = self._ledgers if self._stored == self._identity else []
+            ours = [each for each in usable if not each.part.belongs_to_peer_of(self._job.shard)]
+            self._history = await ledger.load_history(self._folder, ours)
+        return self._history
 
     async def take_over(self, selected: WorkList) -> None:
         """Make the folder this job's, and complete what a killed run left half done."""
         folder, shard = self._folder, self._job.shard
-        by_uri = self._windows is not None and versions.keyed_by_uri(self._windows)
-        self._named = selected if by_uri else None
+        self._named = selected if self._keyed_by_uri else None
         async with locks.turn(folder, shard):
             if shard[1] > 1:
                 await self.inspect()  # Another shard may have been here since.
             else:
                 await identity.remove_drafts(folder)
             if self._stored != self._identity:
-                if self._stored or self._ledgers or self._job.options.overwrite:
+                if self._stored or self._ledgers or self._job.overwrite:
                     await identity.remove_results(folder)
                 await identity.store_identity(folder, self._identity)
                 self._stored, self._ledgers = self._identity, []
@@ -72,7 +75,7 @@ class Output:
     async def writer(self, remaining: Remaining, demand: Demand) -> PartWriter:
         generation = max((each.part.generation for each in self._ledgers), default=0) + 1
         first = Part(generation, self._job.shard, secrets.token_hex(4), 0)
-        ids = self._windows.ids if self._windows else None
+        ids = demand.windows.ids
         builder = RowBuilder(
             remaining.work, self._job.task, ids, [each.schema for each in self._ledgers]
         )
@@ -99,8 +102,8 @@ class Output:
 
     def untouched(self, demand: Demand) -> Flags:
         """Return which windows no run has found on any raster."""
-        assert demand.windows is not None
-        return ~np.isin(demand.windows.fingerprints, ledger.touched(self._ledgers))
+        assert demand.digests is not None
+        return ~np.isin(demand.digests.fingerprints, ledger.touched(self._ledgers))
 
     async def forget(self, writer: PartWriter) -> None:
         """Remove this run's parts if they hold no rows, so that the next run looks again."""

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 from rasterbatch.discovery.catalog import COLUMNS, Catalog
 from rasterbatch.discovery.selection import Selection
 from rasterbatch.inputs.columns import Flags
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.manifests.native import encode_manifest
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder
 from rasterbatch.records.record import Failure
 from rasterbatch_workers.tasks.base import OutputFiles
 from rasterbatch_workers.tasks.registry import OUTPUT_FILES
+from rasterbatch_workers.windows import Windows
 
 _FAILURES = pa.schema(dict.fromkeys(("uri", "reason", "message"), pa.string()))
 OUTPUTS_GLOB = (

@@ -10,9 +10,10 @@ from rasterbatch.output.folder import encode_table
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import NO_WINDOW, Product
+from rasterbatch_workers.messages import Product
 from rasterbatch_workers.tasks.base import WindowTask
 from rasterbatch_workers.tasks.schemas import conform, unify
+from rasterbatch_workers.windows import NO_WINDOW
 
 
 class RowBuilder:

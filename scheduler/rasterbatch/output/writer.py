@@ -49,7 +49,7 @@ class PartWriter:
         self._folder, self._part, self._builder = folder, first, builder
         self._remaining, self._demand = remaining, demand
         self._listed = versions.listed(remaining.work)
-        every = demand.windows
+        every = demand.digests
         # The last one is what ALL_WINDOWS indexes.
         self._sets = (
             [every.take(rows) for rows in remaining.work.subsets] + [every] if every else []
@@ -92,11 +92,11 @@ class PartWriter:
         first_touched = None
         if (
             self._touched is not None
-            and self._demand.windows
+            and self._demand.digests
             and not self._touched[outcome.product.windows].all()
         ):
             new = outcome.product.windows[~self._touched[outcome.product.windows]]
-            self._touched[new], first_touched = True, self._demand.windows.fingerprints[new]
+            self._touched[new], first_touched = True, self._demand.digests.fingerprints[new]
         self._waiting.append(_Finished(outcome, first_touched))
         self._waiting_bytes += _OUTCOME_BYTES + self._builder.size_bytes(outcome.product.rows)
 

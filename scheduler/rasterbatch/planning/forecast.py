@@ -12,7 +12,7 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.messages import Outcome, Unit
 from rasterbatch_workers.storage.meter import Usage
 from rasterbatch_workers.tasks.estimate import Estimate
 
@@ -69,7 +69,7 @@ class Forecast:
     def __init__(self, work: WorkList, sample: Sample) -> None:
         self.errors: list[ObjectError] = []
         objects = work.sources.sizes
-        self._weights, self._objects = sample.weights, objects[sample.numbers]
+        self._weights = sample.weights
         sizes, remote = _sizes(work), _remote(work)
         whole = _fetched_whole(work, sizes)
         self._size_is_known = whole[sample.numbers]
@@ -86,7 +86,7 @@ class Forecast:
             plain_reads=plain_opens,
         )
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, unit: Unit, outcome: Outcome) -> None:
         if isinstance(outcome.error, ObjectError):
             self.errors.append(outcome.error)
         opening, product = outcome.usage, outcome.product
@@ -96,7 +96,7 @@ class Forecast:
             found |= {
                 "get": max(0, opening.requests["get"] - opening.retries) + pixels.requests,
                 "head": opening.requests["head"],
-                "plain_opens": pixels.frames * int(self._objects[outcome.number]),
+                "plain_opens": pixels.frames * len(unit.assets),
                 "plain_reads": pixels.plain_reads,
             }
             if not self._size_is_known[outcome.number]:

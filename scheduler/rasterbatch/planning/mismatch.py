@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from rasterbatch.discovery.catalog import Catalog
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.planning.hashing import public_uris
 from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.windows import Windows
 
 
 def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
     """Return the error for a catalog whose every object the planner has ruled out."""
     footprints = catalog.column("geometry")
-    if footprints is not None and windows.geometries is not None:
+    if footprints is not None and windows.are_fields:
         from rasterbatch.planning.spatial import extent_of
 
         return nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
@@ -30,15 +32,16 @@ def nothing_touches(windows: Windows, rasters: str) -> InputError:
         return InputError(
             f"no window touches any raster: the windows span {reach}, and the rasters are {rasters}"
         )
-    import shapely
-
     from rasterbatch_workers.geometry.projection import crs_label
 
-    if shapely.is_missing(windows.geometries).all():
+    bounds = windows.packed().bounds
+    assert bounds is not None
+    if np.isnan(bounds).all():
         return InputError(f"none of the fields can be used; the first is {windows.problems[0]}")
+    span = [*np.nanmin(bounds[:, :2], axis=0), *np.nanmax(bounds[:, 2:], axis=0)]
     return InputError(
         f"no field touches any raster: the fields span "
-        f"{_listed(shapely.total_bounds(windows.geometries))} in {crs_label(windows.crs)}, and the "
+        f"{_listed(span)} in {crs_label(windows.crs)}, and the "
         f"rasters span {rasters}; if the fields' CRS is wrong, state it with --fields-crs"
     )
 

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
 from rasterbatch.inputs.columns import Flags
-from rasterbatch.inputs.windows import Windows
 from rasterbatch_workers.geometry.runs import Ints, group_starts
-from rasterbatch_workers.messages import Rows
 from rasterbatch_workers.ragged import Ragged
+from rasterbatch_workers.windows import Rows, Windows
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +27,8 @@ class Pairing:
     """The windows that apply to every object."""
 
     @classmethod
-    def of(cls, catalog: Catalog, windows: Windows | None) -> "Pairing | None":
-        if windows is None:
+    def of(cls, catalog: Catalog, windows: Windows) -> "Pairing | None":
+        if not windows:
             return None
         if windows.uris is not None and windows.uris.null_count < len(windows):
             theirs, ours = windows.uris, catalog.objects["uri"]

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +12,11 @@ from numpy.typing import NDArray
 from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
-from rasterbatch.planning.versions import Listed, WindowSet, listed
+from rasterbatch.planning.versions import Listed, WindowSet, listed, window_set
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.geometry.projection import DATUM_MARGIN_DEGREES
 from rasterbatch_workers.geometry.runs import Ints, group_starts
-from rasterbatch_workers.messages import Rows, WindowTable
+from rasterbatch_workers.tasks.base import WindowTask
+from rasterbatch_workers.windows import Rows, Windows
 
 EXTENT = ("west", "south", "east", "north")
 
@@ -32,12 +34,23 @@ class History:
 class Demand:
     """What this run wants of each unit."""
 
-    table: WindowTable
-    windows: WindowSet | None
+    windows: Windows
+    digests: WindowSet | None
+    """None for whole rasters and grids, whose windows have no rows."""
     code: int
     """The revision of the user's function."""
     divisible: bool
     """Whether some of a unit's windows can be computed without the others."""
+
+    @classmethod
+    def of(cls, task: WindowTask[Any], windows: Windows) -> "Demand":
+        windows, with_attributes = windows.packed(), task.labels == "attributes"
+        return cls(
+            windows=windows,
+            digests=window_set(windows, with_attributes=with_attributes) if windows else None,
+            code=hashing.of_text(task.revision()),
+            divisible=task.access == "pixels",
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +63,10 @@ class Remaining:
     skipped: int = 0
     unchecked: int = 0
 
+    @classmethod
+    def everything(cls, work: WorkList) -> "Remaining":
+        return cls(work=work, vacated=work.take(slice(0)))
+
 
 def finished_before(work: WorkList, history: History) -> Flags:
     return np.isin(work.keys, history.entries["key"].to_numpy())
@@ -59,7 +76,7 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
     """Return the units that are new or changed, and of the others the windows that are."""
     pasts = _Pasts(history.entries)
     if not len(pasts.keys) or not len(work):
-        return Remaining(work=work, vacated=work.take(slice(0)))
+        return Remaining.everything(work)
     past = np.searchsorted(pasts.keys, work.keys) % len(pasts.keys)
     now = listed(work)
     current = (pasts.keys[past] == work.keys) & pasts.unchanged(past, now, demand.code)
@@ -68,10 +85,10 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
     subsets: list[Rows] = []
     redrawn: list[bool] = []
     for units in _groups(np.flatnonzero(current), pasts.signatures[past]):
-        if demand.windows is None:
+        if demand.digests is None:
             break
         sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
-        lacking, outdates = _lacking(demand.windows, [each for each in sets if each])
+        lacking, outdates = _lacking(demand.digests, [each for each in sets if each])
         # A set whose file is gone may have left rows of any window.
         outdates |= bool(pasts.restarted[past[units[0]]]) or not all(sets)
         if not lacking.any():
@@ -81,7 +98,9 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
             if work.pairing
             else np.full(len(units), lacking.sum())
         )
-        near = (own > 0) & _may_touch(pasts.extents(past[units]), demand.table, lacking)
+        near = (own > 0) & _may_touch(
+            work.take(units), pasts.extents(past[units]), demand.windows, lacking
+        )
         if demand.divisible:
             subset[units], counts[units] = len(subsets), np.minimum(counts[units], own)
             subsets.append(np.flatnonzero(lacking))
@@ -172,18 +191,20 @@ def _lacking(wanted: WindowSet, computed: list[WindowSet]) -> tuple[Flags, bool]
     return lacking, bool(np.isin(wanted.keys[lacking], keys).any())
 
 
-def _may_touch(extents: NDArray[np.float64], table: WindowTable, chosen: Flags) -> Flags:
-    """Return which extents, in degrees or NaN, one of the chosen windows comes near."""
+def _may_touch(
+    work: WorkList, extents: NDArray[np.float64], windows: Windows, chosen: Flags
+) -> Flags:
+    """Return which units one of the chosen windows comes near; `extents` are in degrees or NaN."""
     near = np.ones(len(extents), bool)
-    if table.bounds is None or table.crs is None:
+    if not windows.are_fields or windows.crs is None:
         return near
-    from rasterbatch_workers.geometry import projection
+    from rasterbatch_workers.geometry.field_index import FieldIndex
 
-    if (bounds := projection.lonlat_bounds(table.bounds[chosen], table.crs)) is not None:
-        index = projection.BoxIndex(
-            bounds + np.array([-1, -1, 1, 1]) * DATUM_MARGIN_DEGREES, degrees=True
-        )
-        known = np.isfinite(extents).all(axis=1)
-        distinct, which = np.unique(extents[known], axis=0, return_inverse=True)
-        near[known] = np.array([len(index.query(tuple(box))) > 0 for box in distinct], bool)[which]
+    index, known = FieldIndex(windows, work.join, chosen), np.isfinite(extents).all(axis=1)
+    distinct, firsts, which = np.unique(
+        extents[known], axis=0, return_index=True, return_inverse=True
+    )
+    footprints = repeat(None) if work.footprint is None else work.footprint[known][firsts].tolist()
+    rasters = zip(map(tuple, distinct), footprints, strict=False)
+    near[known] = np.array([len(index.near(*raster)) > 0 for raster in rasters], bool)[which]
     return near

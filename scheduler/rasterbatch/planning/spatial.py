@@ -1,5 +1,7 @@
 """Joining fields to footprints, so that an object that no field touches is never opened."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,10 +13,17 @@ from rasterbatch_workers.geometry import antimeridian, projection
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M
 from rasterbatch_workers.geometry.runs import Ints, ragged_range
 from rasterbatch_workers.geometry.shapes import Geometries
+from rasterbatch_workers.ragged import Ragged
+from rasterbatch_workers.windows import FieldJoin
 
 # Past this many pairs of footprint and field, windows are counted on a sample of the fields.
 MAX_EXACT_PAIRS = 5_000_000
 _PROBES = 100
+# Every worker gets the whole join, which for more footprints costs more than a search of its own.
+_MAX_KEPT_FOOTPRINTS = 100_000
+_BOXES_AT_ONCE = 1024
+# A catalog's footprint often lies a little inside its raster. This is a share of its size.
+_BOX_MARGIN = 0.02
 _TOUCHING_DEGREES = 1e-12
 
 
@@ -36,27 +45,56 @@ def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
     return antimeridian.cut(moved)
 
 
-def count_touching(footprints: pa.ChunkedArray, fields: Geometries) -> Ints:
-    """Return how many fields touch each footprint; all of them, where it is unknown.
+class Joined(NamedTuple):
+    """The result of joining fields to a column of footprints."""
 
-    Zero is always exact. Dates share footprints, so each distinct one is looked at once.
-    """
+    counts: Ints
+    """How many fields touch each footprint; all of them, where it is unknown. Zero is exact."""
+    join: FieldJoin | None
+    """None where it would be too large to keep."""
+    footprints: NDArray[np.int32]
+    """The row of each footprint in `join`."""
+
+
+def join(footprints: pa.ChunkedArray, fields: Geometries) -> Joined:
+    """Join fields to footprints. Dates share footprints, so each distinct one is looked up once."""
     shapes, shape_of = _distinct(footprints)
     tree = shapely.STRtree(fields)
     probes = shapes[:: max(1, len(shapes) // _PROBES)]
     pairs = sum(len(tree.query(probe)) for probe in probes) * len(shapes) / len(probes)
     stride = int(pairs // MAX_EXACT_PAIRS) + 1
     if stride == 1:
-        counts = _touching(tree, shapes)
+        counts, kept = _touching(tree, shapes), _near_boxes(tree, shapes)
     else:
         # Shuffled, since files often list fields in an order that a stride would beat against.
         sample = np.random.default_rng(0).permutation(fields)[::stride]
-        counts = _touching(shapely.STRtree(sample), shapes) * stride
+        counts, kept = _touching(shapely.STRtree(sample), shapes) * stride, None
         unsure = np.flatnonzero(counts == 0)
         touched, _ = tree.query_nearest(shapes[unsure], _TOUCHING_DEGREES, all_matches=False)
         counts[unsure[touched]] = 1
     counts[shapely.is_missing(shapes)] = len(fields)
-    return counts[shape_of]
+    return Joined(counts[shape_of], kept, shape_of.astype(np.int32, copy=False))
+
+
+def _near_boxes(tree: shapely.STRtree, shapes: Geometries) -> FieldJoin | None:
+    """Return the fields near the box of each footprint, or None if there are too many."""
+    if len(shapes) > _MAX_KEPT_FOOTPRINTS:
+        return None
+    bounds = shapely.bounds(shapes)
+    margins = (bounds[:, 2:] - bounds[:, :2]) * _BOX_MARGIN + 2 * projection.DATUM_MARGIN_DEGREES
+    boxes = bounds + np.hstack([-margins, margins])
+    # The fields end at the antimeridian, so a box past it would miss those on the other side.
+    boxes[:, [0, 2]] = boxes[:, [0, 2]].clip(-180, 180)
+    owners, rows = [], []
+    found = 0
+    for start in range(0, len(boxes), _BOXES_AT_ONCE):
+        owner, row = tree.query(shapely.box(*boxes[start : start + _BOXES_AT_ONCE].T))
+        owners.append((owner + start).astype(np.int32))
+        rows.append(row.astype(np.int32))
+        if (found := found + len(row)) > MAX_EXACT_PAIRS:
+            return None
+    sizes = np.bincount(np.concatenate(owners), minlength=len(boxes))
+    return FieldJoin(boxes, Ragged.of_sizes(np.concatenate(rows), sizes))
 
 
 def count_paired(

@@ -8,11 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.messages import WindowTable
+from rasterbatch_workers.windows import Windows
 
 EVERY_WINDOW = 0
 """The name of the set of windows of a job that has no table of them."""
@@ -97,15 +96,16 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     return np.column_stack([window_keys(rows["id"], each) for each in uris])
 
 
-def window_set(windows: Windows, table: WindowTable, *, with_attributes: bool) -> WindowSet:
+def window_set(windows: Windows, *, with_attributes: bool) -> WindowSet:
+    """Return the digests of windows that are packed."""
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
-    if table.rects is not None:
+    if windows.rects is not None:
         content = window_keys(windows.ids, windows.uris)
-        for column in table.rects.T:
+        for column in windows.rects.T:
             content = hashing.mix(column, content)
     else:
         content = hashing.mix(
-            hashing.of_column(pa.array(table.wkb, pa.binary())), _crs_digest(table.crs)
+            hashing.of_column(pa.array(windows.wkb, pa.binary())), _crs_digest(windows.crs)
         )
     if with_attributes and windows.attributes:
         rows = pa.table(dict(sorted(windows.attributes.items()))).to_pylist()

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch.discovery.catalog import Catalog
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
 from rasterbatch.planning import hashing, scenes
 from rasterbatch.planning.hashing import Hashes
@@ -17,8 +17,9 @@ from rasterbatch.planning.order import deal
 from rasterbatch.planning.pairing import Pairing
 from rasterbatch_workers.errors import InputError, ObjectError
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Asset, Rows, Unit
+from rasterbatch_workers.messages import Asset, Unit
 from rasterbatch_workers.ragged import Ragged
+from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 ALL_WINDOWS = -1
 _ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale", "offset", "nodata")
@@ -53,6 +54,9 @@ class WorkList:
     lane_names: list[str]
     subsets: tuple[Rows, ...] = ()
     pairing: Pairing | None = None
+    join: FieldJoin | None = None
+    footprint: NDArray[np.int32] | None = None
+    """Each unit's row in `join`."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -61,10 +65,15 @@ class WorkList:
     def most_sources(self) -> int:
         return int(self.sources.sizes.max(initial=1))
 
+    def has_scheme(self, scheme: str) -> bool:
+        """Return whether any object of the catalog has a URI with this scheme."""
+        return bool(pc.any(pc.starts_with(self.catalog.objects["uri"], f"{scheme}://")).as_py())
+
     def take(self, index: NDArray[Any] | slice) -> "WorkList":
         names = ("label", "keys", "lanes", "window_counts", "subset")
         taken = {name: getattr(self, name)[index] for name in names}
-        return replace(self, sources=self.sources.take(index), **taken)
+        footprint = None if self.footprint is None else self.footprint[index]
+        return replace(self, sources=self.sources.take(index), footprint=footprint, **taken)
 
     def names(self, numbers: NDArray[Any] | slice = slice(None)) -> pa.ChunkedArray:
         return self.labels.names.take(self.label[numbers])
@@ -99,6 +108,7 @@ class WorkList:
                 name,
                 tuple(islice(assets, size)),
                 self._windows(number),
+                None if self.footprint is None else int(self.footprint[number]),
                 metadata[position] if metadata else None,
             )
             for position, (number, name, size) in enumerate(described)
@@ -131,10 +141,10 @@ class Planned:
 
 
 def plan_work(
-    job: CheckedJob, catalog: Catalog, windows: Windows | None, shared: tuple[str, ...] = ()
+    job: CheckedJob, catalog: Catalog, windows: Windows, shared: tuple[str, ...] = ()
 ) -> Planned:
     """Return this shard's units in the order of the job's seed."""
-    catalog = _for_results(catalog, has_ids=windows is not None or job.grid is not None)
+    catalog = _for_results(catalog, has_ids=not windows.are_whole_rasters)
     sources, gaps = scenes.group(catalog, job.task, job.selection.assets, shared)
     labels, label = _labels(catalog, sources), sources.firsts
     keys = hashing.of_column(labels.names)[label]
@@ -144,7 +154,7 @@ def plan_work(
         sources, label, keys = sources.take(mine), label[mine], keys[mine]
         gaps = [gap for gap in gaps if hashing.of_text(gap.uri) % count == index]
     pairing = Pairing.of(catalog, windows)
-    counts = _count_windows(catalog, sources, windows, pairing)
+    counts, join, footprint = _join(catalog, sources, windows, pairing)
     needed = counts > 0
     unneeded = sources.take(~needed).total
     sources, label, keys, counts = sources.take(needed), label[needed], keys[needed], counts[needed]
@@ -164,6 +174,8 @@ def plan_work(
         subset=np.full(len(keys), ALL_WINDOWS, np.int32),
         lane_names=lane_names,
         pairing=pairing,
+        join=join,
+        footprint=None if footprint is None else footprint[needed],
     )
     return Planned(work.take(order), gaps, unneeded)
 
@@ -201,22 +213,23 @@ def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:
     return Catalog(catalog.objects.combine_chunks(), carried)
 
 
-def _count_windows(
-    catalog: Catalog, sources: Ragged, windows: Windows | None, pairing: Pairing | None
-) -> Ints:
+def _join(
+    catalog: Catalog, sources: Ragged, windows: Windows, pairing: Pairing | None
+) -> tuple[Ints, FieldJoin | None, NDArray[np.int32] | None]:
+    """Return how many windows each unit has, the join if one is kept, and each unit's row in it."""
     footprints = catalog.column("geometry")
-    if windows and windows.geometries is not None and footprints is not None and len(sources):
+    if windows.geometries is not None and footprints is not None and len(sources):
         from rasterbatch.planning import spatial
 
         if (fields := spatial.in_lonlat(windows.geometries, windows.crs)) is not None:
             outlines = footprints.take(sources.flat())
             if pairing:
-                counts = spatial.count_paired(
-                    outlines, fields, pairing, sources.firsts[sources.owners()].astype(np.int64)
-                )
-            else:
-                counts = spatial.count_touching(outlines, fields)
-            return sources.reduce(np.maximum, counts)
+                rows = sources.firsts[sources.owners()].astype(np.int64)
+                counts = spatial.count_paired(outlines, fields, pairing, rows)
+                return sources.reduce(np.maximum, counts), None, None
+            counts, join, of_sources = spatial.join(outlines, fields)
+            of_units = of_sources[np.cumsum(sources.sizes) - sources.sizes] if join else None
+            return sources.reduce(np.maximum, counts), join, of_units
     if pairing:
-        return pairing.counts(sources)
-    return np.full(len(sources), len(windows) if windows else 1)
+        return pairing.counts(sources), None, None
+    return np.full(len(sources), len(windows) or 1), None, None

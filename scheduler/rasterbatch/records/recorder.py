@@ -1,27 +1,20 @@
-"""Keeping a run's record true while the run goes on."""
+"""Building the record of a run from its events. No decision of a run reads the record."""
 
-import contextlib
-import itertools
 import json
-import math
-import os
 import platform
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
-from datetime import UTC, date, datetime
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from importlib import metadata
-from typing import Any, Literal, cast
-
-import numpy as np
+from typing import cast
 
 from rasterbatch import logs
-from rasterbatch.discovery.catalog import Discovery
-from rasterbatch.inputs.windows import Windows
 from rasterbatch.job import CheckedJob
-from rasterbatch.options import Options
 from rasterbatch.output.folder import RUNS, Folder
+from rasterbatch.records import events
+from rasterbatch.records.events import Event
 from rasterbatch.records.record import (
     FORMAT_VERSION,
     DiscoveryRecord,
@@ -35,15 +28,10 @@ from rasterbatch.records.record import (
     WindowsRecord,
 )
 from rasterbatch.records.tally import SAMPLES, Tally
-from rasterbatch.running.budget import Budget
-from rasterbatch.running.resources import Resources
 from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.messages import Reading
-from rasterbatch_workers.storage.access import S3Access
 from rasterbatch_workers.storage.meter import KINDS, Usage
 from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.tasks.introspection import name_of
 
 NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600
@@ -62,44 +50,9 @@ def in_one_line(failure: Failure) -> str:
     return "{uri}: {reason}: {message}".format_map(failure).partition("\n")[0]
 
 
-def stated_options(options: Options) -> tuple[dict[str, Any], list[str]]:
-    """Return the options that are not at their defaults, and the names of those in memory."""
-    stated, in_memory = {}, []
-    for field in fields(options):
-        value = getattr(options, field.name)
-        if value is field.default or (
-            type(value) is type(field.default) and value == field.default
-        ):
-            continue
-        if field.name == "task" and callable(value):
-            value = name_of(value)
-            in_memory += ["task"] if "<" in value or value.startswith("__main__") else []
-        if field.name in ("manifest", "fields", "windows", "dask") and not isinstance(value, str):
-            in_memory.append(field.name)
-        else:
-            stated[field.name] = _plain(value)
-    return stated, in_memory
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        return redact(os.fspath(value))
-    if isinstance(value, np.ndarray | np.number | np.bool_):
-        return _plain(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
-    if isinstance(value, Sequence):
-        return [_plain(each) for each in value]
-    if isinstance(value, date):
-        return value.isoformat()
-    # NaN is a nodata value but no JSON number.
-    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-    return value if is_number or value is None else str(value)
-
-
 def _blank_record(job: CheckedJob) -> RunRecord:
     now = datetime.now(UTC)
-    stated, in_memory = stated_options(job.options)
+    stated, in_memory = job.stated
     none = requests_of(Usage())
     return RunRecord(
         format_version=FORMAT_VERSION,
@@ -159,78 +112,74 @@ def _blank_record(job: CheckedJob) -> RunRecord:
 
 
 class Recorder:
-    """`record` is filled in as facts become known; `save` adds the running totals."""
+    """Keeps `record` and the log up to date. `phases` is the run's usage, as it grows."""
 
-    def __init__(self, job: CheckedJob, budget: Budget) -> None:
-        self._budget, self._started = budget, time.monotonic()
+    def __init__(self, job: CheckedJob, phases: Mapping[str, Usage]) -> None:
+        self._phases, self._prices, self._started = phases, job.prices, time.monotonic()
         self._moment_gap_s = 0.2
-        self.tally: Tally | None = None
-        self.lost_counts = False
+        self._tally: Tally | None = None
+        self._lost_counts = False
         self.record = _blank_record(job)
 
-    @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        started, stages = time.monotonic(), self.record["timings"]["stages_s"]
-        try:
-            yield
-        finally:
-            stages[name] = round(stages.get(name, 0) + time.monotonic() - started, 3)
+    def on(self, event: Event) -> None:  # noqa: C901 (There is one case for each kind of event.)
+        record, objects = self.record, self.record["objects"]
+        match event:
+            case events.UnitFinished(unit, outcome):
+                assert self._tally
+                objects["pending"] -= len(unit.assets)
+                objects["ok"] += 0 if outcome.error else len(unit.assets)
+                self._tally.add(event)
+            case events.ObjectsFailed(error, count):
+                self._on_failure(error, count)
+            case events.Progress():
+                self._on_progress(event)
+            case events.Committed(rows):
+                record["rows"] = rows
+            case events.Warned(name, message):
+                record["warnings"].append(redact(message))
+                logs.event("warning", name, message=redact(message))
+            case events.StageTimed(name, seconds):
+                stages = record["timings"]["stages_s"]
+                stages[name] = round(stages.get(name, 0) + seconds, 3)
+            case events.WindowsLoaded(total, problems):
+                record["windows"] = WindowsRecord(
+                    total=total, untouched=None, untouched_file=None, problems=problems
+                )
+            case events.Discovered():
+                record["discovery"].update(cast("DiscoveryRecord", event._asdict()))
+                logs.event("info", "discovered", path=event.path, objects=event.objects)
+            case events.ListingSaved(uri):
+                record["discovery"]["saved_listing"] = uri
+                hint = f"to skip the listing next time, add --manifest {uri}"
+                logs.event("info", "listing_saved", hint=hint)
+            case events.Reconciled(differences):
+                record["reconcile"] = differences
+            case events.WorkPlanned(pending, skipped, unchecked, unneeded, prefixes):
+                objects["pending"], objects["skipped"] = pending, skipped
+                objects["unchecked"], objects["unneeded"] = unchecked, unneeded
+                self._tally = Tally(prefixes)
+            case events.WorkersStarted():
+                self._on_workers(event)
+            case events.UntouchedCounted(count, file):
+                assert record["windows"]
+                record["windows"].update({"untouched": count, "untouched_file": file})
+            case events.RunEnded(status, cause):
+                record["status"], record["error"] = status, cause
 
-    def warn(self, name: str, message: str) -> None:
-        self.record["warnings"].append(redact(message))
-        logs.event("warning", name, message=redact(message))
-
-    def loaded(self, windows: Windows | None) -> None:
-        if windows is None:
-            return
-        problems = [
-            {"id": _plain(windows.ids[row].as_py()), "problem": problem}
-            for row, problem in itertools.islice(windows.problems.items(), NAMED_AT_MOST)
-        ]
-        self.record["windows"] = WindowsRecord(
-            total=len(windows), untouched=None, untouched_file=None, problems=problems
-        )
-        if problems:
-            examples = "; ".join(f"{each['id']}: {each['problem']}" for each in problems[:5])
-            message = f"{len(windows.problems)} field(s) were repaired or left out ({examples})"
-            self.warn("bad_geometries", message)
-
-    def staffed(self, resources: Resources, reading: Reading, access: S3Access | None) -> None:
-        """Record the settings that the workers run with."""
+    def _on_workers(self, workers: events.WorkersStarted) -> None:
         record = self.record
-        if reading.sidecars == "probe":
+        if workers.probe_every_object:
             record["discovery"]["sidecars"] = "probed"
-        record["settings"] |= {
-            "processes": resources.processes,
-            "memory_bytes": resources.memory_bytes,
-        }
+        record["settings"] |= {"processes": workers.processes, "memory_bytes": workers.memory_bytes}
         record["gdal_options"]["GDAL_INGESTED_BYTES_AT_OPEN"] = "sized to each object"
-        if resources.processes:
+        if workers.processes:
             record["gdal_options"] |= settings.PROCESS_OPTIONS
-        if access:
-            access = replace(access, endpoint=redact(access.endpoint))
+        if workers.access:
+            access = replace(workers.access, endpoint=redact(workers.access.endpoint))
             record["settings"] |= {"endpoint": access.endpoint, "region": access.region}
             record["gdal_options"] |= settings.endpoint_options(access)
 
-    def discovered(self, discovery: Discovery) -> None:
-        declined = self.record["job"].get("probe_sidecars") is False
-        unknown: Literal["ignored", "sampled"] = "ignored" if declined else "sampled"
-        self.record["discovery"].update(
-            {
-                "path": discovery.path,
-                "fallback_reason": discovery.fallback_reason,
-                "objects": len(discovery.catalog),
-                "duplicates": discovery.duplicates,
-                "manifest_format": discovery.manifest_format,
-                "key_reading": discovery.key_reading,
-                "sidecars": unknown if discovery.sidecars == "unknown" else discovery.sidecars,
-            }
-        )
-        logs.event("info", "discovered", path=discovery.path, objects=len(discovery.catalog))
-        if discovery.fallback_reason:
-            self.warn("fell_back_to_listing", f"{discovery.fallback_reason}; listed instead")
-
-    def failed(self, error: ObjectError, objects: int = 1) -> None:
+    def _on_failure(self, error: ObjectError, objects: int) -> None:
         record, failure = self.record, failure_of(error)
         missing = error.reason is Reason.MISSING
         record["objects"]["missing" if missing else "failed"] += objects
@@ -240,14 +189,19 @@ class Recorder:
             record["failures"].append(failure)
         logs.event("warning" if missing else "error", "object_failed", **failure)
 
-    def mark(self, in_flight: int, concurrency: int, *, last: bool = False) -> None:
-        """Add a moment to the timeline, which is thinned as it grows."""
-        timeline, at_s = self.record["timeline"], time.monotonic() - self._started
-        if timeline and at_s - timeline[-1]["at_s"] < self._moment_gap_s and not last:
+    def _on_progress(self, progress: events.Progress) -> None:
+        record, self._lost_counts = self.record, progress.lost_counts
+        record["peak_memory_bytes"] = progress.peak_memory_bytes
+        record["settings"]["concurrency"] = progress.concurrency
+        if progress.gdal_version:
+            record["versions"]["gdal"] = progress.gdal_version
+        timeline, at_s = record["timeline"], time.monotonic() - self._started
+        if timeline and at_s - timeline[-1]["at_s"] < self._moment_gap_s and not progress.last:
             return
+        # The timeline is thinned as it grows, so that a long run has a small record.
         if len(timeline) >= _MOST_MOMENTS:
             timeline[:], self._moment_gap_s = timeline[::2], self._moment_gap_s * 2
-        usage = self._budget.total()
+        usage = Usage.sum(self._phases.values())
         timeline.append(
             Moment(
                 at_s=round(at_s, 3),
@@ -255,25 +209,24 @@ class Recorder:
                 requests=usage.total_requests,
                 bytes_read=usage.bytes_read,
                 throttles=usage.throttles,
-                in_flight=in_flight,
-                concurrency=concurrency,
+                in_flight=progress.in_flight,
+                concurrency=progress.concurrency,
             )
         )
 
     async def save(self, folder: Folder) -> None:
         """Write the record, counting in it the request that writes it and any repeats of that."""
-        name, usage = f"{RUNS}/{self.record['run_id']}.json", self._budget.usage("output")
-        retries = None
-        while usage.retries != retries:
-            retries = usage.retries
+        name, retries = f"{RUNS}/{self.record['run_id']}.json", None
+        while self._phases["output"].retries != retries:
+            retries = self._phases["output"].retries
             self._add_totals(foreseen=Usage.of(put=1) if folder.remote else None)
             await folder.write(name, json.dumps(self.record, indent=1).encode())
 
     def _add_totals(self, foreseen: Usage | None) -> None:
-        record, prices = self.record, self._budget.prices
-        record["requests_are_lower_bound"] = self.lost_counts or record["status"] == "unfinished"
-        phases = {name: usage.copy() for name, usage in self._budget.phases.items()}
-        total = self._budget.total()
+        record, prices = self.record, self._prices
+        record["requests_are_lower_bound"] = self._lost_counts or record["status"] == "unfinished"
+        phases = {name: usage.copy() for name, usage in self._phases.items()}
+        total = Usage.sum(self._phases.values())
         if foreseen:
             total.add(foreseen)
             phases.setdefault("output", Usage()).add(foreseen)
@@ -295,5 +248,5 @@ class Recorder:
             total.retries,
             total.throttles,
         )
-        if self.tally:
-            self.tally.add_to(record)
+        if self._tally:
+            self._tally.add_to(record)

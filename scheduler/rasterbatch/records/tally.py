@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rasterbatch.planning.worklist import WorkList
+from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Prefix, RunRecord, Slow
-from rasterbatch_workers.messages import Outcome
 from rasterbatch_workers.storage.redaction import redact
 
 SAMPLES = 20
@@ -25,33 +24,27 @@ class _Load:
 
 
 class Tally:
-    def __init__(self, work: WorkList) -> None:
-        self._work = work
-        self.units = self.ok_units = self.stale = 0
-        self.windows = self.windows_without_pixels = self.results = self.results_without_data = 0
+    def __init__(self, prefixes: list[str]) -> None:
+        self._prefixes = prefixes
+        self.ok_units = self.stale = 0
         self.stale_uris: list[str] = []
         self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._by_lane = [_Load() for _ in work.lane_names]
-        self._slowest: list[tuple[float, int]] = []
+        self._by_lane = [_Load() for _ in prefixes]
+        self._slowest: list[tuple[float, str]] = []
         self._latencies: Counter[int] = Counter()
 
-    def add(self, outcome: Outcome) -> None:
-        self.units += 1
-        lane = self._by_lane[self._work.lanes[outcome.number]]
-        lane.objects += int(self._work.sources.sizes[outcome.number])
+    def add(self, finished: UnitFinished) -> None:
+        unit, outcome, prefix = finished
+        lane = self._by_lane[prefix]
+        lane.objects += len(unit.assets)
         lane.requests += outcome.usage.total_requests
         lane.throttles += outcome.usage.throttles
         if outcome.error:
             return
         self.ok_units += 1
-        if product := outcome.product:
-            self.windows += len(product.windows)
-            self.windows_without_pixels += product.without_pixels
-            self.results += product.results
-            self.results_without_data += product.results_without_data
         self._latencies[math.ceil(math.log2(outcome.seconds) * _STEPS_PER_DOUBLING)] += 1
         keep = heapq.heappush if len(self._slowest) < SAMPLES else heapq.heappushpop
-        keep(self._slowest, (outcome.seconds, outcome.number))
+        keep(self._slowest, (outcome.seconds, unit.name))
         for topic, note in outcome.notes:
             if topic == "stale":
                 self.stale += 1
@@ -87,14 +80,10 @@ class Tally:
             Prefix(
                 prefix=name, objects=load.objects, requests=load.requests, throttles=load.throttles
             )
-            for name, load in zip(self._work.lane_names, self._by_lane, strict=True)
+            for name, load in zip(self._prefixes, self._by_lane, strict=True)
             if load.objects
         ]
 
     def slowest(self) -> list[Slow]:
         ranked = sorted(self._slowest, reverse=True)
-        uris = self._work.names(np.array([number for _, number in ranked], np.int64)).to_pylist()
-        return [
-            Slow(uri=uri, seconds=round(seconds, 3))
-            for uri, (seconds, _) in zip(uris, ranked, strict=True)
-        ]
+        return [Slow(uri=uri, seconds=round(seconds, 3)) for seconds, uri in ranked]

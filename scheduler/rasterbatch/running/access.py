@@ -2,14 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
 from functools import partial
 
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.messages import Unit
+from rasterbatch_workers.errors import ObjectError
 from rasterbatch_workers.storage.access import S3Access, SharedAccess
-from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.uris import split_bucket
 
@@ -21,26 +18,16 @@ class WorkerAccess:
 
     def __init__(self, store: Store, written_folder: str | None) -> None:
         self._store = store
-        self._wanted: set[str] = set()
+        written = written_folder or ""
+        self._written = {split_bucket(written)[0]} if written.startswith("s3://") else set()
         self._refreshed_at = 0.0
         self.shared = SharedAccess()
         """A new object after each change."""
-        self._covers([written_folder or ""])
 
-    def covers(self, unit: Unit) -> bool:
-        """Return whether `shared` has each bucket of `unit`, and take note of the others."""
-        return self._covers(
-            uri for asset in unit.assets for uri in (asset.uri, *(asset.sidecars or ()))
-        )
-
-    def _covers(self, uris: Iterable[str]) -> bool:
-        for uri in uris:
-            if uri.startswith("s3://") and split_bucket(uri)[0] not in self.shared.buckets:
-                self._wanted.add(split_bucket(uri)[0])
-        return not self._wanted
-
-    async def typical(self, work: WorkList) -> S3Access:
-        """Return the access that stands for a run in its record: that to its first object."""
+    async def typical(self, work: WorkList) -> S3Access | None:
+        """Return the access that a run's record shows: that to its first object, if S3 is used."""
+        if not self._written and not work.has_scheme("s3"):
+            return None
         uri = work.names(slice(1))[0].as_py()
         if uri.startswith("s3://"):
             return await self._settled(uri)
@@ -55,26 +42,20 @@ class WorkerAccess:
             await self._store.retrying(partial(s3.regions.settle, uri, self._store.meter))
         return await s3.access(uri)
 
-    async def refresh(self) -> None:
+    async def refresh(self, wanted_buckets: set[str]) -> None:
         """Bring `shared` up to date with renewed keys, corrected regions and wanted buckets."""
-        if not self._wanted and time.monotonic() - self._refreshed_at < _REFRESH_S:
+        wanted = (wanted_buckets | self._written) - self.shared.buckets.keys()
+        if not wanted and time.monotonic() - self._refreshed_at < _REFRESH_S:
             return
         self._refreshed_at = time.monotonic()
         connections = self._store.connections
         buckets = {
             bucket: await connections.s3.access(f"s3://{bucket}/") for bucket in self.shared.buckets
         }
-        for bucket in sorted(self._wanted):
+        for bucket in sorted(wanted):
             buckets[bucket] = await self._settled(f"s3://{bucket}/")
-        self._wanted.clear()
         if buckets != self.shared.buckets:
             self.shared = SharedAccess(buckets)
-
-    @staticmethod
-    def may_correct(error: ObjectError) -> bool:
-        """Return whether other keys or another region could avoid a unit's failure."""
-        outdated = isinstance(error, WrongRegion) or error.reason is Reason.EXPIRED_CREDENTIALS
-        return outdated and error.uri.startswith("s3://")
 
     async def correct(self, error: ObjectError, used: SharedAccess) -> None:
         """Learn from the failure of a unit that was sent with the access `used`."""
@@ -84,8 +65,3 @@ class WorkerAccess:
         self._refreshed_at = 0.0
         with contextlib.suppress(ObjectError):
             await self._store.retrying(partial(regions.correct, error, access, self._store.meter))
-
-    def has_changed(self, uri: str, used: SharedAccess) -> bool:
-        """Return whether the bucket of `uri` now has another access than it had in `used`."""
-        bucket = split_bucket(uri)[0]
-        return self.shared.buckets[bucket] != used.buckets[bucket]

@@ -31,10 +31,7 @@ class Budget:
         return _PhaseMeter(self, phase, reserve)
 
     def total(self) -> Usage:
-        total = Usage()
-        for usage in self.phases.values():
-            total.add(usage)
-        return total
+        return Usage.sum(self.phases.values())
 
     def left(self, reserve: int | None = None) -> Limit:
         limit, spent = self.limit or Limit(), self.total()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import cloudpickle
@@ -15,7 +15,7 @@ from rasterbatch.running.links import Died, Link
 from rasterbatch.running.processes import WorkerProcess
 from rasterbatch.running.resources import Resources
 from rasterbatch_workers.errors import BatchError, InputError
-from rasterbatch_workers.messages import Job, Ready, Report, Stop
+from rasterbatch_workers.messages import Job, Outcome, Ready, Report, Stop, Unit
 from rasterbatch_workers.storage.access import SharedAccess
 
 _STOP_WAIT_S = 2.5
@@ -36,7 +36,7 @@ def pickled(value: Any) -> bytes:
 
 
 class Crew:
-    """A Switchboard. Reports go to `listener`, which is called on the event loop."""
+    """Starts and stops workers, and forwards their messages on the event loop."""
 
     def __init__(
         self, resources: Resources, dask: Any = None, *, spare: WorkerProcess | None = None
@@ -44,7 +44,7 @@ class Crew:
         self.resources, self._dask, self._spare = resources, dask, spare
         self.links: list[Link] = []
         self.closing = False
-        self.listener: Callable[[Link, Report | Died], None] = lambda link, report: None
+        self._on_message: Callable[[Link, Report | Died], None] | None = None
         self.failure: BaseException | None = None
         self.peak_memory_bytes = 0
         self.saturated = False
@@ -52,7 +52,7 @@ class Crew:
         self._measured = time.monotonic(), 0.0
         self.gdal_version: str | None = None
         self._job: Job | bytes | None = None
-        self.access = SharedAccess()
+        self._access = SharedAccess()
         """What the workers were last told of S3."""
         self._failed_starts = 0
         self._tasks: list[asyncio.Task[None]] = []
@@ -61,6 +61,11 @@ class Crew:
     def expected(self) -> int:
         """How many workers to plan for."""
         return max(1, self.resources.processes if self._dask is None else len(self.links))
+
+    @property
+    def ready(self) -> list[Link]:
+        """The workers that have loaded their configuration, and can take units."""
+        return [link for link in self.links if link.ready]
 
     async def __aenter__(self) -> Self:
         if self._dask is not None:
@@ -103,13 +108,25 @@ class Crew:
         for link in self.links:
             link.send(self._job)
 
+    @contextlib.contextmanager
+    def reporting_to(self, on_message: Callable[[Link, Report | Died], None]) -> Iterator[None]:
+        """Forward the workers' messages to `on_message` within the block."""
+        self._on_message = on_message
+        try:
+            yield
+        finally:
+            self._on_message = None
+
+    def start(self, link: Link, unit: Unit) -> None:
+        link.units += 1
+        link.send(unit)
+
     def share(self, access: SharedAccess) -> None:
         """Give the workers the access to S3, unless they have it already."""
-        if access is not self.access:
-            self.access = access
-            for link in self.links:
-                if link.ready:
-                    link.send(access)
+        if access is not self._access:
+            self._access = access
+            for link in self.ready:
+                link.send(access)
 
     def measure(self) -> float:
         """Update the peak memory, and return the CPU seconds that the local workers have used."""
@@ -135,10 +152,12 @@ class Crew:
             link.send(self._job)
 
     def heard(self, link: Link, report: Report | Died) -> None:
-        if isinstance(report, Ready):
+        if isinstance(report, Outcome):
+            link.units -= 1
+        elif isinstance(report, Ready):
             link.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
-            if self.access.buckets:
-                link.send(self.access)
+            if self._access.buckets:
+                link.send(self._access)
         elif isinstance(report, BatchError):
             self.failure = report
         elif isinstance(report, Died):
@@ -148,7 +167,8 @@ class Crew:
                 self.failure = self.failure or BatchError(
                     f"workers die as they start: {report.cause}"
                 )
-        self.listener(link, report)
+        if self._on_message:
+            self._on_message(link, report)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():

@@ -1,7 +1,7 @@
 """The scheduler's line to each worker: in this process, or in one that it starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from rasterbatch.running.processes import WorkerProcess
@@ -13,7 +13,8 @@ from rasterbatch_workers.messages import Order, Report
 class Link:
     send: Callable[[Order], None]
     pid: int | None = None
-    units: set[int] = field(default_factory=set)
+    units: int = 0
+    """How many units the worker has been sent and has not answered."""
     ready: bool = False
 
 

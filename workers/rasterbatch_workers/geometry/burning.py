@@ -17,8 +17,8 @@ from rasterio.io import DatasetWriter
 
 from rasterbatch_workers.geometry.runs import Ints, Runs, group_starts
 from rasterbatch_workers.geometry.shapes import Flags, Geometries, simple_parts
-from rasterbatch_workers.messages import Rule
 from rasterbatch_workers.readers.raster import Grid, Rect
+from rasterbatch_workers.windows import Rule
 
 _CANVAS_PIXELS = 2**22
 _LARGEST_CELL = 1024

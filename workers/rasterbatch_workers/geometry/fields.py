@@ -9,15 +9,16 @@ import shapely
 
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.geometry import antimeridian, burning, irregular, projection
-from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
+from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
+from rasterbatch_workers.geometry.field_index import FieldIndex
 from rasterbatch_workers.geometry.mesh import mesh_of
 from rasterbatch_workers.geometry.placement import Placement, clip_rects
 from rasterbatch_workers.geometry.projection import BoxIndex
 from rasterbatch_workers.geometry.runs import Ints, Runs
 from rasterbatch_workers.geometry.shapes import Extent, Geometries, is_multipart
 from rasterbatch_workers.geometry.tracing import TOLERANCE_PIXELS
-from rasterbatch_workers.messages import Rows, Rule, WindowTable
 from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.windows import FieldJoin, Rows, Rule, Windows
 
 _COMPACT_PIXELS = 2**18
 
@@ -38,10 +39,11 @@ class _Projected:
 class Fields:
     """The fields of a job, parsed only where a grid comes near them."""
 
-    def __init__(self, table: WindowTable) -> None:
-        assert table.wkb is not None
-        assert table.bounds is not None
-        self._table, self._wkb, self._bounds = table, table.wkb, table.bounds
+    def __init__(self, windows: Windows, join: FieldJoin | None = None) -> None:
+        assert windows.wkb is not None
+        assert windows.bounds is not None
+        self._windows, self._wkb, self._bounds = windows, windows.wkb, windows.bounds
+        self._lonlat_index = FieldIndex(windows, join)
         # pyproj looks each transformation up anew in every thread, at tens of milliseconds each.
         self._projector = ThreadPoolExecutor(1, "projection")
 
@@ -50,17 +52,17 @@ class Fields:
 
     @functools.cached_property
     def _native_index(self) -> BoxIndex:
-        return BoxIndex(self._bounds, degrees=projection.axes(self._table.crs).turn is not None)
+        return BoxIndex(self._bounds, degrees=projection.axes(self._windows.crs).turn is not None)
 
-    @functools.cached_property
-    def _lonlat_index(self) -> BoxIndex | None:
-        bounds = projection.lonlat_bounds(self._bounds, self._table.crs or LONLAT)
-        return None if bounds is None else BoxIndex(bounds, degrees=True)
+    def place(
+        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None = None
+    ) -> Placement:
+        """Return those of `rows`, or of all fields, that touch the grid.
 
-    def place(self, uri: str, grid: Grid, rows: Rows | None) -> Placement:
-        """Return those of `rows`, or of all fields, that touch the grid."""
-        projected = self._projector.submit(self._project, uri, grid, rows).result()
-        rule = self._table.rule
+        `footprint` is the raster's row in the planner's join.
+        """
+        projected = self._projector.submit(self._project, uri, grid, rows, footprint).result()
+        rule = self._windows.rule
         placements = [_rasterise(projected.geometries, projected.rows, grid, rule)]
         for row, located in projected.located.items():
             if claimed := irregular.claim(located, grid, rule):
@@ -69,13 +71,15 @@ class Fields:
         placement.extent = projected.extent
         return placement
 
-    def _project(self, uri: str, grid: Grid, rows: Rows | None) -> _Projected:
-        source = self._table.crs
+    def _project(
+        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None
+    ) -> _Projected:
+        source = self._windows.crs
         self._check(uri, grid)
         extent = projection.lonlat_extent(grid)
         foreign = source is not None and not projection.same(source, grid.crs)
         if rows is None or len(rows) > 1:
-            near = self._near(grid, extent, foreign)
+            near = self._near(grid, extent, foreign, footprint)
             rows = near if rows is None else np.intersect1d(near, rows, assume_unique=True)
         geometries = given = shapely.from_wkb(self._wkb[rows])
         located = {}
@@ -86,12 +90,12 @@ class Fields:
                 mesh = mesh_of(grid, source)
                 given[left] = projection.on_own_map(given[left], source)
                 for index in left[mesh.may_touch(given[left])]:
-                    located[rows[index]] = irregular.locate(given[index], mesh, self._table.rule)
+                    located[rows[index]] = irregular.locate(given[index], mesh, self._windows.rule)
         return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
 
     def _check(self, uri: str, grid: Grid) -> None:
-        source = self._table.crs
-        if source is None and grid.crs and not self._table.as_they_stand:
+        source = self._windows.crs
+        if source is None and grid.crs and not self._windows.use_raster_crs:
             raise InputError(
                 "the fields have no CRS; state it with --fields-crs, "
                 "or give --fields-crs raster if they are in each raster's own"
@@ -109,14 +113,14 @@ class Fields:
             return
         raise ObjectError(uri, Reason.UNSUITABLE, problem)
 
-    def _near(self, grid: Grid, extent: Extent | None, foreign: bool) -> Rows:
+    def _near(
+        self, grid: Grid, extent: Extent | None, foreign: bool, footprint: int | None
+    ) -> Rows:
         # An index wraps longitudes in degrees only, and a few systems count them in grads.
-        if not foreign and projection.axes(self._table.crs).turn in (None, TURN_DEGREES):
+        comparable = not foreign and projection.axes(self._windows.crs).turn in (None, TURN_DEGREES)
+        if comparable and footprint is None:
             return self._native_index.query(projection.native_extent(grid))
-        if extent is None or self._lonlat_index is None:
-            return np.arange(len(self._wkb))
-        margins = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
-        return self._lonlat_index.query(tuple(margins + extent))
+        return self._lonlat_index.near(extent, footprint)
 
 
 def describe(grid: Grid) -> str:

@@ -13,8 +13,8 @@ from rasterbatch_workers.geometry import burning, sampling, shapes, tracing
 from rasterbatch_workers.geometry.mesh import Mesh
 from rasterbatch_workers.geometry.runs import Runs, group_starts
 from rasterbatch_workers.geometry.shapes import Geometries
-from rasterbatch_workers.messages import Rule
 from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.windows import Rule
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.runs import Ints, Runs, ragged_range
-from rasterbatch_workers.messages import NO_WINDOW, Rows
 from rasterbatch_workers.readers.raster import Grid, Rect
+from rasterbatch_workers.windows import NO_WINDOW, Rows
 
 
 @dataclass(slots=True, kw_only=True)

@@ -9,8 +9,9 @@ import numpy as np
 from rasterbatch_workers.geometry import patches
 from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.messages import Rows, WindowTable
+from rasterbatch_workers.messages import Job, Unit
 from rasterbatch_workers.readers.raster import Grid, Rect
+from rasterbatch_workers.windows import Rows
 
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
@@ -22,32 +23,33 @@ _FEW_RECTS = 16
 class Placer:
     """A cache of placements that stays within `memory_bytes`, shared by a worker's threads."""
 
-    def __init__(self, table: WindowTable, memory_bytes: int) -> None:
-        self.table, self._memory_bytes = table, memory_bytes
+    def __init__(self, job: Job, memory_bytes: int) -> None:
+        self._windows, self._subsets, self._memory_bytes = job.windows, job.subsets, memory_bytes
         # One at a time, since threads mostly want the same grid.
         self._lock = threading.Lock()
         self._placements: OrderedDict[Hashable, tuple[Placement, int]] = OrderedDict()
         self._used_bytes = 0
-        if table.wkb is not None:
+        if job.windows.are_fields:
             from rasterbatch_workers.geometry.fields import Fields
 
-            self._fields = Fields(table)
+            self._fields = Fields(job.windows, job.join)
 
     def close(self) -> None:
-        if self.table.wkb is not None:
+        if self._windows.are_fields:
             # A placement that is still under way has been abandoned.
             self._fields.close(wait=not self._lock.locked())
 
-    def place(self, uri: str, grid: Grid, windows: Rows | int | None) -> Placement:
-        """Return the placement of a unit's windows."""
-        shape = grid if self.table.wkb is not None else grid[:2]
+    def place(self, uri: str, grid: Grid, unit: Unit) -> Placement:
+        """Return the placement of a unit's windows on one of its grids."""
+        windows = unit.windows
+        shape = grid if self._windows.are_fields else grid[:2]
         key = shape, windows.tobytes() if isinstance(windows, np.ndarray) else windows
         with self._lock:
             if key in self._placements:
                 self._placements.move_to_end(key)
                 return self._placements[key][0]
-            rows = self.table.subsets[windows] if isinstance(windows, int) else windows
-            placement = self._place(uri, grid, rows)
+            rows = self._subsets[windows] if isinstance(windows, int) else windows
+            placement = self._place(uri, grid, rows, unit.footprint)
             size_bytes = self._size_bytes(placement)
             self._placements[key] = placement, size_bytes
             self._used_bytes += size_bytes
@@ -68,7 +70,7 @@ class Placer:
     def _batch(
         self, placement: Placement, grid: Grid, block_shape: tuple[int, int], max_pixels: int
     ) -> Batching:
-        if self.table.whole:
+        if self._windows.are_whole_rasters:
             return patches.batch_whole(grid, block_shape, max_pixels)
         if placement.runs is None and len(placement.frames) <= _FEW_RECTS:
             rects = [Rect(*frame).meet(grid.rect) for frame in placement.frames.tolist()]
@@ -80,17 +82,17 @@ class Placer:
         """Return whether the place of every pixel is worth remembering for the next date."""
         return pixels * _INDEX_BYTES <= self._memory_bytes / 4
 
-    def _place(self, uri: str, grid: Grid, rows: Rows | None) -> Placement:
-        table = self.table
-        if table.wkb is not None:
-            return self._fields.place(uri, grid, rows)
-        if table.rects is not None:
-            rows = np.arange(len(table.rects)) if rows is None else rows
-            return Placement.of_rects(table.rects[rows], rows, grid)
-        return Placement.tiling(*table.grid, grid) if table.grid else Placement.whole(grid)
+    def _place(self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None) -> Placement:
+        windows = self._windows
+        if windows.are_fields:
+            return self._fields.place(uri, grid, rows, footprint)
+        if windows.rects is not None:
+            rows = np.arange(len(windows)) if rows is None else rows
+            return Placement.of_rects(windows.rects[rows], rows, grid)
+        return Placement.tiling(*windows.grid, grid) if windows.grid else Placement.whole(grid)
 
     def _size_bytes(self, placement: Placement) -> int:
-        if self.table.whole:
+        if self._windows.are_whole_rasters:
             return _ENTRY_BYTES
         runs = placement.runs
         pixels = float((runs.stop - runs.start).sum() if runs else placement.sizes.sum())

@@ -12,7 +12,7 @@ from rasterbatch_workers.geometry.mesh import LEAF_SIDE, Mesh, quartered
 from rasterbatch_workers.geometry.placement import clip_rects
 from rasterbatch_workers.geometry.runs import Runs
 from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries
-from rasterbatch_workers.messages import Rule
+from rasterbatch_workers.windows import Rule
 
 _BATCH_PIXELS = 2**13
 _BATCH_OUTLINES = 256

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -58,6 +59,13 @@ class Usage:
 
     def copy(self) -> "Usage":
         return replace(self, requests=self.requests.copy())
+
+    @classmethod
+    def sum(cls, usages: Iterable["Usage"]) -> "Usage":
+        total = cls()
+        for usage in usages:
+            total.add(usage)
+        return total
 
     def add(self, other: "Usage") -> None:
         for kind, count in other.requests.items():

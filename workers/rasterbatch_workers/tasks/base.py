@@ -15,10 +15,11 @@ from numpy.typing import ArrayLike
 
 from rasterbatch_workers.errors import InputError
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Product, Recipe, Rule
+from rasterbatch_workers.messages import Product, Recipe
 from rasterbatch_workers.pixels.scene import Form
 from rasterbatch_workers.readers.raster import Rect
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.windows import Labels, Rule
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -66,7 +67,7 @@ class Task(ABC, Generic[R]):
     files_uri: str | None = None
     """Where to store `files`; with None they are made and discarded."""
 
-    labels: ClassVar[Literal["none", "ids", "attributes"]] = "ids"
+    labels: ClassVar[Labels] = "ids"
     """What the task sees of each window, beside its place. With "attributes" it also sees the
     columns of the manifest."""
     files: ClassVar[OutputFiles | None] = None

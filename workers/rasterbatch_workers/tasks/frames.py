@@ -11,11 +11,11 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.messages import NO_WINDOW
 from rasterbatch_workers.pixels.scene import Scene, hide
 from rasterbatch_workers.pixels.values import either
 from rasterbatch_workers.readers.raster import Grid, Pixels, Rect
 from rasterbatch_workers.tasks.window import Frame, Window
+from rasterbatch_workers.windows import Windows
 
 _FRAME_FIELDS = tuple(field.name for field in fields(Frame))
 
@@ -30,20 +30,14 @@ def frames_of(
     grid: Grid,
     placement: Placement,
     order: list[int],
-    labels: Any,
+    windows: Windows,
     metadata: Mapping[str, Any],
 ) -> Iterator[tuple[int, Frame]]:
-    """Yield the row of each frame's window, and the frame. `labels` is `WindowTable.labels`."""
+    """Yield the row of each frame's window, and the frame."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
     owners = placement.frame_owner
     parts = (np.arange(len(owners)) - np.searchsorted(owners, owners)).tolist()
-    rows = placement.windows.tolist()
-    if labels is None:
-        described = [{"id": None if row == NO_WINDOW else row} for row in rows]
-    elif len(rows) == 1:
-        described = labels.slice(rows[0], 1).to_pylist()
-    else:
-        described = labels.take(placement.windows).to_pylist()
+    rows, described = placement.windows.tolist(), windows.labels(placement.windows)
     for number in order:
         owner = owners[number]
         left, top, width, height = placement.frames[number].tolist()

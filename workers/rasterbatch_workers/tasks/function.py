@@ -10,12 +10,13 @@ from typing import Any, ClassVar, Literal
 
 from rasterbatch_workers.bridge import Abandoned
 from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.messages import NO_WINDOW, Product, Recipe
+from rasterbatch_workers.messages import Product, Recipe
 from rasterbatch_workers.pixels.scene import Form
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.windows import NO_WINDOW
 
 _MAX_TRACEBACK_CHARACTERS = 8000
 

@@ -10,13 +10,13 @@ from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.geometry.patches import Batch, Batching
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Rows
 from rasterbatch_workers.pixels.scene import Scene, concatenate
 from rasterbatch_workers.pixels.values import Mask, either
 from rasterbatch_workers.readers.raster import Pixels
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
 from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
+from rasterbatch_workers.windows import Rows
 
 MERGE_BYTES_PER_VALUE = 100
 

@@ -11,7 +11,7 @@ from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.placer import Placer
 from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import Product, Reading, Recipe, Unit, WindowTable
+from rasterbatch_workers.messages import Job, Product, Recipe, Unit
 from rasterbatch_workers.pixels import values
 from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
 from rasterbatch_workers.readers import ranges
@@ -44,10 +44,10 @@ class Image(NamedTuple):
 class Workspace:
     """What all the units of one worker share. Many threads use it at once."""
 
-    def __init__(self, windows: WindowTable, reading: Reading) -> None:
-        self.windows, self.memory_bytes = windows, reading.memory_bytes
-        self.placer = Placer(windows, self.memory_bytes // 4)
-        useful_bytes = _USEFUL_BYTES_PER_CORE * reading.cores
+    def __init__(self, job: Job) -> None:
+        self.windows, self.memory_bytes = job.windows, job.reading.memory_bytes
+        self.placer = Placer(job, self.memory_bytes // 4)
+        useful_bytes = _USEFUL_BYTES_PER_CORE * job.reading.cores
         self.budget = ByteBudget(min(self.memory_bytes // 2, useful_bytes))
 
     def close(self) -> None:
@@ -73,16 +73,16 @@ class OpenUnit(NamedTuple):
 
     def place(self, recipe: Recipe, form: Form) -> tuple[list[Placed], Product[Any]]:
         """Return the scenes that windows touch, and a product that says which windows those are."""
-        placer, windows = self.workspace.placer, self.unit.windows
+        placer = self.workspace.placer
         scenes = scenes_of(self.unit, self.rasters, recipe, form)
-        placed = [Placed(each, placer.place(each.uri, each.grid, windows)) for each in scenes]
+        placed = [Placed(each, placer.place(each.uri, each.grid, self.unit)) for each in scenes]
         product = _touched([each.placement for each in placed])
         if not len(product.windows):
             product = product._replace(grid=self._describe(scenes[0].grid))
         return [each for each in placed if len(each.placement.windows)], product
 
     def _describe(self, grid: Grid) -> str:
-        if self.workspace.windows.wkb is None:
+        if not self.workspace.windows.are_fields:
             return f"{grid.width} x {grid.height} pixels"
         from rasterbatch_workers.geometry.fields import describe
 
@@ -111,8 +111,8 @@ class OpenUnit(NamedTuple):
         from rasterbatch_workers.tasks.frames import frames_of
 
         scene, placement = placed
-        order, labels = placement.in_block_order(scene.block_shape), self.workspace.windows.labels
-        return frames_of(scene.uri, scene.grid, placement, order, labels, self.unit.metadata or {})
+        order, windows = placement.in_block_order(scene.block_shape), self.workspace.windows
+        return frames_of(scene.uri, scene.grid, placement, order, windows, self.unit.metadata or {})
 
     @contextlib.contextmanager
     def images(self, placed: Placed) -> Iterator[Iterator[Image]]:

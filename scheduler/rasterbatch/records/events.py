@@ -1,0 +1,118 @@
+"""What happens in a run, as the values that its record is built from."""
+
+from typing import Any, Literal, NamedTuple
+
+from rasterbatch.records.record import Reconciliation, Status
+from rasterbatch_workers.errors import ObjectError
+from rasterbatch_workers.messages import Outcome, Unit
+from rasterbatch_workers.storage.access import S3Access
+
+
+class StageTimed(NamedTuple):
+    name: str
+    seconds: float
+
+
+class Warned(NamedTuple):
+    name: str
+    """The name of the event in the log."""
+    message: str
+
+
+class WindowsLoaded(NamedTuple):
+    total: int
+    problems: list[dict[str, Any]]
+    """The id and the problem of the first few fields that were repaired or left out."""
+
+
+class Discovered(NamedTuple):
+    path: Literal["manifest", "listing"]
+    fallback_reason: str | None
+    objects: int
+    duplicates: int
+    manifest_format: str | None
+    key_reading: str | None
+    sidecars: Literal["listing", "manifest", "sampled", "ignored"]
+
+
+class ListingSaved(NamedTuple):
+    uri: str
+
+
+class Reconciled(NamedTuple):
+    differences: Reconciliation
+
+
+class WorkPlanned(NamedTuple):
+    """The counts are of objects."""
+
+    pending: int
+    skipped: int
+    unchecked: int
+    unneeded: int
+    prefixes: list[str]
+
+
+class WorkersStarted(NamedTuple):
+    processes: int
+    memory_bytes: int
+    probe_every_object: bool
+    """Whether the workers look for the sidecars of every object."""
+    access: S3Access | None
+
+
+class UnitFinished(NamedTuple):
+    unit: Unit
+    outcome: Outcome
+    prefix: int
+    """The unit's position in `WorkPlanned.prefixes`."""
+
+
+class ObjectsFailed(NamedTuple):
+    """The objects of a unit have failed, or a scene lacks an asset and so never became a unit."""
+
+    error: ObjectError
+    objects: int
+
+
+class Progress(NamedTuple):
+    in_flight: int
+    concurrency: int
+    peak_memory_bytes: int
+    gdal_version: str | None
+    lost_counts: bool
+    """Whether a worker died or hung with requests that it never reported."""
+    last: bool
+
+
+class Committed(NamedTuple):
+    rows: int
+    """All the rows that this run has committed so far."""
+
+
+class UntouchedCounted(NamedTuple):
+    windows: int
+    file: str | None
+
+
+class RunEnded(NamedTuple):
+    status: Status
+    error: str | None
+
+
+Event = (
+    StageTimed
+    | Warned
+    | WindowsLoaded
+    | Discovered
+    | ListingSaved
+    | Reconciled
+    | WorkPlanned
+    | WorkersStarted
+    | UnitFinished
+    | ObjectsFailed
+    | Progress
+    | Committed
+    | UntouchedCounted
+    | RunEnded
+)
