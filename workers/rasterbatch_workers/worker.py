@@ -16,8 +16,9 @@ from rasterbatch_workers.errors import BatchError, InputError, ObjectError, Reas
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.groups import to_the_end
 from rasterbatch_workers.messages import MAX_UNITS, Job, Outcome, Product, Unit
+from rasterbatch_workers.readers.fetching import Fetched
 from rasterbatch_workers.readers.layout import Undecodable
-from rasterbatch_workers.readers.opening import Fetched, Opener
+from rasterbatch_workers.readers.opening import Opener
 from rasterbatch_workers.readers.raster import Version
 from rasterbatch_workers.storage.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.meter import Meter
@@ -41,7 +42,7 @@ class Worker:
         self._cores = threading.Semaphore(
             MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
         )
-        self._workspace = Workspace(job)
+        self._workspace = Workspace(job.windows, job.subsets, job.join, job.reading)
         self._opener = Opener(
             job.reading,
             job.task.recipe,

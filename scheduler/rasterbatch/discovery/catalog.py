@@ -42,6 +42,10 @@ COLUMNS: dict[str, pa.DataType] = {
     "signer": pa.string(),
 }
 """Every column that `Catalog.objects` may have. Only `uri` is always there; nulls are unknowns."""
+RESULT_COLUMNS = frozenset(
+    {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
+)
+"""Names that the results use themselves, and that no column of a catalog may bring into them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.discovery.catalog import COLUMNS
+from rasterbatch.discovery.catalog import COLUMNS, RESULT_COLUMNS
 from rasterbatch.discovery.dates import SPELLINGS, Period, TimeRange, is_date_with_more
 from rasterbatch.discovery.shapes import ANY_TEXT, SLASH, Part, Shape, is_deep, regex
 from rasterbatch.discovery.splits import splits
@@ -21,7 +21,7 @@ ROW = "row number"
 TIME = "first moment"
 """The column of the time that a name's date, or its year, month and day, stand for."""
 
-_RESULT_COLUMNS = ("uri", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene")
+_RESERVED_NAMES = RESULT_COLUMNS - {"id", "asset"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.discovery.acquisition import DATE_COLUMNS
-from rasterbatch.discovery.catalog import COLUMNS, Catalog
+from rasterbatch.discovery.catalog import COLUMNS, RESULT_COLUMNS, Catalog
 from rasterbatch.discovery.patterns import has_raster_extension
 from rasterbatch.inputs import columns, tables
 from rasterbatch.inputs.delimited import SEPARATORS, Header, first_lines
@@ -27,9 +27,6 @@ _NAMES = {
     "scene": ("scene",),
     "asset": ("asset",),
 }
-_RESULT_COLUMNS = frozenset(
-    {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
-)
 _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 # No bucket is named like a raster, and an encoded key has no space, quote or separator.
 _BATCH_ROW = re.compile(
@@ -106,7 +103,7 @@ def _beside_results(carried: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Chun
     for name, column in carried.items():
         # DuckDB takes `ID` and `id` for one column.
         free = name
-        while free.lower() in _RESULT_COLUMNS or (free != name and free in carried):
+        while free.lower() in RESULT_COLUMNS or (free != name and free in carried):
             free = f"manifest_{free}"
         renamed[free] = column
     return renamed

@@ -2,16 +2,16 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from rasterbatch_workers.geometry import patches
 from rasterbatch_workers.geometry.patches import Batching
 from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.messages import Job, Unit
+from rasterbatch_workers.messages import Unit
 from rasterbatch_workers.readers.raster import Grid, Rect
-from rasterbatch_workers.windows import Rows
+from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
@@ -23,16 +23,18 @@ _FEW_RECTS = 16
 class Placer:
     """A cache of placements that stays within `memory_bytes`, shared by a worker's threads."""
 
-    def __init__(self, job: Job, memory_bytes: int) -> None:
-        self._windows, self._subsets, self._memory_bytes = job.windows, job.subsets, memory_bytes
+    def __init__(
+        self, windows: Windows, subsets: Sequence[Rows], join: FieldJoin | None, memory_bytes: int
+    ) -> None:
+        self._windows, self._subsets, self._memory_bytes = windows, subsets, memory_bytes
         # One at a time, since threads mostly want the same grid.
         self._lock = threading.Lock()
         self._placements: OrderedDict[Hashable, tuple[Placement, int]] = OrderedDict()
         self._used_bytes = 0
-        if job.windows.are_fields:
+        if windows.are_fields:
             from rasterbatch_workers.geometry.fields import Fields
 
-            self._fields = Fields(job.windows, job.join)
+            self._fields = Fields(windows, join)
 
     def close(self) -> None:
         if self._windows.are_fields:

@@ -11,12 +11,13 @@ from rasterbatch_workers.errors import ObjectError, Reason
 from rasterbatch_workers.geometry.placement import Placement
 from rasterbatch_workers.geometry.placer import Placer
 from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import Job, Product, Recipe, Unit
+from rasterbatch_workers.messages import Product, Reading, Recipe, Unit
 from rasterbatch_workers.pixels import values
 from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
 from rasterbatch_workers.readers import ranges
 from rasterbatch_workers.readers.raster import Grid, Pixels, Raster
 from rasterbatch_workers.tasks.window import Frame
+from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 if TYPE_CHECKING:
     from rasterbatch_workers.readers.datasets import GdalRaster
@@ -44,10 +45,12 @@ class Image(NamedTuple):
 class Workspace:
     """What all the units of one worker share. Many threads use it at once."""
 
-    def __init__(self, job: Job) -> None:
-        self.windows, self.memory_bytes = job.windows, job.reading.memory_bytes
-        self.placer = Placer(job, self.memory_bytes // 4)
-        useful_bytes = _USEFUL_BYTES_PER_CORE * job.reading.cores
+    def __init__(
+        self, windows: Windows, subsets: Sequence[Rows], join: FieldJoin | None, reading: Reading
+    ) -> None:
+        self.windows, self.memory_bytes = windows, reading.memory_bytes
+        self.placer = Placer(windows, subsets, join, self.memory_bytes // 4)
+        useful_bytes = _USEFUL_BYTES_PER_CORE * reading.cores
         self.budget = ByteBudget(min(self.memory_bytes // 2, useful_bytes))
 
     def close(self) -> None:

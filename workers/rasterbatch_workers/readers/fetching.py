@@ -1,0 +1,92 @@
+"""The requests that come before an open, and that run on the event loop."""
+
+from typing import NamedTuple
+
+from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.gdal import settings
+from rasterbatch_workers.messages import Asset, Reading
+from rasterbatch_workers.readers.hunches import Hunches
+from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.store import Store, unless_missing
+from rasterbatch_workers.storage.uris import scheme
+
+OWN_CLIENT = ("s3", "gs", "az", "abfs", "abfss", "http", "https")
+"""The schemes whose ranges we can fetch ourselves, pinned to one version of the object."""
+
+
+class Fetched(NamedTuple):
+    """An asset whose sidecars are known."""
+
+    asset: Asset
+    copies: dict[str, Body]
+    """The files that were fetched whole, by URI."""
+    current: Version | None = None
+    """The object's version in the store. It is set only where the cache is to be used."""
+
+
+class Fetcher:
+    """Finds each object's sidecars, and fetches the object whole where that beats a remote open.
+
+    `for_user` says that a user's function gets the dataset, and so may need any of its sidecars.
+    """
+
+    def __init__(self, reading: Reading, size_hints: Hunches, *, for_user: bool) -> None:
+        self._reading, self._size_hints, self._for_user = reading, size_hints, for_user
+
+    async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
+        return await self.prefetch(await self._with_sidecars(asset, store), store, by_gdal)
+
+    async def prefetch(self, asset: Asset, store: Store, by_gdal: bool) -> Fetched:
+        uri, name = asset.uri, scheme(asset.uri)
+        if name == "s3":
+            await store.connections.s3.access(uri)  # For GDAL's thread to pick up.
+        await store.authorize(uri)
+        if settings.vsi_path(uri) is None:
+            return Fetched(asset, await self.copy_all(asset, store))
+        if self._reading.cache and name:
+            entries = [await store.stat(file) for file in (uri, *(asset.sidecars or ()))]
+            size, etag = entries[0].size or 0, entries[0].etag
+            if etag:
+                current = Version(size, etag, tuple(entry.etag for entry in entries[1:]))
+                layout = asset.layout if asset.etag == etag else None
+                return Fetched(asset._replace(size=size, layout=layout), {}, current)
+        small = self._size_hints.is_small(asset)
+        # A VRT must stay beside the files that it names.
+        if small and not by_gdal and name in OWN_CLIENT and not asset.sidecars and not _is_vrt(uri):
+            body = await store.read(uri, Span(0, settings.COPY_FIRST_BYTES))
+            if len(body.data) == body.size:
+                return Fetched(asset, {uri: body})
+            asset = asset._replace(size=body.size)
+        return Fetched(asset, {})
+
+    async def _with_sidecars(self, asset: Asset, store: Store) -> Asset:
+        named = asset.sidecars
+        if self._reading.sidecars != "listed":
+            is_free = named is None and not scheme(asset.uri)
+            # No listing or sample has looked for the header of a format that cannot do without.
+            is_needed = not named and sidecars.companions(asset.uri)
+            if self._reading.sidecars == "probe" or is_free or is_needed:
+                named = await sidecars.existing(store, sidecars.overriding(asset.uri))
+            elif named:
+                # A manifest may name a sidecar that has since been removed.
+                named = await sidecars.existing(store, named)
+        if named and not self._for_user:
+            named = tuple(filter(sidecars.changes_results, named))
+        if not named and not asset.sidecars:
+            return asset if named == asset.sidecars else asset._replace(sidecars=named)
+        return asset._replace(sidecars=named, layout=None)
+
+    async def copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
+        size = asset.size or (await store.stat(asset.uri)).size or 0
+        if size > self._reading.memory_bytes // 4:
+            detail = f"GDAL cannot read it where it is, and {size:,} bytes are too many to copy"
+            raise ObjectError(asset.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
+        bodies = {name: await unless_missing(store.read(name)) for name in asset.sidecars or ()}
+        found = {name: body for name, body in bodies.items() if body}
+        return {asset.uri: await store.read(asset.uri), **found}
+
+
+def _is_vrt(uri: str) -> bool:
+    return uri.lower().endswith(".vrt")
