@@ -196,7 +196,7 @@ def _capture_names(shapes: list[Shape]) -> set[str]:
     names, *others = ({part.name for part in shape if part.name} for shape in shapes)
     if any(other != names for other in others):
         raise InputError("every alternative of a template must have the same captures")
-    if taken := sorted(names.intersection(_RESULT_COLUMNS)):
+    if taken := sorted(names.intersection(_RESERVED_NAMES)):
         raise InputError(
             f"the results already have a column {taken[0]!r}; give the template's "
             f"{{{taken[0]}}} another name" + (", such as {asset}" if taken[0] == "band" else "")

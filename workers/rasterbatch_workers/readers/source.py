@@ -32,7 +32,7 @@ class ReaderContext:
 
 @dataclass(frozen=True)
 class Source:
-    """One object on its unit's thread. Whatever is opened for it stays open until `files` closes."""
+    """One object on its unit's thread. What is opened for it stays open until `files` closes."""
 
     fetched: Fetched
     context: ReaderContext

@@ -29,7 +29,7 @@ def open_blocks(source: Source) -> Raster | None:
 
 
 def _known_layout(source: Source) -> Layout | None:
-    """Return the layout of an object that needs no open: from an index, or from the header cache."""
+    """Return the layout of an object that needs no open: from an index or the header cache."""
     asset, copies, _ = source.fetched
     copy = copies.get(asset.uri)
     layout = Layout.from_bytes(asset.layout) if asset.layout else None
