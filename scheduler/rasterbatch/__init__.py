@@ -16,7 +16,7 @@ from rasterbatch.api import (
 from rasterbatch.jobfiles import load_job
 from rasterbatch.options import Options
 from rasterbatch.records.record import RunRecord
-from rasterbatch_workers.errors import (
+from rasterbatch_workers.core.errors import (
     BatchError,
     BudgetSpent,
     InputError,
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         run_report,
         show_run,
     )
-    from rasterbatch_workers.storage.access import S3Options
+    from rasterbatch_workers.storage.s3.access import S3Options
     from rasterbatch_workers.tasks.window import Frame, Window
 
 __all__ = [
@@ -72,7 +72,7 @@ __all__ = [
 _LAZY = {
     "Frame": "rasterbatch_workers.tasks.window",
     "Window": "rasterbatch_workers.tasks.window",
-    "S3Options": "rasterbatch_workers.storage.access",
+    "S3Options": "rasterbatch_workers.storage.s3.access",
     "check_environment": "rasterbatch.environment.doctor",
     "compare_runs": "rasterbatch.records.history",
     "list_runs": "rasterbatch.records.history",

@@ -2,7 +2,7 @@
 
 import re
 
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.redaction import redact
 
 _LONG_WORD = re.compile(r"(\S{200})\S{20,}(\S{100})")
 _MAX_CHARACTERS = 900

@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from rasterbatch import option_limits, parsing
-from rasterbatch.discovery.selection import Selection
+from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
 from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
 from rasterbatch.stated import StatedOptions, stated_options
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.messages import ALL_ASSETS, Reading, Recipe
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.meter import Limit, Prices
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.uris import scheme
+from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.pixels.formulas import Formula
-from rasterbatch_workers.storage.access import S3Options
-from rasterbatch_workers.storage.meter import Limit, Prices
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.pixels.selection import ALL_ASSETS, Recipe
+from rasterbatch_workers.storage.s3.access import S3Options
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.registry import task_of
-from rasterbatch_workers.windows import Rule
 
 _TEXT_OPTIONS = (
     *("source", "out", "cache", "glob", "template", "id_column", "layer", "where"),

@@ -11,9 +11,9 @@ from typing import Any
 
 from rasterbatch.excerpts import excerpt
 from rasterbatch.options import LOCATIONS, Location, Options
-from rasterbatch_workers.errors import InputError, ObjectError, OutputError
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web, join, normalise, scheme
+from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web, join, normalise, scheme
 
 
 def load_job(location: Location, *, access: Options | None = None) -> dict[str, Any]:
@@ -69,8 +69,8 @@ def _of_record(record: dict[str, Any]) -> dict[str, Any]:
 def _read(uri: str, access: Options) -> bytes:
     from rasterbatch.blocking import block_on
     from rasterbatch.job import s3_options
-    from rasterbatch_workers.storage.access import AccessResolver
-    from rasterbatch_workers.storage.meter import Meter
+    from rasterbatch_workers.core.meter import Meter
+    from rasterbatch_workers.storage.s3.access import AccessResolver
     from rasterbatch_workers.storage.store import Connections, Store
 
     async def read() -> bytes:

@@ -7,8 +7,8 @@ from dataclasses import fields
 from itertools import islice
 
 from rasterbatch.options import LOCATIONS, Options, flag_of
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.uris import scheme
 
 MAX_CHARACTERS = 2**14
 MAX_ITEMS = 4096

@@ -7,8 +7,8 @@ from dataclasses import fields
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.meter import Prices
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.meter import Prices
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _PAIR = re.compile(r"\s*([\w.*-]+)\s*=(?!=)(.*)", re.DOTALL)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rasterbatch.options import Options
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.tasks.introspection import name_of
 
 

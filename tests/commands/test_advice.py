@@ -3,7 +3,7 @@
 import pytest
 
 import rasterbatch
-from tests.pixels.oracle import folder
+from tests.support.oracle import folder
 from tests.support.rasters import fields, geotiff, noise, square
 
 TINY = fields(a=square(1, 1, 0.3), b=square(5, 5, 0.3), c=square(9, 9, 4))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rasterbatch
-from rasterbatch_workers.storage.meter import Prices
+from rasterbatch_workers.core.meter import Prices
 from tests.support.rasters import TILED, cli, fields, geotiff, large, noise, square
 
 CORNERS = np.random.default_rng(0).integers(0, 980, (6, 2))

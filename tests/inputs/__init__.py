@@ -1,1 +1,0 @@
-"""Tests of fields, windows and the table reader."""

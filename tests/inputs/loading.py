@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from rasterbatch_workers.storage.access import AccessResolver, S3Options
-from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.storage.s3.access import AccessResolver, S3Options
 from rasterbatch_workers.storage.store import Connections, Store
 
 

@@ -14,7 +14,7 @@ import pytest
 import shapely
 
 from rasterbatch.inputs.fields import load_fields
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from tests.inputs.loading import requests, saved, with_store
 
 SQUARES = [shapely.box(5, 52, 6, 53), shapely.box(7, 52, 8, 53)]
@@ -259,7 +259,7 @@ def test_a_file_cannot_make_ogr_fetch(bucket, tmp_path):
 
 def test_heavy_libraries_load_only_when_an_input_needs_them():
     code = (
-        "import sys, rasterbatch.discovery.discover, rasterbatch.inputs.rectangles;"
+        "import sys, rasterbatch.catalog.discover, rasterbatch.inputs.rectangles;"
         "print(*sys.modules)"
     )
 

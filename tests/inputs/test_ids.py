@@ -13,7 +13,7 @@ import shapely
 
 import rasterbatch
 from rasterbatch.inputs.fields import load_fields
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from tests.inputs.loading import saved, with_store
 from tests.support.rasters import geotiff, rows
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import rasterbatch
+from rasterbatch.execution import resources
 from rasterbatch.job import Capacity
-from rasterbatch.running import resources
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from tests.inputs.loading import saved
 from tests.support.rasters import geotiff
 

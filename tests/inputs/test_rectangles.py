@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from rasterbatch.inputs.rectangles import load_windows
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from tests.inputs.loading import encoded, requests, saved, with_store
 
 HEADER = "id,col_off,row_off,width,height\n"

@@ -7,8 +7,8 @@ from hypothesis import given, strategies
 
 import rasterbatch
 from rasterbatch.planning import hashing
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
 from tests.support.rasters import geotiff, noise, records, rows
 from tests.support.website import SECRET, website
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from rasterbatch.inputs.times import times
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 
 def read(*spellings):

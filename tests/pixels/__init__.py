@@ -1,1 +1,0 @@
-"""Pixels, masks and geometry against rasterio."""

@@ -1,7 +1,3 @@
-import pytest
+from tests.support.fixtures import no_boto3_sessions
 
-
-@pytest.fixture(autouse=True)
-def no_boto3_sessions(monkeypatch):
-    """Spare the oracle the session that rasterio builds in nearly every call."""
-    monkeypatch.setattr("rasterio.session.boto3", None)
+__all__ = ["no_boto3_sessions"]

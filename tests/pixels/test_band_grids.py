@@ -5,7 +5,7 @@ import pytest
 from affine import Affine
 
 import rasterbatch
-from tests.pixels.oracle import folder, run
+from tests.support.oracle import folder, run
 from tests.support.rasters import NORTH, WEST, fields, geotiff, noise, square
 
 PEOPLE, HEIGHT = noise(1, (1, 6, 6)), noise(2, (1, 24, 24))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import rasterbatch
-from tests.pixels.oracle import folder, run
+from tests.pixels.test_scenes import item, run_item, scaled
+from tests.support.oracle import folder, run
 from tests.support.rasters import cli, geotiff
-from tests.tasks.test_scenes import item, run_item, scaled
 
 SAFE = "S2A_MSI{level}_20230601T100031_N{baseline}_R022_T33TWK_20230601T160000.SAFE"
 LANDSAT = "LC08_L2SP_028030_20200114_20200824_02_T1"

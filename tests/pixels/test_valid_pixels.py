@@ -5,7 +5,7 @@ import pytest
 from rasterio.io import MemoryFile
 
 import rasterbatch
-from tests.pixels.oracle import folder, run
+from tests.support.oracle import folder, run
 from tests.support.rasters import geotiff
 
 

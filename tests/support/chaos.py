@@ -4,7 +4,12 @@ import multiprocessing
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["rasterbatch.commands.run", "rasterbatch_workers.service", "aiobotocore.session", "pandas"]
+    [
+        "rasterbatch.commands.run",
+        "rasterbatch_workers.runtime.service",
+        "aiobotocore.session",
+        "pandas",
+    ]
 )
 
 

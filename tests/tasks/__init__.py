@@ -1,1 +1,0 @@
-"""Formulas, scenes, chips, functions and streams."""

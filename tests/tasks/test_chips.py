@@ -10,7 +10,7 @@ import shapely
 from rasterio.io import MemoryFile
 
 import rasterbatch
-from tests.pixels.oracle import folder, inside, run, summary, summary_of
+from tests.support.oracle import folder, inside, run, summary, summary_of
 from tests.support.rasters import CRS, fields, geotiff, noise, square
 
 PIXELS = noise(shape=(4, 32, 32), dtype="uint8")

@@ -12,9 +12,9 @@ import pytest
 import rasterio
 
 import rasterbatch
-from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.tasks.introspection import revision_of
-from tests.pixels.oracle import folder, inside, run
+from tests.support.oracle import folder, inside, run
 from tests.support.rasters import CRS, fields, geotiff, noise, rows, square
 
 PIXELS = noise(shape=(2, 32, 32))
@@ -104,7 +104,7 @@ def test_a_function_is_found_by_name(source, tmp_path):
 
 def test_a_functions_own_rasterio_env_leaves_our_gdal_options(tmp_path):
     def meddle(window):
-        before = {name: library.option(name) for name in settings.THREAD_OPTIONS}
+        before = {name: capi.option(name) for name in settings.THREAD_OPTIONS}
         with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="NO", GDAL_HTTP_MAX_RETRY=9):
             return {"intact": before == settings.THREAD_OPTIONS}
 

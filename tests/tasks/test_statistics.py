@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.pixels.oracle import folder, run
+from tests.support.oracle import folder, run
 from tests.support.rasters import fields, geotiff, square
 
 

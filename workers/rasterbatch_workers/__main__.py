@@ -9,20 +9,20 @@ import threading
 import time
 from typing import TYPE_CHECKING, cast
 
-from rasterbatch_workers.startup import lean_imports
+from rasterbatch_workers.core.startup import lean_imports
 
 if TYPE_CHECKING:
     import io
 
-    from rasterbatch_workers.messages import Job
+    from rasterbatch_workers.runtime.messages import Job
 
 
 def _work(end: socket.socket) -> None:
     with lean_imports():
         import uvloop
 
-        from rasterbatch_workers.channel import Channel
-        from rasterbatch_workers.service import serve
+        from rasterbatch_workers.runtime.channel import Channel
+        from rasterbatch_workers.runtime.service import serve
 
     async def talk() -> None:
         channel = await Channel.over(end)
@@ -34,9 +34,9 @@ def _work(end: socket.socket) -> None:
 
 def _prepare_process(job: "Job") -> None:
     """Make the changes that are ours to make only in a process of our own."""
-    from rasterbatch_workers.gdal import library
+    from rasterbatch_workers.gdal import capi
 
-    library.resize_block_cache(job.reading.block_cache_bytes)
+    capi.resize_block_cache(job.reading.block_cache_bytes)
     job.task.load()
     gc.freeze()
     gc.set_threshold(20_000)

@@ -10,8 +10,8 @@ import click
 
 from rasterbatch import logs
 from rasterbatch.excerpts import excerpt
-from rasterbatch_workers.errors import BatchError, BudgetSpent, InputError
-from rasterbatch_workers.startup import lean_imports
+from rasterbatch_workers.core.errors import BatchError, BudgetSpent, InputError
+from rasterbatch_workers.core.startup import lean_imports
 
 T = TypeVar("T")
 json_flag = click.option(

@@ -10,7 +10,7 @@ import click
 
 from rasterbatch.jobfiles import load_job
 from rasterbatch.options import Options, flag_of, is_switch
-from rasterbatch_workers.startup import import_arrow, lean_imports
+from rasterbatch_workers.core.startup import import_arrow, lean_imports
 
 _TITLES = {
     "inputs": "Which objects",

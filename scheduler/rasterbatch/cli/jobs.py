@@ -29,7 +29,7 @@ def run(options: dict[str, Any], as_json: bool) -> None:
     \b
     rasterbatch run s3://bucket/ndvi --fields farms.gpkg --id-column name --out results
     """
-    from rasterbatch.running.processes import WorkerProcess
+    from rasterbatch.execution.processes import WorkerProcess
 
     # One worker imports its libraries while this process imports its own.
     unwanted = options.get("dask") or options.get("memory") or str(options.get("processes")) == "0"

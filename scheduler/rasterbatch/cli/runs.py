@@ -11,8 +11,8 @@ from rasterbatch.cli.console import json_flag, report
 from rasterbatch.cli.stores import store_command
 from rasterbatch.cli.text import counts, dollars, duration, number, table
 from rasterbatch.records.record import Status
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import normalise
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import normalise
 
 if TYPE_CHECKING:
     from rasterbatch import S3Options

@@ -14,7 +14,7 @@ def store_command(function: Callable[..., None]) -> click.Command:
 
     @functools.wraps(function)
     def call(options: dict[str, Any], **given: Any) -> None:
-        from rasterbatch_workers.storage.access import S3Options
+        from rasterbatch_workers.storage.s3.access import S3Options
 
         function(S3Options(**options), **given)
 

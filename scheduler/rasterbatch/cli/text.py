@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from rasterbatch.records.figures import dollars, duration, number, size
+from rasterbatch.records.formatting import dollars, duration, number, size
 
 __all__ = ["counts", "dollars", "duration", "number", "size", "table"]
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rasterbatch.job import CheckedJob
 from rasterbatch.planning.hashing import Hashes
-from rasterbatch_workers.messages import Product
-from rasterbatch_workers.windows import Windows
+from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.windows import Windows
 
 
 @dataclass(slots=True)

@@ -8,28 +8,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch import logs, parsing
+from rasterbatch.catalog.manifests.manifest import lacking_rows
+from rasterbatch.catalog.manifests.native import NAME, check_manifest_name
+from rasterbatch.catalog.manifests.reader import ManifestMissing, read_manifest
+from rasterbatch.catalog.model import COLUMNS, Catalog, Discovery
+from rasterbatch.catalog.reconcile import refresh
+from rasterbatch.catalog.selection import Selection
 from rasterbatch.commands import preparation
 from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
-from rasterbatch.discovery.catalog import COLUMNS, Catalog, Discovery
-from rasterbatch.discovery.selection import Selection
+from rasterbatch.execution.context import Context, connected
+from rasterbatch.execution.launch import start_workers
 from rasterbatch.job import CheckedJob
-from rasterbatch.manifests.manifest import lacking_rows
-from rasterbatch.manifests.native import NAME, check_manifest_name
-from rasterbatch.manifests.reader import ManifestMissing, read_manifest
-from rasterbatch.manifests.reconcile import refresh
 from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList, plan_work
 from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
-from rasterbatch.running.context import Context, connected
-from rasterbatch.running.launch import start_workers
-from rasterbatch_workers.errors import InputError, ObjectError, RunFailed
-from rasterbatch_workers.messages import Outcome, Unit
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.core.errors import InputError, ObjectError, RunFailed
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.core.uris import scheme
+from rasterbatch_workers.core.windows import Windows
+from rasterbatch_workers.runtime.messages import Outcome
 from rasterbatch_workers.tasks.describe import DescribeTask, Description
-from rasterbatch_workers.windows import Windows
 
 Level = Literal["keys", "stat", "bounds", "index"]
 _LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")

@@ -13,8 +13,9 @@ from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning.hashing import public_uris
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.events import Event, ObjectsFailed, UnitFinished
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.messages import Outcome, Unit
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.messages import Outcome
 
 
 class Collector:

@@ -6,16 +6,16 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from rasterbatch import parsing
+from rasterbatch.catalog.model import Discovery
 from rasterbatch.commands.preparation import prepare
-from rasterbatch.discovery.catalog import Discovery
+from rasterbatch.execution.context import Context, connected
 from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.planning.forecast import Forecast, choose, has_layouts
 from rasterbatch.records.record import Failure, Requests
 from rasterbatch.records.recorder import failure_of, requests_of
-from rasterbatch.running.context import Context, connected
-from rasterbatch_workers.storage.meter import Prices, Usage
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.core.meter import Prices, Usage
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.tasks.estimate import EstimateTask
 
 _DEFAULT_SAMPLE = 64

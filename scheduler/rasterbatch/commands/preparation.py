@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.discovery.catalog import Discovery
-from rasterbatch.discovery.discover import discover
+from rasterbatch.catalog.discover import discover
+from rasterbatch.catalog.model import Discovery
+from rasterbatch.execution.context import Context
+from rasterbatch.execution.launch import Workers, start_workers
 from rasterbatch.inputs.columns import flags
 from rasterbatch.output import ledger
 from rasterbatch.output.folder import Folder
@@ -19,12 +21,10 @@ from rasterbatch.planning import hashing, resume
 from rasterbatch.planning.mismatch import nothing_needed
 from rasterbatch.planning.resume import Demand, Remaining
 from rasterbatch.planning.worklist import Planned, WorkList, plan_work
-from rasterbatch.running.context import Context
-from rasterbatch.running.launch import Workers, start_workers
-from rasterbatch_workers.errors import InputError, ObjectError
-from rasterbatch_workers.storage.redaction import without_login
+from rasterbatch_workers.core.errors import InputError, ObjectError
+from rasterbatch_workers.core.redaction import without_login
+from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.tasks.base import Task
-from rasterbatch_workers.windows import Windows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

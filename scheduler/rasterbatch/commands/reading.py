@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.preparation import Prepared
-from rasterbatch.output import reports
+from rasterbatch.execution.breaker import Breaker
+from rasterbatch.execution.context import Context
+from rasterbatch.execution.dispatcher import Dispatcher
+from rasterbatch.execution.pool import Crew
+from rasterbatch.output import side_tables
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
 from rasterbatch.records.events import Committed, Progress, WorkersStarted
 from rasterbatch.records.record import RunRecord
 from rasterbatch.records.recorder import Recorder
-from rasterbatch.running.breaker import Breaker
-from rasterbatch.running.context import Context
-from rasterbatch.running.crew import Crew
-from rasterbatch.running.dispatcher import Dispatcher
-from rasterbatch_workers.groups import uninterrupted
+from rasterbatch_workers.core.aio import uninterrupted
 
 Observer = Callable[[RunRecord], None]
 _TICK_S = 0.2
@@ -41,7 +41,7 @@ class ReadingStage:
         if task.files:
             task = replace(task, files_uri=self.folder.uri(task.files.folder))
         async with prepared.start_workers(self.context, work, task) as workers:
-            known_failures = set((await reports.read_failures(self.folder))["uri"].to_pylist())
+            known_failures = set((await side_tables.read_failures(self.folder))["uri"].to_pylist())
             proven = prepared.remaining.skipped > 0
             breaker = Breaker(known_failures, job.max_missing, proven=proven)
             started = WorkersStarted(

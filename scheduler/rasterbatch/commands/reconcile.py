@@ -5,20 +5,20 @@ from dataclasses import fields, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.discovery.catalog import Catalog
-from rasterbatch.discovery.listing import list_catalog
-from rasterbatch.discovery.patterns import Pattern, has_raster_extension
-from rasterbatch.discovery.selection import Selection
+from rasterbatch.catalog.listing.objects import list_catalog
+from rasterbatch.catalog.manifests.manifest import Manifest
+from rasterbatch.catalog.manifests.native import check_manifest_name, encode_manifest
+from rasterbatch.catalog.manifests.reader import read_manifest
+from rasterbatch.catalog.model import Catalog
+from rasterbatch.catalog.patterns.pattern import Pattern, has_raster_extension
+from rasterbatch.catalog.reconcile import Differences, compare, refresh
+from rasterbatch.catalog.selection import Selection
+from rasterbatch.execution.context import Context, connected
 from rasterbatch.job import CheckedJob
-from rasterbatch.manifests.manifest import Manifest
-from rasterbatch.manifests.native import check_manifest_name, encode_manifest
-from rasterbatch.manifests.reader import read_manifest
-from rasterbatch.manifests.reconcile import Differences, compare, refresh
 from rasterbatch.options import Options
 from rasterbatch.planning.hashing import public_uris
 from rasterbatch.records.record import Reconciliation
-from rasterbatch.running.context import Context, connected
-from rasterbatch_workers.errors import InputError, ObjectError, OutputError
+from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError
 
 
 async def reconcile(options: Options) -> Reconciliation:

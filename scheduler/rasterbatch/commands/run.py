@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from rasterbatch import logs
+from rasterbatch.catalog.model import Discovery
 from rasterbatch.commands import advice
 from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.preparation import PreparationHooks, Prepared, prepare
@@ -15,11 +16,12 @@ from rasterbatch.commands.reading import Observer, ReadingStage
 from rasterbatch.commands.reconcile import reconcile_with_listing
 from rasterbatch.commands.status import RunStatus
 from rasterbatch.commands.verification import verified
-from rasterbatch.discovery.catalog import Discovery
+from rasterbatch.execution.context import Context, connected
+from rasterbatch.execution.processes import WorkerProcess
 from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.output import folder as names
-from rasterbatch.output import locks, reports
+from rasterbatch.output import locks, side_tables
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
@@ -31,10 +33,9 @@ from rasterbatch.records import events
 from rasterbatch.records.events import Warned
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
-from rasterbatch.running.context import Context, connected
-from rasterbatch.running.processes import WorkerProcess
 from rasterbatch.stated import json_value
-from rasterbatch_workers.errors import (
+from rasterbatch_workers.core.aio import uninterrupted
+from rasterbatch_workers.core.errors import (
     BatchError,
     BudgetSpent,
     InputError,
@@ -42,10 +43,9 @@ from rasterbatch_workers.errors import (
     OutputError,
     RunFailed,
 )
-from rasterbatch_workers.groups import uninterrupted
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web, scheme
-from rasterbatch_workers.windows import Windows
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web, scheme
+from rasterbatch_workers.core.windows import Windows
 
 # What a stopped run needs on a remote store to keep its work, and to write its record.
 _CLOSING_REQUESTS = 16
@@ -161,7 +161,7 @@ class _Run(PreparationHooks):
             self._emit(Warned("fell_back_to_listing", f"{reason}; listed instead"))
         # The listing of a URL is that one URL, whose query would be stored with it.
         if discovery.path == "listing" and not is_web(job.selection.source or ""):
-            uri = await reports.write_listing(self._folder, discovery.catalog, job.selection)
+            uri = await side_tables.write_listing(self._folder, discovery.catalog, job.selection)
             self._emit(events.ListingSaved(uri))
         elif discovery.path == "manifest" and job.reconcile:
             found = await reconcile_with_listing(
@@ -226,7 +226,7 @@ class _Run(PreparationHooks):
         if untouched.all() and collector.untouched_grid and knows_all and succeeded:
             await output.forget(collector.writer)
             raise nothing_touches(windows, collector.untouched_grid)
-        await reports.write_untouched(self._folder, windows, untouched)
+        await side_tables.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
         self._emit(events.UntouchedCounted(count, uri if count else None))
         if count and knows_all:

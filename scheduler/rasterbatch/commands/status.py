@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rasterbatch.records.record import Failure
 from rasterbatch.records.recorder import failure_of, in_one_line
-from rasterbatch_workers.errors import ObjectError, Reason, RunFailed
+from rasterbatch_workers.core.errors import ObjectError, Reason, RunFailed
 
 
 def allowed_missing(max_missing: float, objects: int) -> float:

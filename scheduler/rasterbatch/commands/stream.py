@@ -9,14 +9,15 @@ from dataclasses import replace
 from rasterbatch import logs, parsing
 from rasterbatch.commands.preparation import prepare
 from rasterbatch.commands.status import allowed_missing
+from rasterbatch.execution.context import connected
 from rasterbatch.job import CheckedJob
 from rasterbatch.options import Options
 from rasterbatch.planning.mismatch import nothing_touches
 from rasterbatch.records.recorder import failure_of
-from rasterbatch.running.context import connected
-from rasterbatch_workers.bridge import Abandoned
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.messages import Outcome, Unit
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
 from rasterbatch_workers.tasks.window import Window

@@ -7,22 +7,23 @@ from typing import TypedDict
 import psutil
 
 from rasterbatch import logs, parsing
+from rasterbatch.commands import trials
 from rasterbatch.commands.preparation import Prepared, prepare
+from rasterbatch.commands.trials import Bottleneck, Trial
+from rasterbatch.execution import resources
+from rasterbatch.execution.context import Context, connected
+from rasterbatch.execution.launch import Workers
 from rasterbatch.job import Capacity, CheckedJob
 from rasterbatch.options import Options
-from rasterbatch.planning import trials
-from rasterbatch.planning.trials import Bottleneck, Trial
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Requests
 from rasterbatch.records.recorder import requests_of
 from rasterbatch.records.tally import Tally
-from rasterbatch.running import resources
-from rasterbatch.running.context import Context, connected
-from rasterbatch.running.launch import Workers
-from rasterbatch_workers.errors import BatchError, InputError, RunFailed
-from rasterbatch_workers.messages import Outcome, Unit
-from rasterbatch_workers.storage.meter import Usage
+from rasterbatch_workers.core.errors import BatchError, InputError, RunFailed
+from rasterbatch_workers.core.meter import Usage
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.messages import Outcome
 
 _DEFAULT_SAMPLE = 5000
 _TRIAL_S = 2.0

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.errors import ObjectError
-from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.arrays import Flags
+from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.storage.store import Store
 
 _HEADS_AT_ONCE = 128

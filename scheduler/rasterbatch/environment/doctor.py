@@ -14,15 +14,15 @@ from rasterbatch.environment.findings import Finding
 from rasterbatch.environment.inspection import Structure, inspect
 from rasterbatch.environment.settings import RECOMMENDED
 from rasterbatch.options import Location
-from rasterbatch_workers.errors import BatchError, InputError
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import BatchError, InputError
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web, normalise, scheme
 from rasterbatch_workers.gdal.settings import cloud_options, s3_options, vsi_path
-from rasterbatch_workers.groups import concurrently
-from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
-from rasterbatch_workers.storage.blobs import as_azure_uri
-from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.clouds.blobs import as_azure_uri
+from rasterbatch_workers.storage.s3.access import AccessResolver, S3Access, S3Options
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import is_web, normalise, scheme
 
 _PROBE_TIMEOUT_S = 120
 

@@ -13,9 +13,9 @@ from rasterbatch.environment.settings import (
     endpoint_settings,
     has_own_endpoint,
 )
+from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
-from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.s3.access import S3Access
 
 TUNING = (*(setting["name"] for setting in RECOMMENDED), *LEFT_OUT)
 WATCHED = (*TUNING, "GDAL_HTTP_TIMEOUT", "GDAL_NUM_THREADS", "GTIFF_IGNORE_READ_ERRORS")

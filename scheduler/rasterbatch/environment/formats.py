@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 if TYPE_CHECKING:
     from rasterbatch.environment.settings import PlatformSettings

@@ -4,15 +4,15 @@ import asyncio
 import threading
 from typing import Any, TypedDict
 
-from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.gdal.threads import GdalThreads
-from rasterbatch_workers.messages import Asset
-from rasterbatch_workers.readers.datasets import GdalRaster
+from rasterbatch_workers.readers.gdal_raster import GdalRaster
 from rasterbatch_workers.storage import sidecars
-from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.unit_io import Bridge
 
 
 class Structure(TypedDict):

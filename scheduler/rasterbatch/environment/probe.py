@@ -12,11 +12,11 @@ from typing import TypedDict
 import rasterio
 from rasterio.session import DummySession
 
-from rasterbatch_workers.gdal import library
+from rasterbatch_workers.core.meter import KINDS, Limit, Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.gdal import capi
 from rasterbatch_workers.gdal.trace import Trace
-from rasterbatch_workers.readers.datasets import GDAL_ERRORS
-from rasterbatch_workers.storage.meter import KINDS, Limit, Meter
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.readers.gdal_raster import GDAL_ERRORS
 
 # Up to 3.10, GDAL lists every page of a folder, however many there are.
 _MOST_REQUESTS = 100
@@ -64,7 +64,7 @@ def _open(path: str, access: dict[str, str]) -> Open:
     logger.setLevel(logging.DEBUG)
     logger.addHandler(_Requests(trace))
     with rasterio.Env(session=DummySession()), trace:
-        library.set_options(access)
+        capi.set_options(access)
         try:
             rasterio.open(path).close()
         except GDAL_ERRORS as failure:
@@ -80,7 +80,7 @@ def _open(path: str, access: dict[str, str]) -> Open:
 
 def answer(question: Question) -> Answer:
     with rasterio.Env(session=DummySession()):  # Starting GDAL loads its configuration file.
-        values = {name: library.option(name) for name in question["names"]}
+        values = {name: capi.option(name) for name in question["names"]}
     return Answer(
         versions={"rasterio": rasterio.__version__, "gdal": rasterio.__gdal_version__},
         options={name: value for name, value in values.items() if value is not None},

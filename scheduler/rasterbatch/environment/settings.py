@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TypedDict
 
 from rasterbatch.blocking import block_on
+from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal.settings import endpoint_options
-from rasterbatch_workers.storage.access import AccessResolver, S3Access, S3Options
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.storage.s3.access import AccessResolver, S3Access, S3Options
 
 READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 EXTENSIONS = "CPL_VSIL_CURL_ALLOWED_EXTENSIONS"

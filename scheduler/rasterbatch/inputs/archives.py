@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from rasterbatch.inputs import ogr, shapefiles
 from rasterbatch.inputs.layers import choose_layer
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 
 def dataset_in(archive: dict[str, bytes], layer: str | None) -> tuple[ogr.Dataset, str | None]:

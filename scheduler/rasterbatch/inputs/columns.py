@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.arrays import Flags
+from rasterbatch_workers.core.errors import InputError
 
-Flags = NDArray[np.bool_]
 _NO_VALUE = r"(?i)^(na|#?n/a|nan|null|none|-|\\N|)$"
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _DECIMAL = r"^[+-]?((0|[1-9]\d{0,14})([.,]\d*)?|\.\d+)([eE][+-]?\d+)?$"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.inputs.columns import plain_name
 from rasterbatch.inputs.files import decode, refuse_packed_table
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 SEPARATORS = ",;\t|"
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rasterbatch.inputs.files import decode
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 MAX_DEPTH = 64
 _BATCH_BYTES = 2**20

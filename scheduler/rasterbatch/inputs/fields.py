@@ -15,10 +15,10 @@ from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import gunzip, is_zip, path_of, reading, unzip
 from rasterbatch.inputs.geometry import Geometries
 from rasterbatch.inputs.layers import refuse_layer
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.geometry.antimeridian import LONLAT
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.windows import Windows
 
 if TYPE_CHECKING:
     from pyproj import CRS

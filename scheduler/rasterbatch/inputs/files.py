@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from rasterbatch.excerpts import excerpt
-from rasterbatch_workers.errors import InputError, ObjectError
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web
+from rasterbatch_workers.core.errors import InputError, ObjectError
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_EXPANSION = 200

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rasterbatch.inputs import tables
 from rasterbatch.inputs.columns import find_column
 from rasterbatch.inputs.geometry import Geometries
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.geometry.antimeridian import LONLAT
 
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError)

@@ -13,7 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from rasterbatch.inputs import columns, ogr
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.geometry import antimeridian
 from rasterbatch_workers.geometry.shapes import Geometries as Geometries
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 
 def choose_layer(names: Sequence[str], wanted: str | None) -> str:

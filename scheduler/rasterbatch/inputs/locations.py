@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from rasterbatch.inputs.columns import any_match
 from rasterbatch.inputs.files import path_of
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage import uris
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core import uris
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
 
 _FULL = r"^(/|~/|[A-Za-z][A-Za-z0-9+.-]+://)"
 # Anything else may be a spelling that `normalise` changes.

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 
 def parse_xml(data: bytes) -> Element:

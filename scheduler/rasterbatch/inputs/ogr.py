@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from rasterbatch.inputs import columns, gpx, shapefiles, tables
 from rasterbatch.inputs.layers import choose_layer
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 _XML = rb"(?s)(\xef\xbb\xbf)?\s*(<\?.*?\?>\s*|<!--.*?-->\s*)*+<(\w+:)?"
 _SIGNATURES = {

@@ -11,10 +11,10 @@ from rasterbatch.inputs import columns, tables
 from rasterbatch.inputs.files import reading
 from rasterbatch.inputs.locations import full_uris
 from rasterbatch.option_limits import MAX_PIXELS
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage import uris
+from rasterbatch_workers.core import uris
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.windows import Windows
 
 _OFFSETS = ("col_off", "row_off")
 _SIZES = ("width", "height")

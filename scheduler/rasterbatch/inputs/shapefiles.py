@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from rasterbatch.inputs import columns
 from rasterbatch.inputs.files import path_of
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.groups import task_group
+from rasterbatch_workers.core.aio import task_group
+from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.storage.store import Store
 
 COMPANIONS = (".shx", ".dbf", ".prj", ".cpg")

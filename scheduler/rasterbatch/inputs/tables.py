@@ -16,7 +16,7 @@ from rasterbatch.inputs import columns
 from rasterbatch.inputs.delimited import Header, find_header, first_lines, read_delimited
 from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import MAX_UNPACKED_BYTES, check_unpacked_size, gunzip
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 BARE = "uri"
 """The column that a list of bare strings becomes."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.inputs.columns import flags, refuse_rows, without_placeholders
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 _YEAR_FIRST = re.compile(r"\d{4}")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rasterbatch_workers.errors import InputError, ObjectError, OutputError, Reason
-from rasterbatch_workers.groups import concurrently
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError, Reason
+from rasterbatch_workers.core.uris import join, scheme
 from rasterbatch_workers.storage.backend import Entry
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import join, scheme
 
 FORMAT_VERSION = 1
 RESULTS = "results"

@@ -10,10 +10,10 @@ from rasterbatch.job import CheckedJob
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder, check_version
 from rasterbatch.planning.versions import keyed_by_uri
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.storage.local import TEMPORARY_SUFFIX
 from rasterbatch_workers.tasks.registry import OUTPUT_FILES
-from rasterbatch_workers.windows import Windows
 
 Identity = dict[str, Any]
 _WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")

@@ -14,9 +14,9 @@ import pyarrow as pa
 from rasterbatch.output.folder import LEDGERS, RESULTS, WINDOW_SETS, Folder, Part
 from rasterbatch.planning.resume import EXTENT, History
 from rasterbatch.planning.versions import EVERY_WINDOW, WindowSet
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.groups import concurrently
-from rasterbatch_workers.storage.uris import join
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.uris import join
 
 SCHEMA = pa.schema(
     {

@@ -15,10 +15,10 @@ from typing import Any, Protocol, TextIO
 import psutil
 
 from rasterbatch.output.folder import LOCKS, Folder
-from rasterbatch_workers.errors import BatchError, InputError, ObjectError, OutputError, Reason
+from rasterbatch_workers.core.errors import BatchError, InputError, ObjectError, OutputError, Reason
+from rasterbatch_workers.core.uris import join
 from rasterbatch_workers.storage.backend import ABSENT, Body
 from rasterbatch_workers.storage.store import unless_missing
-from rasterbatch_workers.storage.uris import join
 
 LEASE_S = 30.0
 _SHARED = "shared-files"

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rasterbatch.inputs.columns import Flags
 from rasterbatch.job import CheckedJob
+from rasterbatch.output import finalize, identity, ledger, locks, side_tables
 from rasterbatch.output import folder as names
-from rasterbatch.output import identity, ledger, locks, reports, settling
 from rasterbatch.output.folder import Folder, Part
 from rasterbatch.output.ledger import Ledger
 from rasterbatch.output.rows import RowBuilder
@@ -18,8 +17,9 @@ from rasterbatch.planning import versions
 from rasterbatch.planning.resume import Demand, History, Remaining
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.record import Failure
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.windows import Windows
+from rasterbatch_workers.core.arrays import Flags
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.windows import Windows
 
 
 class Output:
@@ -94,7 +94,7 @@ class Output:
         async with locks.turn(folder, shard):
             known = writer.committed + (self._ledgers if shard[1] == 1 else [])
             self._ledgers, orphans = await ledger.load_ledgers(folder, known)
-            await reports.update_failures(folder, failures, superseded)
+            await side_tables.update_failures(folder, failures, superseded)
             await self._settle()
             await folder.delete(
                 part.ledger for part in orphans if not part.belongs_to_peer_of(shard)
@@ -121,10 +121,10 @@ class Output:
     async def publish(self) -> None:
         """Write the manifest of the outputs, which says that a run has completed."""
         async with locks.turn(self._folder, self._job.shard):
-            await reports.write_outputs_manifest(self._folder, self._job.task.files)
+            await side_tables.write_outputs_manifest(self._folder, self._job.task.files)
 
     async def _settle(self) -> None:
-        await settling.settle(
+        await finalize.settle(
             self._folder,
             self._ledgers,
             self._job.shard,

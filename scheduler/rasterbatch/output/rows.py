@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from rasterbatch.output.folder import encode_table
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Product
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.windows import NO_WINDOW
 from rasterbatch_workers.tasks.base import WindowTask
 from rasterbatch_workers.tasks.schemas import conform, unify
-from rasterbatch_workers.windows import NO_WINDOW
 
 
 class RowBuilder:

@@ -18,7 +18,7 @@ from rasterbatch.output.rows import RowBuilder
 from rasterbatch.planning import versions
 from rasterbatch.planning.resume import EXTENT, Demand, Remaining
 from rasterbatch.planning.worklist import ALL_WINDOWS, WorkList
-from rasterbatch_workers.messages import Outcome
+from rasterbatch_workers.runtime.messages import Outcome
 from rasterbatch_workers.tasks.schemas import conform
 
 _PART_BYTES = 8 * 2**20

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.errors import ObjectError
+from rasterbatch_workers.core.arrays import Flags, Ints
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.meter import Usage
+from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Outcome, Unit
-from rasterbatch_workers.storage.meter import Usage
+from rasterbatch_workers.runtime.messages import Outcome
 from rasterbatch_workers.tasks.estimate import Estimate
 
 # Pricing these costs no request, only time.

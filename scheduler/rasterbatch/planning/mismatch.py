@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.catalog.model import Catalog
 from rasterbatch.planning.hashing import public_uris
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.windows import Windows
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.windows import Windows
 
 
 def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
     """Return the error for a catalog whose every object the planner has ruled out."""
     footprints = catalog.column("geometry")
     if footprints is not None and windows.are_fields:
-        from rasterbatch.planning.spatial import extent_of
+        from rasterbatch.planning.join import extent_of
 
         return nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
     named = windows.ids if windows.uris is None else public_uris(windows.uris.drop_null())

@@ -7,11 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rasterbatch.discovery.catalog import Catalog
-from rasterbatch.inputs.columns import Flags
-from rasterbatch_workers.geometry.runs import Ints, group_starts
-from rasterbatch_workers.ragged import Ragged
-from rasterbatch_workers.windows import Rows, Windows
+from rasterbatch.catalog.model import Catalog
+from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
+from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.core.windows import Rows, Windows
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rasterbatch.inputs.columns import Flags
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.versions import Listed, WindowSet, listed, window_set
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.geometry.runs import Ints, group_starts
+from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
+from rasterbatch_workers.core.windows import Rows, Windows
 from rasterbatch_workers.tasks.base import WindowTask
-from rasterbatch_workers.windows import Rows, Windows
 
 EXTENT = ("west", "south", "east", "north")
 

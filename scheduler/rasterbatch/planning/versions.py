@@ -11,7 +11,7 @@ import xxhash
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.windows import Windows
+from rasterbatch_workers.core.windows import Windows
 
 EVERY_WINDOW = 0
 """The name of the set of windows of a job that has no table of them."""

@@ -9,17 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rasterbatch.discovery.catalog import Catalog
+from rasterbatch.catalog.model import Catalog
 from rasterbatch.job import CheckedJob
-from rasterbatch.planning import hashing, scenes
+from rasterbatch.planning import grouping, hashing
 from rasterbatch.planning.hashing import Hashes
-from rasterbatch.planning.order import deal
 from rasterbatch.planning.pairing import Pairing
-from rasterbatch_workers.errors import InputError, ObjectError
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Asset, Unit
-from rasterbatch_workers.ragged import Ragged
-from rasterbatch_workers.windows import FieldJoin, Rows, Windows
+from rasterbatch.planning.shuffle import deal
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import InputError, ObjectError
+from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.core.units import Asset, Unit
+from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 
 ALL_WINDOWS = -1
 _ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale", "offset", "nodata")
@@ -145,7 +145,7 @@ def plan_work(
 ) -> Planned:
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=not windows.are_whole_rasters)
-    sources, gaps = scenes.group(catalog, job.task, job.selection.assets, shared)
+    sources, gaps = grouping.group(catalog, job.task, job.selection.assets, shared)
     labels, label = _labels(catalog, sources), sources.firsts
     keys = hashing.of_column(labels.names)[label]
     index, count = job.shard
@@ -219,17 +219,17 @@ def _join(
     """Return how many windows each unit has, the join if one is kept, and each unit's row in it."""
     footprints = catalog.column("geometry")
     if windows.geometries is not None and footprints is not None and len(sources):
-        from rasterbatch.planning import spatial
+        from rasterbatch.planning import join
 
-        if (fields := spatial.in_lonlat(windows.geometries, windows.crs)) is not None:
+        if (fields := join.in_lonlat(windows.geometries, windows.crs)) is not None:
             outlines = footprints.take(sources.flat())
             if pairing:
                 rows = sources.firsts[sources.owners()].astype(np.int64)
-                counts = spatial.count_paired(outlines, fields, pairing, rows)
+                counts = join.count_paired(outlines, fields, pairing, rows)
                 return sources.reduce(np.maximum, counts), None, None
-            counts, join, of_sources = spatial.join(outlines, fields)
-            of_units = of_sources[np.cumsum(sources.sizes) - sources.sizes] if join else None
-            return sources.reduce(np.maximum, counts), join, of_units
+            counts, kept, of_sources = join.fields_to_footprints(outlines, fields)
+            of_units = of_sources[np.cumsum(sources.sizes) - sources.sizes] if kept else None
+            return sources.reduce(np.maximum, counts), kept, of_units
     if pairing:
         return pairing.counts(sources), None, None
     return np.full(len(sources), len(windows) or 1), None, None

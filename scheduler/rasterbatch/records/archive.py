@@ -6,11 +6,11 @@ from rasterbatch import logs
 from rasterbatch.output.folder import RUNS
 from rasterbatch.records.decoding import decode
 from rasterbatch.records.record import RunRecord
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.groups import concurrently
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import join
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import join
 
 
 @dataclass(frozen=True, slots=True)

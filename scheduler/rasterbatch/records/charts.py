@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rasterbatch.records import figures
+from rasterbatch.records import formatting
 from rasterbatch.records.record import Moment
 
 Points = Sequence[tuple[float, float]]
@@ -35,7 +35,9 @@ def over_time(timeline: Sequence[Moment]) -> list[Chart]:
     }
     return [
         _chart("Objects per second", {"done": _rates(timeline, "objects")}, span_s),
-        _chart("Bytes per second", {"read": _rates(timeline, "bytes_read")}, span_s, figures.size),
+        _chart(
+            "Bytes per second", {"read": _rates(timeline, "bytes_read")}, span_s, formatting.size
+        ),
         _chart("Requests per second", requests, span_s),
         _chart("Concurrency, in units", levels, span_s),
     ]
@@ -62,7 +64,7 @@ def _chart(
     title: str,
     series: Mapping[str, Points],
     span_s: tuple[float, float],
-    label: Callable[[float], str] = figures.number,
+    label: Callable[[float], str] = formatting.number,
 ) -> Chart:
     start_s, length_s = span_s[0], span_s[1] - span_s[0]
     top = _round_up(max(value for points in series.values() for _, value in points))
@@ -76,7 +78,7 @@ def _chart(
     return Chart(
         title,
         lines,
-        x_labels=[figures.duration(start_s + length_s * tick) for tick in _TICKS],
+        x_labels=[formatting.duration(start_s + length_s * tick) for tick in _TICKS],
         y_labels=[label(top * tick) for tick in reversed(_TICKS)],
     )
 

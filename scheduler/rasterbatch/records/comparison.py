@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TypedDict, cast
 
 from rasterbatch.records.record import Phase, RunRecord
-from rasterbatch_workers.storage.meter import KINDS
+from rasterbatch_workers.core.meter import KINDS
 
 # A manifest has costs of its own beside its GET: the probes for sidecars, which are checks.
 _FINDING = ("discovery", "checks")

@@ -9,8 +9,8 @@ from types import UnionType
 from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 from rasterbatch.records.record import FORMAT_VERSION, RunRecord
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
 
 _keys_of = functools.cache(get_type_hints)
 

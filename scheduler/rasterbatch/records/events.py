@@ -3,9 +3,10 @@
 from typing import Any, Literal, NamedTuple
 
 from rasterbatch.records.record import Reconciliation, Status
-from rasterbatch_workers.errors import ObjectError
-from rasterbatch_workers.messages import Outcome, Unit
-from rasterbatch_workers.storage.access import S3Access
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.storage.s3.access import S3Access
 
 
 class StageTimed(NamedTuple):

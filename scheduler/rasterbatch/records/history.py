@@ -13,13 +13,13 @@ from rasterbatch.records.comparison import Comparison, compare
 from rasterbatch.records.decoding import started_at
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.totals import Total, add_up
-from rasterbatch_workers.errors import InputError, ObjectError, OutputError
-from rasterbatch_workers.groups import concurrently
-from rasterbatch_workers.storage.access import AccessResolver, S3Options
-from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import normalise
+from rasterbatch_workers.storage.s3.access import AccessResolver, S3Options
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.uris import normalise
 
 T = TypeVar("T")
 

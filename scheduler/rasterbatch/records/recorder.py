@@ -28,10 +28,10 @@ from rasterbatch.records.record import (
     WindowsRecord,
 )
 from rasterbatch.records.tally import SAMPLES, Tally
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.meter import KINDS, Usage
+from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.storage.meter import KINDS, Usage
-from rasterbatch_workers.storage.redaction import redact
 
 NAMED_AT_MOST = 100
 _MOST_MOMENTS = 600

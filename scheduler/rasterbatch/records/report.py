@@ -2,9 +2,9 @@
 
 import jinja2
 
-from rasterbatch.records import charts, figures
+from rasterbatch.records import charts, formatting
 from rasterbatch.records.totals import Total
-from rasterbatch_workers.storage.meter import KINDS
+from rasterbatch_workers.core.meter import KINDS
 
 
 def render(run: Total) -> str:
@@ -15,7 +15,7 @@ def render(run: Total) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for figure in (figures.dollars, figures.duration, figures.number, figures.size):
+    for figure in (formatting.dollars, formatting.duration, formatting.number, formatting.size):
         environment.filters[figure.__name__] = figure
     page = environment.get_template("report.html.jinja").render(
         run=run, kinds=KINDS, charts=charts.over_time(run["timeline"])

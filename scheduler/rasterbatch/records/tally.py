@@ -9,7 +9,7 @@ import numpy as np
 
 from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Prefix, RunRecord, Slow
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.redaction import redact
 
 SAMPLES = 20
 _STEPS_PER_DOUBLING = 16

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.uris import is_web, scheme
+from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage.backend import Body
-from rasterbatch_workers.storage.blobs import as_azure_uri
-from rasterbatch_workers.storage.uris import is_web, scheme
+from rasterbatch_workers.storage.clouds.blobs import as_azure_uri
+from rasterbatch_workers.storage.unit_io import Bridge
 
 _SOURCE_ON_ANOTHER_STORE = re.compile(r"(?i)Source(?:Filename|Dataset)[^<]*(://|/vsi(?!gs/))")
 _CDATA_START = "<![CDATA["
@@ -20,14 +20,14 @@ _CDATA_START = "<![CDATA["
 @contextlib.contextmanager
 def thread_options(options: Mapping[str, str]) -> Iterator[None]:
     """Set GDAL options for this thread, and afterwards put back the values that they had."""
-    former = {name: library.option(name) for name in options}
-    library.set_options(options)
+    former = {name: capi.option(name) for name in options}
+    capi.set_options(options)
     try:
         yield
     finally:
-        library.set_options(dict.fromkeys(options))
+        capi.set_options(dict.fromkeys(options))
         # A value that the environment gives is not copied, since the environment may change.
-        library.set_options({n: old for n, old in former.items() if library.option(n) != old})
+        capi.set_options({n: old for n, old in former.items() if capi.option(n) != old})
 
 
 class Authorization:

@@ -5,17 +5,17 @@ import itertools
 import string
 from collections.abc import Callable, Mapping
 
-from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.access import S3Access
-from rasterbatch_workers.storage.blobs import locate, signatures_in
-from rasterbatch_workers.storage.cloud_access import CloudAccess
-from rasterbatch_workers.storage.uris import (
+from rasterbatch_workers.core.uris import (
     in_directory_bucket,
     is_azure,
     is_web,
     scheme,
     split_bucket,
 )
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.clouds.access import CloudAccess
+from rasterbatch_workers.storage.clouds.blobs import locate, signatures_in
+from rasterbatch_workers.storage.s3.access import S3Access
 
 COPY_FIRST_BYTES = 2**20
 UNKNOWN_SIZE_HEADER_BYTES = 2**18

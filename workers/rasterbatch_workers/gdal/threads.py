@@ -17,7 +17,7 @@ import rasterio._err
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.session import DummySession
 
-from rasterbatch_workers.gdal import library, settings, trace
+from rasterbatch_workers.gdal import capi, settings, trace
 
 T = TypeVar("T")
 _LOGGING_MODULES = (rasterio._env, rasterio._err)
@@ -58,7 +58,7 @@ class _ProcessState:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        debug = library.option("CPL_DEBUG")
+        debug = capi.option("CPL_DEBUG")
         with self._lock:
             self._threads += 1
             if self._threads == 1:
@@ -70,7 +70,7 @@ class _ProcessState:
                 self._threads -= 1
                 if not self._threads:
                     # GDAL mirrors the last value set on any thread in a process-wide flag.
-                    library.set_options({"CPL_DEBUG": debug})
+                    capi.set_options({"CPL_DEBUG": debug})
                     self._undo.close()
 
     def _change(self) -> None:
@@ -99,9 +99,9 @@ def gdal_environment() -> Iterator[None]:
     # options so that it restores them when a user's function leaves an Env of its own.
     environment = rasterio.Env(session=DummySession(), **settings.THREAD_OPTIONS)
     with _PROCESS.borrowed(), environment:
-        library.set_options(settings.THREAD_OPTIONS)
-        if library.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
-            library.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})
+        capi.set_options(settings.THREAD_OPTIONS)
+        if capi.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
+            capi.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})
         yield
 
 

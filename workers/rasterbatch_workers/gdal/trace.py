@@ -11,13 +11,19 @@ from collections.abc import Callable
 from typing import Self
 from urllib.parse import unquote
 
-from rasterbatch_workers.errors import BatchError, BudgetSpent, ObjectError, Reason, overwritten
-from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.core.errors import (
+    BatchError,
+    BudgetSpent,
+    ObjectError,
+    Reason,
+    overwritten,
+)
+from rasterbatch_workers.core.meter import Kind, Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web
+from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import classify, total_size, version_of
-from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web
 
 _LISTENING = {
     "CPL_DEBUG": "CURL_INFO_HEADER_OUT,CURL_INFO_HEADER_IN,CURL_INFO_DATA_IN,S3,GS,AZURE,VSICURL",
@@ -63,15 +69,15 @@ class Trace:
     def __enter__(self) -> Self:
         self._outer, current.trace = current.trace, self
         self._failure, self._status, self._body, self._target = None, 0, "", ""
-        library.set_options(_LISTENING)
+        capi.set_options(_LISTENING)
         self._check_budget()
         return self
 
     def __exit__(self, *_: object) -> None:
         current.trace = self._outer
-        library.set_options({"CPL_CURL_VERBOSE": "NO"})
+        capi.set_options({"CPL_CURL_VERBOSE": "NO"})
         if self._shut:
-            library.set_options({"GDAL_HTTP_COOKIE": None, _BODIES: "NO"})
+            capi.set_options({"GDAL_HTTP_COOKIE": None, _BODIES: "NO"})
             self._shut = False
         if self._refused():
             raise self._refusal()
@@ -101,7 +107,7 @@ class Trace:
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
     def _refusal(self) -> ObjectError:
-        secrets = settings.secrets_in(library.option)
+        secrets = settings.secrets_in(capi.option)
         error = classify(self._uri, self._status, self._headers, self._body, secrets)
         path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
         if (
@@ -117,7 +123,7 @@ class Trace:
     def _shut_gate(self) -> None:
         if not self._shut:
             self._shut = True
-            library.set_options({"GDAL_HTTP_COOKIE": _OVERSIZED_COOKIE})
+            capi.set_options({"GDAL_HTTP_COOKIE": _OVERSIZED_COOKIE})
 
     def _fail(self, failure: BatchError) -> None:
         self._failure = self._failure or failure
@@ -148,7 +154,7 @@ class Trace:
             may_get = self._kind == "head" and self._status in (403, 405) and is_web(self._uri)
             if self._refused() and not may_get:
                 self._shut_gate()
-                library.set_options({_BODIES: "YES"})  # The body holds the error's code.
+                capi.set_options({_BODIES: "YES"})  # The body holds the error's code.
         elif line:
             name, _, value = line.partition(":")
             self._headers[name.lower()] = value.strip()

@@ -1,1 +1,1 @@
-"""Which pixels of a grid belong to which window."""
+"""Coordinate systems, reprojection and the antimeridian."""

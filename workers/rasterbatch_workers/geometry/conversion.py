@@ -11,8 +11,8 @@ import numpy as np
 import pyproj
 import shapely
 
+from rasterbatch_workers.core.arrays import Ints, group_starts
 from rasterbatch_workers.geometry import antimeridian, shapes
-from rasterbatch_workers.geometry.runs import Ints, group_starts
 from rasterbatch_workers.geometry.shapes import Floats, Geometries
 
 EARTH_RADIUS_M = 6_378_137

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.antimeridian import LONLAT
 from rasterbatch_workers.geometry.projection import BoxIndex
 from rasterbatch_workers.geometry.shapes import Extent
-from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 _MARGINS = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
 

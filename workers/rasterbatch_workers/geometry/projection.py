@@ -12,11 +12,11 @@ import pyproj
 import shapely
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.grid import Grid
 from rasterbatch_workers.geometry import antimeridian, shapes
 from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
 from rasterbatch_workers.geometry.shapes import Extent, Floats, Geometries
-from rasterbatch_workers.readers.raster import Grid
 
 # Two ways between the same datums can differ by a few hundred metres.
 DATUM_MARGIN_DEGREES = 0.01

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from affine import Affine
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.pixels.values import either
-from rasterbatch_workers.readers.raster import Grid, Pixels, Raster, Rect
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.raster import Pixels, Raster
+from rasterbatch_workers.pixels.scaling import either
 
 # A centre that falls on a pixel's edge goes to the next pixel, whatever the rounding.
 _EDGE_PIXELS = 1e-7

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 MAX_LENGTH = 2000
 MAX_DEPTH = 100

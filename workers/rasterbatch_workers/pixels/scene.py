@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.messages import Asset, Recipe, Unit
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.raster import Info, Pixels, Raster
+from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.pixels.formulas import Band, Formula
-from rasterbatch_workers.pixels.values import Calibration, Mask, alpha_band, either
-from rasterbatch_workers.readers.raster import Grid, Info, Pixels, Raster, Rect
+from rasterbatch_workers.pixels.scaling import Calibration, Mask, alpha_band, either
+from rasterbatch_workers.pixels.selection import Recipe
 
 Form = Literal["bands", "image", "assets"]
 

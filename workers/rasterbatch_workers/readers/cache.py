@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 import diskcache
 import numpy as np
 
-from rasterbatch_workers.errors import InputError, overwritten
-from rasterbatch_workers.geometry.patches import cell_shape
-from rasterbatch_workers.readers.layout import FORMAT_VERSION, info_from_json
-from rasterbatch_workers.readers.mosaic import Cell, Mosaic
-from rasterbatch_workers.readers.raster import Info, Pixels, Raster, ReadCost, Rect, Version
-from rasterbatch_workers.storage.redaction import redact
+from rasterbatch_workers.core.errors import InputError, overwritten
+from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.raster import Info, Pixels, Raster, ReadCost, Version
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.masks.batches import cell_shape
+from rasterbatch_workers.readers.tiff.assembly import Cell, Mosaic
+from rasterbatch_workers.readers.tiff.layout import FORMAT_VERSION, info_from_json
 
 _CELL_PIXELS = 2**20
 _MAX_LOG_BYTES = 2**23

@@ -17,11 +17,11 @@ import numpy as np
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
-from rasterbatch_workers.gdal import library
-from rasterbatch_workers.readers import codecs, headers
-from rasterbatch_workers.readers.layout import Undecodable
-from rasterbatch_workers.readers.raster import Rect
-from rasterbatch_workers.readers.tiffs import parsed
+from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.gdal import capi
+from rasterbatch_workers.readers.tiff import codecs, headers
+from rasterbatch_workers.readers.tiff.layout import Undecodable
+from rasterbatch_workers.readers.tiff.parsing import parsed
 
 _COMPRESSIONS = {8: "DEFLATE", 32946: "DEFLATE", 34925: "LZMA", 50000: "ZSTD"}
 """By the value of the Compression tag, the codecs whose streams can end in a checksum."""
@@ -79,7 +79,7 @@ class Checksums:
                     checker = Checksums(cleanup.enter_context(DatasetReader(path)))
                     cleanup.callback(checker.close)
                 else:
-                    checker = _Tiff(path, cleanup.enter_context(library.Handle(path)))
+                    checker = _Tiff(path, cleanup.enter_context(capi.Handle(path)))
                 self._files[path] = checker, cleanup.pop_all()
         return self._files[path][0]
 
@@ -87,7 +87,7 @@ class Checksums:
 class _Tiff:
     """The pages of a file that have checksums; none unless it is a TIFF."""
 
-    def __init__(self, path: str, file: library.Handle) -> None:
+    def __init__(self, path: str, file: capi.Handle) -> None:
         self._pages: list[_Page] = []
         if file and file.read(4).startswith(headers.SIGNATURES):
             file.seek(0)
@@ -109,7 +109,7 @@ _Checker = Checksums | _Tiff
 class _Page:
     """The full-resolution image, or the mask, of one TIFF file."""
 
-    def __init__(self, path: str, file: library.Handle, page: Any) -> None:
+    def __init__(self, path: str, file: capi.Handle, page: Any) -> None:
         self._name, self._file = posixpath.basename(path.partition("?")[0]), file
         self._compression = _COMPRESSIONS[page.compression]
         self._reversed = page.fillorder == _REVERSED_BITS

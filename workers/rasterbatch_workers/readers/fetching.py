@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.raster import Version
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.units import Asset
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.messages import Asset, Reading
-from rasterbatch_workers.readers.hunches import Hunches
-from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.readers.size_hints import Hunches
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.store import Store, unless_missing
-from rasterbatch_workers.storage.uris import scheme
 
 OWN_CLIENT = ("s3", "gs", "az", "abfs", "abfss", "http", "https")
 """The schemes whose ranges we can fetch ourselves, pinned to one version of the object."""

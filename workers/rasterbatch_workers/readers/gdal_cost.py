@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING
 
 from rasterio.enums import Interleaving
 
+from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.raster import ReadCost
 from rasterbatch_workers.gdal.readahead import gdal_requests
-from rasterbatch_workers.readers.layout import Block, Undecodable
-from rasterbatch_workers.readers.mosaic import Mosaic
 from rasterbatch_workers.readers.ranges import coalesce
-from rasterbatch_workers.readers.raster import ReadCost, Rect
+from rasterbatch_workers.readers.tiff.assembly import Mosaic
+from rasterbatch_workers.readers.tiff.layout import Block, Undecodable
 from rasterbatch_workers.storage.backend import Span
 
 if TYPE_CHECKING:
-    from rasterbatch_workers.readers.datasets import GdalRaster
+    from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
 # In a COG, this much lies between blocks that GDAL fetches together.
 _BLOCK_FRAME_BYTES = 8

@@ -4,21 +4,23 @@ import contextlib
 from functools import partial
 from typing import Any
 
-from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.core.raster import Raster
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.units import Asset
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.messages import Asset, Reading, Recipe
-from rasterbatch_workers.pixels.values import marks_no_pixel
-from rasterbatch_workers.readers import headers
+from rasterbatch_workers.pixels.scaling import marks_no_pixel
+from rasterbatch_workers.pixels.selection import Recipe
 from rasterbatch_workers.readers.fetching import OWN_CLIENT, Fetched, Fetcher
-from rasterbatch_workers.readers.hunches import Hunches
-from rasterbatch_workers.readers.precedents import Precedents
-from rasterbatch_workers.readers.raster import Raster
 from rasterbatch_workers.readers.registry import choose_reader
+from rasterbatch_workers.readers.size_hints import Hunches
 from rasterbatch_workers.readers.source import ReaderContext, Source, existing
+from rasterbatch_workers.readers.tiff import headers
+from rasterbatch_workers.readers.tiff.header_cache import Precedents
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.local import read_if_small
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.unit_io import Bridge
 
 
 class Opener:

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import overwritten
-from rasterbatch_workers.groups import to_the_end
-from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.errors import overwritten
+from rasterbatch_workers.core.raster import Version
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.unit_io import Bridge
 
 # Receiving this much costs about the CPU of one more request, and far less than its wait.
 MAX_GAP_BYTES = 2**17

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from rasterbatch_workers.readers.raster import Raster
+from rasterbatch_workers.core.raster import Raster
 from rasterbatch_workers.readers.source import Source
-from rasterbatch_workers.readers.tiff_reader import open_blocks
+from rasterbatch_workers.readers.tiff.reader import open_blocks
 
 READERS: tuple[Callable[[Source], Raster | None], ...] = (open_blocks,)
 """Each returns a raster, or None to leave the object to the next. GDAL reads whatever is left."""

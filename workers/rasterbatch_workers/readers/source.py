@@ -4,16 +4,16 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
-from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.messages import Reading
-from rasterbatch_workers.readers.datasets import GdalRaster, NeedsCopy, gdal_finds
 from rasterbatch_workers.readers.fetching import Fetched, Fetcher
-from rasterbatch_workers.readers.hunches import Hunches
-from rasterbatch_workers.readers.precedents import Precedents
+from rasterbatch_workers.readers.gdal_raster import GdalRaster, NeedsCopy, gdal_finds
+from rasterbatch_workers.readers.size_hints import Hunches
+from rasterbatch_workers.readers.tiff.header_cache import Precedents
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.retry import NoLogin
-from rasterbatch_workers.storage.uris import scheme
+from rasterbatch_workers.storage.unit_io import Bridge
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 from xml.sax.saxutils import escape
 
-from rasterbatch_workers.gdal import library, settings
+from rasterbatch_workers.core.uris import is_web
+from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body
-from rasterbatch_workers.storage.uris import is_web
 
 _FOLDER = re.compile(r"(/vsisparse/)?/vsimem/rasterbatch-\d+/")
 _UNSAFE = re.compile(r"[^\w.-]", re.ASCII)
@@ -31,11 +31,11 @@ def stage(
     # Some formats take their georeferencing from the name, as SRTM does from N45E015.hgt.
     path = raster.partition("?")[0] if is_web(raster) else raster
     name = _UNSAFE.sub("_", path.rpartition("/")[2])[-_LONGEST_NAME:] or "raster"
-    cleanup.callback(library.remove_folder, folder)
+    cleanup.callback(capi.remove_folder, folder)
     for uri, body in files.items():
         staged = name if uri == raster else sidecars.renamed(uri, raster, name)
         data = _link(uri, body.size) if linked else body.data
-        cleanup.enter_context(library.MemoryFile(folder + staged, data))
+        cleanup.enter_context(capi.MemoryFile(folder + staged, data))
     return ("/vsisparse/" if linked else "") + folder + name
 
 

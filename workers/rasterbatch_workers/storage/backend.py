@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from rasterbatch_workers.storage.meter import Meter
+from rasterbatch_workers.core.meter import Meter
 
 ABSENT = ""
 """As the `etag` of a write: succeed only where no object exists yet."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import is_web
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import is_web
 
 _MAX_DOCUMENT_CHARACTERS = 2**16
 _MAX_TEXT_CHARACTERS = 500

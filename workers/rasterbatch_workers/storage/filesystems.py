@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.meter import Kind, Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
-from rasterbatch_workers.storage.meter import Kind, Meter
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import scheme
 
 T = TypeVar("T")
 _PAGE_KEYS = 1000

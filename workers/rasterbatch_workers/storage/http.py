@@ -9,10 +9,11 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.storage import cloud_errors, retry
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.meter import Kind, Meter
+from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.backend import Body, Entry, Span
-from rasterbatch_workers.storage.meter import Kind, Meter
+from rasterbatch_workers.storage.clouds import errors
 from rasterbatch_workers.storage.transport import Response
 
 _METHODS = {"list": "GET", "get": "GET", "head": "HEAD", "put": "PUT", "delete": "DELETE"}
@@ -69,7 +70,7 @@ def classify(
 ) -> ObjectError:
     """Return the error that a failed answer of any store stands for, with none of `secrets`."""
     answer = uri, status, headers, body, tuple(secrets)
-    return cloud_errors.classify(*answer) or retry.classify(*answer)
+    return errors.classify(*answer) or retry.classify(*answer)
 
 
 def read_request(uri: str, span: Span | None, etag: str | None) -> Request:

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
-from rasterbatch_workers.errors import ObjectError, OutputError, Reason, overwritten
+from rasterbatch_workers.core.errors import ObjectError, OutputError, Reason, overwritten
+from rasterbatch_workers.core.meter import Meter
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
-from rasterbatch_workers.storage.meter import Meter
 
 T = TypeVar("T")
 TEMPORARY_SUFFIX = ".rasterbatch-tmp"

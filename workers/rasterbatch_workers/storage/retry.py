@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterable, Mapping
 
-from rasterbatch_workers.errors import ObjectError, Reason
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import in_directory_bucket
 from rasterbatch_workers.storage.error_documents import parse_error
-from rasterbatch_workers.storage.redaction import redact
-from rasterbatch_workers.storage.uris import in_directory_bucket
 
 CONNECT_TIMEOUT_S = 5
 STALL_TIMEOUT_S = 15

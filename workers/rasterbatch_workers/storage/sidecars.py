@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from rasterbatch_workers.errors import ObjectError
-from rasterbatch_workers.groups import to_the_end
+from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.uris import is_web
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.uris import is_web
 
 _APPENDED = (".aux.xml", ".msk", ".ovr")
 _WORLD_FILES = ("wld", "tfw", "tifw", "tiffw", "j2w", "jp2w", "pgw", "pngw", "jgw", "jpgw")

@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar, cast
 
-from rasterbatch_workers.errors import ObjectError, Reason, overwritten
+from rasterbatch_workers.core.errors import ObjectError, Reason, overwritten
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.uris import in_directory_bucket, is_azure, is_cloud, is_web, scheme
 from rasterbatch_workers.storage import retry
-from rasterbatch_workers.storage.access import AccessResolver, AccessSource
 from rasterbatch_workers.storage.backend import Backend, Body, Entry, Page, Span
-from rasterbatch_workers.storage.cloud_access import Authorizer, CloudOptions
+from rasterbatch_workers.storage.clouds.access import Authorizer, CloudOptions
+from rasterbatch_workers.storage.clouds.planetary_hrefs import is_planetary_href
 from rasterbatch_workers.storage.local import LocalBackend
-from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.planetary_hrefs import is_planetary_href
-from rasterbatch_workers.storage.uris import in_directory_bucket, is_azure, is_cloud, is_web, scheme
+from rasterbatch_workers.storage.s3.access import AccessResolver, AccessSource
 
 if TYPE_CHECKING:
-    from rasterbatch_workers.storage.cloud import CloudBackend
+    from rasterbatch_workers.storage.clouds.backend import CloudBackend
     from rasterbatch_workers.storage.filesystems import FsspecBackend
-    from rasterbatch_workers.storage.s3 import S3Backend
+    from rasterbatch_workers.storage.s3.backend import S3Backend
 
 T = TypeVar("T")
 _CLOUD_BACKENDS = ("gs", "az", "planetary-computer")
@@ -90,7 +90,7 @@ class Connections:
         if not name:
             return LocalBackend()
         if name == "s3":
-            from rasterbatch_workers.storage.s3 import S3Backend
+            from rasterbatch_workers.storage.s3.backend import S3Backend
 
             return S3Backend(self.source)
         if name in ("http", "https"):
@@ -98,16 +98,16 @@ class Connections:
 
             return WebBackend()
         if name == "gs":
-            from rasterbatch_workers.storage.gcs import GcsBackend
+            from rasterbatch_workers.storage.clouds.gcs import GcsBackend
 
             return GcsBackend(self.clouds)
         if name == "az":
-            from rasterbatch_workers.storage.azure import AzureBackend
-            from rasterbatch_workers.storage.azure_accounts import AzureAuthorizer
+            from rasterbatch_workers.storage.clouds.azure import AzureBackend
+            from rasterbatch_workers.storage.clouds.azure_accounts import AzureAuthorizer
 
             return AzureBackend(AzureAuthorizer(self.clouds))
         if name == "planetary-computer":
-            from rasterbatch_workers.storage.planetary_computer import PlanetaryBackend
+            from rasterbatch_workers.storage.clouds.planetary_computer import PlanetaryBackend
 
             return PlanetaryBackend()
         from rasterbatch_workers.storage.filesystems import FsspecBackend

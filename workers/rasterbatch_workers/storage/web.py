@@ -8,14 +8,14 @@ from urllib.request import getproxies
 import aiohttp
 from yarl import URL
 
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.uris import normalise
 from rasterbatch_workers.storage import http
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 from rasterbatch_workers.storage.http import Request
-from rasterbatch_workers.storage.meter import Meter
-from rasterbatch_workers.storage.redaction import redact
 from rasterbatch_workers.storage.transport import Response, Transport
-from rasterbatch_workers.storage.uris import normalise
 
 
 class WebBackend:

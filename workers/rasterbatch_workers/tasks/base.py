@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, S
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.messages import Product, Recipe
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.windows import Labels, Rule
 from rasterbatch_workers.pixels.scene import Form
-from rasterbatch_workers.readers.raster import Rect
+from rasterbatch_workers.pixels.selection import Recipe
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
-from rasterbatch_workers.windows import Labels, Rule
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rasterbatch_workers.bridge import Bridge
+from rasterbatch_workers.core.raster import Pixels
+from rasterbatch_workers.core.uris import join, scheme
+from rasterbatch_workers.pixels.scaling import Calibration, either
 from rasterbatch_workers.pixels.scene import Scene, hide
-from rasterbatch_workers.pixels.values import Calibration, either
-from rasterbatch_workers.readers.raster import Pixels
 from rasterbatch_workers.storage.local import write_file
-from rasterbatch_workers.storage.uris import join, scheme
+from rasterbatch_workers.storage.unit_io import Bridge
 from rasterbatch_workers.tasks.base import OutputFiles
 from rasterbatch_workers.tasks.rows import RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed

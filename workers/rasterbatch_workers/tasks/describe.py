@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.messages import Product
-from rasterbatch_workers.readers.raster import Grid
+from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.units import Product
 from rasterbatch_workers.tasks.base import Task
 from rasterbatch_workers.tasks.unit import OpenUnit
 
 if TYPE_CHECKING:
-    from rasterbatch_workers.readers.datasets import GdalRaster
+    from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
 # Above this, an index would cost more to load than the header requests that it saves.
 _MAX_INDEXED_BLOCKS = 2**16
@@ -61,7 +61,7 @@ def _footprint(grid: Grid) -> bytes | None:
 
 def _layout(raster: "GdalRaster") -> bytes | None:
     """Return the block index of a raster that the block reader can read, else None."""
-    from rasterbatch_workers.readers import layout
+    from rasterbatch_workers.readers.tiff import layout
 
     if (encoding := raster.encoding()) is None:
         return None

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from rasterbatch_workers.geometry.placement import clip_rects
-from rasterbatch_workers.messages import Product
+from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.masks.window_masks import clip_rects
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.tasks.base import Task, WindowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed

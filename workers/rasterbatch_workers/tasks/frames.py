@@ -10,12 +10,13 @@ import rasterio.windows
 from affine import Affine
 from rasterio.crs import CRS
 
-from rasterbatch_workers.geometry.placement import Placement
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.raster import Pixels
+from rasterbatch_workers.core.windows import Windows
+from rasterbatch_workers.masks.window_masks import Placement
+from rasterbatch_workers.pixels.scaling import either
 from rasterbatch_workers.pixels.scene import Scene, hide
-from rasterbatch_workers.pixels.values import either
-from rasterbatch_workers.readers.raster import Grid, Pixels, Rect
 from rasterbatch_workers.tasks.window import Frame, Window
-from rasterbatch_workers.windows import Windows
 
 _FRAME_FIELDS = tuple(field.name for field in fields(Frame))
 

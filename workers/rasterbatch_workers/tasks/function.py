@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from rasterbatch_workers.bridge import Abandoned
-from rasterbatch_workers.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.messages import Product, Recipe
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.windows import NO_WINDOW
 from rasterbatch_workers.pixels.scene import Form
+from rasterbatch_workers.pixels.selection import Recipe
+from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
-from rasterbatch_workers.windows import NO_WINDOW
 
 _MAX_TRACEBACK_CHARACTERS = 8000
 

@@ -9,7 +9,7 @@ from affine import Affine
 from numpy.typing import NDArray
 from rasterio.io import DatasetWriter, MemoryFile
 
-from rasterbatch_workers.readers.tiffs import parsed
+from rasterbatch_workers.readers.tiff.parsing import parsed
 
 # The GeoKey directory with its numbers and texts, and GDAL's tags for metadata and nodata.
 _SHARED_TAGS = (34735, 34736, 34737, 42112, 42113)

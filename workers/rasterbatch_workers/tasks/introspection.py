@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 Function = Callable[..., Any]
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.geometry.runs import Ints
-from rasterbatch_workers.pixels.values import Mask
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.pixels.scaling import Mask
 
 Floats = NDArray[np.float64]
 # From this length on, a Python call per segment is cheaper than more passes over all values.

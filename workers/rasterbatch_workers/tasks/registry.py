@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.chips import ChipsTask
 from rasterbatch_workers.tasks.function import function_task

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.startup import import_arrow
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.startup import import_arrow
 from rasterbatch_workers.tasks.base import Columns, WindowTask
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rasterbatch_workers.errors import InputError
+from rasterbatch_workers.core.errors import InputError
 
 DEFAULT = ("count", "mean", "min", "max", "std")
 MOMENTS = ("count", "mean", "min", "max", "std", "sum", "variance", "range", "nodata", "nan")

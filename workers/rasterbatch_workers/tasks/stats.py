@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rasterbatch_workers.errors import InputError
-from rasterbatch_workers.geometry.patches import Batching
-from rasterbatch_workers.geometry.runs import Ints, ragged_range
-from rasterbatch_workers.readers.raster import Rect
+from rasterbatch_workers.core.arrays import Ints, ragged_range
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.tasks import statistic_names, summary
 from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
 from rasterbatch_workers.tasks.moments import Floats

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from rasterbatch_workers.readers.raster import Version
+from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.tasks.rows import RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
 from rasterbatch_workers.tasks.window import Window

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.geometry.patches import Batch, Batching
-from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.geometry.runs import Ints
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.raster import Pixels
+from rasterbatch_workers.core.windows import Rows
+from rasterbatch_workers.masks.batches import Batch, Batching
+from rasterbatch_workers.masks.window_masks import Placement
+from rasterbatch_workers.pixels.scaling import Mask, either
 from rasterbatch_workers.pixels.scene import Scene, concatenate
-from rasterbatch_workers.pixels.values import Mask, either
-from rasterbatch_workers.readers.raster import Pixels
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
 from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
-from rasterbatch_workers.windows import Rows
 
 MERGE_BYTES_PER_VALUE = 100
 

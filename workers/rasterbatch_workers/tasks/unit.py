@@ -6,21 +6,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.bridge import Bridge
-from rasterbatch_workers.errors import ObjectError, Reason
-from rasterbatch_workers.geometry.placement import Placement
-from rasterbatch_workers.geometry.placer import Placer
-from rasterbatch_workers.memory import ByteBudget
-from rasterbatch_workers.messages import Product, Reading, Recipe, Unit
-from rasterbatch_workers.pixels import values
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.memory import ByteBudget
+from rasterbatch_workers.core.raster import Pixels, Raster
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
+from rasterbatch_workers.masks.cache import Placer
+from rasterbatch_workers.masks.window_masks import Placement
+from rasterbatch_workers.pixels import scaling
 from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
+from rasterbatch_workers.pixels.selection import Recipe
 from rasterbatch_workers.readers import ranges
-from rasterbatch_workers.readers.raster import Grid, Pixels, Raster
+from rasterbatch_workers.storage.unit_io import Bridge
 from rasterbatch_workers.tasks.window import Frame
-from rasterbatch_workers.windows import FieldJoin, Rows, Windows
 
 if TYPE_CHECKING:
-    from rasterbatch_workers.readers.datasets import GdalRaster
+    from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
 # Fetching further ahead than this hides no more latency, and fresh memory is slow to get.
 _USEFUL_BYTES_PER_CORE = 2**29
@@ -68,7 +71,7 @@ class OpenUnit(NamedTuple):
     @property
     def gdal_raster(self) -> "GdalRaster":
         """The unit's one raster, for a task whose `access` is not "pixels"."""
-        from rasterbatch_workers.readers.datasets import GdalRaster
+        from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
         (raster,) = self.rasters
         assert isinstance(raster, GdalRaster)
@@ -87,7 +90,7 @@ class OpenUnit(NamedTuple):
     def _describe(self, grid: Grid) -> str:
         if not self.workspace.windows.are_fields:
             return f"{grid.width} x {grid.height} pixels"
-        from rasterbatch_workers.geometry.fields import describe
+        from rasterbatch_workers.masks.fields import describe
 
         return describe(grid)
 
@@ -100,7 +103,7 @@ class OpenUnit(NamedTuple):
         `pixels_held` is how many are decoded at one time; `working_bytes` is the task's own need.
         """
         for layer in scene.layers:
-            described = values.describe(layer.asset.name, layer.calibration)
+            described = scaling.describe(layer.asset.name, layer.calibration)
             self.bridge.notes["values", layer.asset.uri] = described
         block = scene.block_shape[0] * scene.block_shape[1]
         fetched_ahead = 3 * ranges.WAVE_BYTES * len(scene.layers)

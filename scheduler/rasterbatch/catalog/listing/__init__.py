@@ -1,0 +1,1 @@
+"""Listing a store in parallel, and only where a pattern can match."""

@@ -1,0 +1,88 @@
+"""The part of a store that a listing has to see."""
+
+from dataclasses import dataclass
+
+from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, Route, beyond, common_start
+from rasterbatch.catalog.patterns.glob import literal
+from rasterbatch.catalog.patterns.pattern import Pattern
+
+_MAX_STEPS = 100  # Stopping early costs a page at worst, and bounds the time between requests.
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Rules out keys and folders that hold neither a match nor a match's sidecar."""
+
+    root: str
+    patterns: list[list[Route]]
+    """A wanted key follows one route of each pattern."""
+    excluded: str = ""
+
+    @classmethod
+    def of(cls, pattern: Pattern) -> "Scope":
+        patterns = []
+        if pattern.glob:
+            patterns.append([Route(shape, None) for shape in pattern.glob])
+        if template := pattern.template:
+            patterns.append([Route(shape, template) for shape in template.shapes])
+        return cls(pattern.root, patterns, pattern.excluded)
+
+    @classmethod
+    def of_object(cls, uri: str) -> "Scope":
+        folder, slash, name = uri.rpartition("/")
+        return cls(folder + slash, [[Route((literal(name),), None)]])
+
+    @property
+    def prefix(self) -> str:
+        """What every wanted URI starts with."""
+        prefixes = (common_start([route.prefix for route in routes]) for routes in self.patterns)
+        return self.root + max(prefixes, key=len, default="")
+
+    @property
+    def folder(self) -> str:
+        """The deepest folder that holds every wanted URI."""
+        return self.prefix[: self.prefix.rindex("/") + 1]
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether every wanted URI lies directly in `folder`."""
+        depth = self.folder.removeprefix(self.root).count("/")
+        return any(all(route.depth == depth for route in routes) for routes in self.patterns)
+
+    def enters(self, folder: str) -> bool:
+        """Return whether a folder under the root may hold something wanted."""
+        return (self._seek(folder) or "").startswith(folder)
+
+    def skip(self, uri: str) -> str | None:
+        """Return a StartAfter, `uri` or later, that loses nothing wanted; None if none is left."""
+        prefix = self.prefix
+        start = max(uri, prefix)
+        target = self._seek(start)
+        if target is None or not target.startswith(prefix):
+            return None
+        return uri if target == start else max(uri, _just_before(target))
+
+    def _seek(self, uri: str) -> str | None:
+        """Return the first URI from `uri` on that is not ruled out."""
+        for _ in range(_MAX_STEPS):
+            if self.excluded and uri.startswith(self.excluded):
+                uri = beyond(self.excluded)
+            if not uri.startswith(self.root):
+                return None
+            name = furthest = uri.removeprefix(self.root)
+            for routes in self.patterns:
+                ahead = [found for route in routes if (found := route.advance(name)) is not None]
+                if not ahead:
+                    return None
+                furthest = max(furthest, min(ahead))
+            if furthest == name:
+                break
+            uri = self.root + furthest
+        return uri
+
+
+def _just_before(key: str) -> str:
+    """Return a text that sorts close below `key`, because StartAfter leaves its own key out."""
+    previous = chr(max(ord(key[-1]) - 1, 0))
+    # Some stores echo StartAfter unescaped, and XML cannot hold a control character.
+    return key[:-1] + (previous + LAST_CHARACTER if previous.isprintable() else "")

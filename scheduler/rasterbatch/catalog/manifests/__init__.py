@@ -1,0 +1,1 @@
+"""Reading and writing manifests: our own, tables, S3 Inventory and STAC."""

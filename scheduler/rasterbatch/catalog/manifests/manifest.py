@@ -1,0 +1,42 @@
+"""What reading a manifest gives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rasterbatch.catalog.model import Catalog, KeyReading
+from rasterbatch_workers.core.arrays import Flags
+
+LACKING = -1
+"""The `size` of a row that stands for an asset which its STAC Item does not have."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Manifest:
+    """A manifest's objects, before any pattern or time range is applied."""
+
+    catalog: Catalog
+    format: str
+    key_reading: KeyReading = "uri"
+    duplicates: int = 0
+    is_listing: bool = False
+    """Whether it names every file, so that it holds more than rasters and hides no sidecar."""
+
+    # Only our own format records how it was built.
+    level: str | None = None
+    source: str | None = None
+    glob: str | None = None
+    template: str | None = None
+    outputs: bool = False
+
+    @property
+    def rasters_only(self) -> bool:
+        """Whether files that are not rasters must be left out of a job."""
+        return self.is_listing or self.outputs
+
+
+def lacking_rows(catalog: Catalog) -> Flags:
+    """Return which rows stand for a lacking asset, and so name no object."""
+    if (sizes := catalog.column("size")) is None:
+        return np.zeros(len(catalog), bool)
+    return np.asarray(sizes.to_numpy() == LACKING)

@@ -1,0 +1,157 @@
+"""STAC Items as a catalog: one row per asset."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.catalog.footprints import footprints
+from rasterbatch.catalog.manifests import stac_assets
+from rasterbatch.catalog.manifests.manifest import LACKING
+from rasterbatch.catalog.manifests.stac_assets import Item
+from rasterbatch.catalog.manifests.stac_radiometry import radiometry
+from rasterbatch.catalog.model import COLUMNS, Catalog
+from rasterbatch.catalog.selection import Selection
+from rasterbatch.inputs import geometry
+from rasterbatch.inputs.geojson import shapes
+from rasterbatch.inputs.times import TIMESTAMP, times
+from rasterbatch_workers.core import uris
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.storage.clouds.planetary_hrefs import SIGNER, is_planetary_item
+
+_BATCH_ITEMS = 1024
+_TIMES = ("datetime", "start_datetime", "end_datetime")
+_PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt", "signer")
+_ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.int64())])
+
+
+@dataclass(frozen=True, slots=True)
+class _Identity:
+    """What makes an Item itself. Some catalogues give different Items one id."""
+
+    collection: str | None
+    id: str
+    first_href: str | None
+
+
+def items_of_table(table: pa.Table) -> Iterator[Item]:
+    """Yield the rows of stac-geoparquet, whose properties are columns, as Items."""
+    column = geometry.declared_geometry(table.schema)
+    for start in range(0, table.num_rows, _BATCH_ITEMS):
+        batch = table.slice(start, _BATCH_ITEMS)
+        items = [{"properties": row, **row} for row in batch.to_pylist()]
+        if column:
+            outlines = geometry.decode_geometries(batch[column.name], column.encoding)
+            for item, outline in zip(items, outlines, strict=True):
+                item["geometry"] = outline
+        yield from items
+
+
+def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Catalog:
+    """Return the wanted assets; `lone` says that the manifest is the file of a single Item."""
+    identities: dict[_Identity, int] = {}
+    available: dict[str, str | None] = {}
+    parts, outlines, moments = [], [], []
+    remaining = iter(items)
+    while batch := list(islice(remaining, _BATCH_ITEMS)):
+        rows, first_seen = [], []
+        for item in batch:
+            try:
+                rasters = stac_assets.rasters_of(item, prefer_s3=selection.prefer_s3)
+                available |= {
+                    k: stac_assets.common_name(a) for k, a in rasters.items() if k not in available
+                }
+                identity = _identity(item, rasters)
+                if identity not in identities:
+                    identities[identity] = len(identities)
+                    first_seen.append(item.get("geometry"))
+                    moments.append(_moments(item))
+                found = _rows(item, rasters, selection, lone)
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                name = item.get("id", len(identities) + 1)
+                raise InputError(
+                    f"Item {name} is not valid STAC ({error!r}); correct it"
+                ) from error
+            rows += [row | {"item": identities[identity]} for row in found]
+        parts.append(pa.Table.from_pylist(rows, _ROW))
+        outlines.append(footprints(shapes(first_seen)))
+    table = pa.concat_tables(parts or [_ROW.empty_table()])
+    _check_wanted(table, selection.assets, available)
+    dates, starts, ends = (
+        times(pa.chunked_array([[each[n] for each in moments]], pa.string()), name).cast(TIMESTAMP)
+        for n, name in enumerate(_TIMES)
+    )
+    scenes = pc.take(pa.array(_scenes(identities), pa.string()), table["item"])
+    lacking = pc.binary_join_element_wise(scenes, table["asset"], "#")
+    objects = (
+        table.drop_columns("item")
+        .set_column(0, "uri", pc.coalesce(table["uri"], lacking))
+        .append_column("scene", scenes)
+        .append_column("geometry", pa.chunked_array(outlines, pa.binary()).take(table["item"]))
+        .append_column("start", starts.take(table["item"]))
+        .append_column("end", ends.take(table["item"]))
+    )
+    return Catalog(objects, {"datetime": pc.coalesce(dates, starts).take(table["item"])})
+
+
+def _identity(item: Item, rasters: Mapping[str, stac_assets.Asset]) -> _Identity:
+    hrefs = (stac_assets.location_of(asset, _self_link(item)) for asset in rasters.values())
+    return _Identity(item.get("collection"), str(item["id"]), redact(min(hrefs, default="")))
+
+
+def _moments(item: Item) -> list[str | None]:
+    moments = map(item["properties"].get, _TIMES)
+    return [str(moment) if moment else None for moment in moments]
+
+
+def _self_link(item: Item) -> str | None:
+    hrefs = (link["href"] for link in item.get("links") or [] if link.get("rel") == "self")
+    return next((href for href in hrefs if uris.scheme(href) or href.startswith("/")), None)
+
+
+def _rows(
+    item: Item, rasters: Mapping[str, stac_assets.Asset], selection: Selection, lone: bool
+) -> list[dict[str, Any]]:
+    file = selection.manifest if isinstance(selection.manifest, str) else None
+    # A copied Item keeps its old self link, but its assets are copied with it.
+    document = file if lone and file else _self_link(item) or file
+    signer = SIGNER if is_planetary_item(item) else None
+    rows = []
+    for name, key in stac_assets.choose(rasters, selection.assets).items():
+        if key is None:
+            row: dict[str, Any] = {"size": LACKING}
+        else:
+            row = {"uri": stac_assets.location_of(rasters[key], document), **radiometry(item, key)}
+        rows.append(row | {"asset": name, "signer": signer})
+    return rows
+
+
+def _scenes(identities: Iterable[_Identity]) -> list[str]:
+    """Return each Item's id, with its collection and then a number where that is not unique."""
+    collections = Counter(id_ for _, id_ in {(item.collection, item.id) for item in identities})
+    seen: Counter[str] = Counter()
+    scenes = []
+    for item in identities:
+        name = f"{item.collection}/{item.id}" if collections[item.id] > 1 else item.id
+        seen[name] += 1
+        scenes.append(name if seen[name] == 1 else f"{name}~{seen[name]}")
+    return scenes
+
+
+def _check_wanted(
+    rows: pa.Table, wanted: tuple[str, ...], available: dict[str, str | None]
+) -> None:
+    found = rows["asset"].filter(rows["size"].is_null()).unique().to_pylist()
+    if absent := [name for name in wanted if name not in found]:
+        names = [
+            f"{k} ({common})" if common and common != k else k for k, common in available.items()
+        ]
+        raise InputError(
+            f"no Item has the asset {', '.join(absent)}; "
+            f"the raster assets are {', '.join(names) or 'none'}"
+        )

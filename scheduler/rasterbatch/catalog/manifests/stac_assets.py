@@ -1,0 +1,97 @@
+"""Which assets of a STAC Item a job reads, and where they are."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urljoin
+
+from rasterbatch.catalog.patterns.pattern import has_raster_extension
+from rasterbatch.inputs.files import path_of
+from rasterbatch_workers.core import uris
+from rasterbatch_workers.core.errors import InputError
+
+Item = Mapping[str, Any]
+Asset = Mapping[str, Any]
+
+_RASTER_TYPE = re.compile(r"(?i)tiff|jp2")
+_NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"})
+# Landsat has only the narrow near-infrared band.
+_STAND_INS = {"nir": "nir08"}
+
+
+def bands_of(asset: Asset, extension: str) -> list[Mapping[str, Any]]:
+    """Return the bands that an extension lists, or those of STAC 1.1."""
+    bands = asset.get(extension) or asset.get("bands") or []
+    return [band if isinstance(band, Mapping) else {} for band in bands]
+
+
+def common_name(asset: Asset) -> str | None:
+    """Return the common name of an asset that has a single band."""
+    band, *others = bands_of(asset, "eo:bands") or [asset]
+    name = band.get("common_name") or band.get("eo:common_name")
+    return name.lower() if name and not others else None
+
+
+def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, Asset]:
+    """Return the raster assets, each with the address that the job reads as its `href`."""
+    rasters: dict[str, Asset] = {}
+    for key, asset in item["assets"].items():
+        # In stac-geoparquet, an asset that only other Items have is null.
+        href = _href(asset, prefer_s3) if asset else None
+        if href and (
+            _RASTER_TYPE.search(asset.get("type") or "") or has_raster_extension(path_of(href))
+        ):
+            rasters[key] = {**asset, "href": href}
+    return rasters
+
+
+def choose(rasters: Mapping[str, Asset], wanted: tuple[str, ...]) -> dict[str, str | None]:
+    """Return the asset key for each wanted name, or all data assets where none is wanted."""
+    if not wanted:
+        return {key: key for key, asset in rasters.items() if _is_data(key, asset)}
+    chosen = {name: _key(rasters, name) for name in wanted}
+    for name, key in chosen.items():
+        twins = [other for other in chosen if key and chosen[other] == key and other != name]
+        if twins:
+            raise InputError(f"{name} and {twins[0]} are both the asset {key}; use one name")
+    return chosen
+
+
+def _is_data(key: str, asset: Asset) -> bool:
+    roles = set(asset.get("roles") or [key.lower()])
+    return "data" in roles or not roles & _NOT_DATA
+
+
+def _key(rasters: Mapping[str, Asset], name: str) -> str | None:
+    if name in rasters:
+        return name
+    keys = {key: key.lower() for key in rasters}
+    common = {key: common_name(asset) for key, asset in rasters.items()}
+    for spelling in filter(None, (name.lower(), _STAND_INS.get(name.lower()))):
+        for names in (keys, common):
+            found = [key for key in rasters if names[key] == spelling]
+            if len(found) > 1:
+                raise InputError(f"{name} could be any of the assets {', '.join(found)}; name one")
+            if found:
+                return found[0]
+    return None
+
+
+def _href(asset: Asset, prefer_s3: bool) -> str | None:
+    main: str | None = asset.get("href")
+    on_s3: str | None = ((asset.get("alternate") or {}).get("s3") or {}).get("href")
+    return on_s3 or main if prefer_s3 else main or on_s3
+
+
+def location_of(asset: Asset, document: str | None) -> str:
+    """Return an asset's href, resolved against the URI of the `document` that holds its Item."""
+    href: str = asset["href"]
+    if uris.scheme(href) or document is None:
+        return href
+    if uris.is_web(document):
+        return urljoin(document, href)
+    if href.startswith("/"):
+        return href
+    scheme, separator, path = document.rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(posixpath.dirname(path), href))

@@ -1,0 +1,1 @@
+"""Globs and templates, and the dates and ids that they find in keys."""

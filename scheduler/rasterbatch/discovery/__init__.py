@@ -1,1 +1,0 @@
-"""Which objects a job has: from a manifest, else by listing."""

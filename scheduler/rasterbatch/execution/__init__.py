@@ -1,0 +1,1 @@
+"""Running a work list on workers, within the limits of memory, requests and cost."""

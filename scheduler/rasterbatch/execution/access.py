@@ -1,0 +1,67 @@
+"""Keeping the workers' access to S3 current: each bucket's address and region, and the keys."""
+
+import contextlib
+import time
+from functools import partial
+
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.uris import split_bucket
+from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
+from rasterbatch_workers.storage.store import Store
+
+_REFRESH_S = 0.25
+
+
+class WorkerAccess:
+    """The access to the buckets that units have needed so far. Its requests go to `store`."""
+
+    def __init__(self, store: Store, written_folder: str | None) -> None:
+        self._store = store
+        written = written_folder or ""
+        self._written = {split_bucket(written)[0]} if written.startswith("s3://") else set()
+        self._refreshed_at = 0.0
+        self.shared = SharedAccess()
+        """A new object after each change."""
+
+    async def typical(self, work: WorkList) -> S3Access | None:
+        """Return the access that a run's record shows: that to its first object, if S3 is used."""
+        if not self._written and not work.has_scheme("s3"):
+            return None
+        uri = work.names(slice(1))[0].as_py()
+        if uri.startswith("s3://"):
+            return await self._settled(uri)
+        return await self._store.connections.source(None)
+
+    async def _settled(self, uri: str) -> S3Access:
+        """Return the access to the bucket of `uri`, once its region is as sure as it can be."""
+        s3 = self._store.connections.s3
+        assert s3.regions
+        # If the store does not answer, the objects will fail and say why.
+        with contextlib.suppress(ObjectError):
+            await self._store.retrying(partial(s3.regions.settle, uri, self._store.meter))
+        return await s3.access(uri)
+
+    async def refresh(self, wanted_buckets: set[str]) -> None:
+        """Bring `shared` up to date with renewed keys, corrected regions and wanted buckets."""
+        wanted = (wanted_buckets | self._written) - self.shared.buckets.keys()
+        if not wanted and time.monotonic() - self._refreshed_at < _REFRESH_S:
+            return
+        self._refreshed_at = time.monotonic()
+        connections = self._store.connections
+        buckets = {
+            bucket: await connections.s3.access(f"s3://{bucket}/") for bucket in self.shared.buckets
+        }
+        for bucket in sorted(wanted):
+            buckets[bucket] = await self._settled(f"s3://{bucket}/")
+        if buckets != self.shared.buckets:
+            self.shared = SharedAccess(buckets)
+
+    async def correct(self, error: ObjectError, used: SharedAccess) -> None:
+        """Learn from the failure of a unit that was sent with the access `used`."""
+        regions = self._store.connections.s3.regions
+        assert regions
+        access = used.buckets[split_bucket(error.uri)[0]]
+        self._refreshed_at = 0.0
+        with contextlib.suppress(ObjectError):
+            await self._store.retrying(partial(regions.correct, error, access, self._store.meter))

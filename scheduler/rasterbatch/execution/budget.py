@@ -1,0 +1,121 @@
+"""One limit on requests and cost, shared by the scheduler and every worker."""
+
+import math
+
+from rasterbatch_workers.core.meter import Kind, Limit, Meter, Prices, Usage
+
+_NOTHING = Limit(0, 0)
+
+
+class Budget:
+    """The usage of each phase of a command, and the allowances that units are out with.
+
+    A unit may spend only its allowance, so workers never have to ask, and the limit holds even
+    if one of them dies.
+    """
+
+    def __init__(self, limit: Limit | None, prices: Prices) -> None:
+        self.limit, self.prices = limit, prices
+        self.phases: dict[str, Usage] = {}
+        self.reserve = 0
+        """Requests kept back so that a stopped run can still store its work and its record."""
+        self._lent = _NOTHING
+
+    def usage(self, phase: str) -> Usage:
+        if phase not in self.phases:
+            self.phases[phase] = Usage()
+        return self.phases[phase]
+
+    def meter(self, phase: str, *, reserve: int | None = None) -> Meter:
+        """Return a meter for the scheduler's own requests, which leaves `reserve` or the usual."""
+        return _PhaseMeter(self, phase, reserve)
+
+    def total(self) -> Usage:
+        return Usage.sum(self.phases.values())
+
+    def left(self, reserve: int | None = None) -> Limit:
+        limit, spent = self.limit or Limit(), self.total()
+        kept = self.reserve if reserve is None else reserve
+        kept_usd = kept * self.prices.of_request("put")
+        return Limit(
+            limit.requests - spent.total_requests - self._lent.requests - kept,
+            limit.usd - spent.cost_usd(self.prices) - self._lent.usd - kept_usd,
+        )
+
+    def lend(self, share: float, at_least: Limit) -> Limit | None:
+        """Return an allowance of `share` of what is left, or None if `at_least` is not there."""
+        left = self.left()
+        if left.requests < at_least.requests or left.usd < at_least.usd:
+            return None
+        allowance = Limit(
+            max(at_least.requests, _floor(left.requests * share)),
+            max(at_least.usd, left.usd * share),
+        )
+        self._move(allowance, 1)
+        return allowance
+
+    def settle(self, allowance: Limit | None, usage: Usage) -> None:
+        """Take back an allowance and book what was used of it."""
+        self.usage("reading").add(usage)
+        if allowance:
+            self._move(allowance, -1)
+
+    def _move(self, allowance: Limit, sign: int) -> None:
+        requests, usd = (
+            0 if math.isinf(x) else sign * x for x in (allowance.requests, allowance.usd)
+        )
+        self._lent = Limit(self._lent.requests + requests, self._lent.usd + usd)
+
+
+def _floor(value: float) -> float:
+    return value if math.isinf(value) else math.floor(value)
+
+
+class _PhaseMeter(Meter):
+    def __init__(self, budget: Budget, phase: str, reserve: int | None) -> None:
+        super().__init__(budget.limit, budget.prices)
+        self.usage, self._budget, self._reserve = budget.usage(phase), budget, reserve
+
+    def room(self) -> Limit:
+        return self._budget.left(self._reserve)
+
+
+class Allowances:
+    """Decides how much each unit may spend, learning what units need."""
+
+    _UNTRIED = 1000
+    _SPARE = 3
+
+    def __init__(self, budget: Budget, dearest: Kind) -> None:
+        self._budget = budget
+        self._request_usd = budget.prices.of_request(dearest)
+        self._usual: Limit | None = None
+        self._needs: dict[int, Limit] = {}
+        self._all_that_was_left: set[int] = set()
+        self.exhausted = False
+
+    def grant(self, number: int, *, concurrency: int, alone: bool) -> Limit | None:
+        """Return a unit's allowance, or None if it must wait for others to return theirs."""
+        need = self._needs.get(number) or self._usual or self._of(self._UNTRIED)
+        if allowance := self._budget.lend(1 / (2 * concurrency), need):
+            return allowance
+        if alone:
+            self._all_that_was_left.add(number)
+            allowance = self._budget.lend(1, self._of(1))
+            self.exhausted |= allowance is None
+        return allowance
+
+    def finished(self, number: int, usage: Usage) -> None:
+        self._needs.pop(number, None)
+        spare, usual = self._of(self._SPARE), self._usual or _NOTHING
+        self._usual = Limit(
+            max(usual.requests, usage.total_requests + spare.requests),
+            max(usual.usd, usage.cost_usd(self._budget.prices) + spare.usd),
+        )
+
+    def ran_out(self, number: int, allowance: Limit) -> None:
+        self._needs[number] = Limit(4 * allowance.requests, 4 * allowance.usd)
+        self.exhausted |= number in self._all_that_was_left
+
+    def _of(self, requests: int) -> Limit:
+        return Limit(requests, requests * self._request_usd)

@@ -1,0 +1,142 @@
+"""Starting the workers for a work list: how many, and with what configuration."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rasterbatch.catalog.model import Discovery
+from rasterbatch.execution import resources
+from rasterbatch.execution.access import WorkerAccess
+from rasterbatch.execution.breaker import Breaker
+from rasterbatch.execution.context import Context
+from rasterbatch.execution.dispatcher import Dispatcher, Sink
+from rasterbatch.execution.pool import Crew, pickled
+from rasterbatch.execution.sidecar_search import sidecar_search
+from rasterbatch.execution.state import DispatchConfig, DispatchState
+from rasterbatch.job import Capacity, CheckedJob
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.uris import scheme
+from rasterbatch_workers.core.windows import Windows
+from rasterbatch_workers.runtime.messages import Job
+from rasterbatch_workers.tasks.base import Task
+
+# Starting a process costs about as much as this many milliseconds of work on each core.
+_SMALL_JOB_MS = 1000
+_OBJECT_MS = 5
+_MEGABYTE_MS = 4
+_BLOCK_MS = 0.5
+# A guess, since the squares of a grid are known only once a raster is open.
+_GRID_WINDOWS = 100
+_FIELD_BYTES = 250
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Workers:
+    """A pool that has been given its configuration, and can run one work list after another."""
+
+    context: Context
+    crew: Crew
+    config: Job
+    access: WorkerAccess
+
+    def dispatcher(
+        self,
+        work: WorkList,
+        sink: Sink,
+        *,
+        breaker: Breaker | None = None,
+        concurrency: int | None = None,
+        deadline: float | None = None,
+    ) -> Dispatcher:
+        """Return the dispatcher of a work list. Breaker and concurrency default to the job's."""
+        job, task = self.context.job, self.config.task
+        config = DispatchConfig(
+            budget=self.context.budget,
+            breaker=breaker or Breaker(missing_share=job.max_missing),
+            objects_per_worker=self.crew.resources.units_each,
+            concurrency=concurrency or job.capacity.concurrency,
+            deadline=deadline,
+            costliest_kind="put" if scheme(task.files_uri or "") else "get",
+            with_metadata=task.labels == "attributes",
+        )
+        return Dispatcher(DispatchState(work, config), self.crew, sink, self.access)
+
+
+@contextlib.asynccontextmanager
+async def start_workers(
+    context: Context, discovery: Discovery, work: WorkList, windows: Windows, task: Task[Any]
+) -> AsyncIterator[Workers]:
+    """Yield workers that are configured to do `task`, and stop them afterwards."""
+    job = context.job
+    context.note_signers(work.catalog)
+    async with _sized_pool(context, work, windows) as crew:
+        config = Job(
+            task=task,
+            windows=windows.for_workers(task.labels),
+            subsets=work.subsets,
+            join=work.join,
+            reading=replace(
+                job.reading,
+                sidecars=await sidecar_search(context, discovery, work),
+                memory_bytes=crew.resources.working_bytes_each,
+                cores=crew.resources.cores_each,
+            ),
+            clouds=context.connections.clouds,
+            prices=job.prices,
+        )
+        crew.assign(config)
+        access = WorkerAccess(context.store("checks"), task.files_uri)
+        yield Workers(context=context, crew=crew, config=config, access=access)
+
+
+def _sized_pool(context: Context, work: WorkList, windows: Windows) -> Crew:
+    """Return workers for a work list: a process per core, unless the job is small."""
+    job, cores = context.job, resources.cores()
+    capacity = job.capacity
+    if capacity.dask is not None:
+        # What each of the cluster's workers may use, since their machines are unknown here.
+        memory_bytes = capacity.memory_bytes or 2**31
+        alone = Capacity(concurrency=None, processes=0, memory_bytes=memory_bytes, dask=None)
+        return Crew(
+            resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
+        )
+    wanted = min(cores, len(work))
+    if _work_ms(job, work, windows) < _SMALL_JOB_MS:
+        wanted = int(context.spare is not None)
+    if job.task.function:
+        # Its cost is unknown, and if it crashes it must not take the run with it.
+        wanted = min(cores, len(work)) if _can_be_sent(job.task.function) else 0
+    if work.has_scheme("memory"):
+        wanted = 0
+    divided = resources.divide(
+        capacity,
+        wanted_processes=wanted,
+        cores=cores,
+        used_bytes=psutil.Process().memory_info().rss,
+        fields_bytes=_FIELD_BYTES * len(windows),
+    )
+    # A function may bring threads of its own.
+    return Crew(divided if job.task.function else resources.pinned(divided), spare=context.spare)
+
+
+def _work_ms(job: CheckedJob, work: WorkList, windows: Windows) -> float:
+    """Return a rough CPU time, which need be right only for jobs of about a second."""
+    work = work.take(slice(_SMALL_JOB_MS // _OBJECT_MS))
+    counts = work.window_counts[work.sources.owners()] * (_GRID_WINDOWS if windows.grid else 1)
+    sizes = work.of_sources("size")
+    megabytes = np.full(len(counts), np.nan) if sizes is None else sizes.to_numpy() / 1e6
+    # A window costs at most its block, and all the windows cost at most the whole object.
+    reading_ms = np.fmin(megabytes * _MEGABYTE_MS, counts * _BLOCK_MS if windows else np.nan)
+    task_ms = counts * job.task.window_ms
+    return float((_OBJECT_MS + np.nan_to_num(reading_ms) + task_ms).sum())
+
+
+def _can_be_sent(function: object) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(pickled(function))
+    return False

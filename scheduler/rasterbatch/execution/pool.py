@@ -1,0 +1,176 @@
+"""The workers of one command: started early, given the job when it is known, always stopped."""
+
+import asyncio
+import contextlib
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import cloudpickle
+import psutil
+
+from rasterbatch.execution import local
+from rasterbatch.execution.handles import Died, Link
+from rasterbatch.execution.processes import WorkerProcess
+from rasterbatch.execution.resources import Resources
+from rasterbatch_workers.core.errors import BatchError, InputError
+from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.messages import Job, Outcome, Ready, Report, Stop
+from rasterbatch_workers.storage.s3.access import SharedAccess
+
+_STOP_WAIT_S = 2.5
+_FAILED_STARTS = 3
+_SATURATED_SHARE = 0.85
+# CPU time is counted in ticks of 10 ms.
+_SHORTEST_MEASURE_S = 0.15
+
+
+def pickled(value: Any) -> bytes:
+    """Return a job or function as other processes can load it, notebook functions included."""
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the task cannot be sent to other processes ({error}); use --processes 0"
+        ) from error
+
+
+class Crew:
+    """Starts and stops workers, and forwards their messages on the event loop."""
+
+    def __init__(
+        self, resources: Resources, dask: Any = None, *, spare: WorkerProcess | None = None
+    ) -> None:
+        self.resources, self._dask, self._spare = resources, dask, spare
+        self.links: list[Link] = []
+        self.closing = False
+        self._on_message: Callable[[Link, Report | Died], None] | None = None
+        self.failure: BaseException | None = None
+        self.peak_memory_bytes = 0
+        self.saturated = False
+        """Whether the local workers' cores were busy when last measured."""
+        self._measured = time.monotonic(), 0.0
+        self.gdal_version: str | None = None
+        self._job: Job | bytes | None = None
+        self._access = SharedAccess()
+        """What the workers were last told of S3."""
+        self._failed_starts = 0
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def expected(self) -> int:
+        """How many workers to plan for."""
+        return max(1, self.resources.processes if self._dask is None else len(self.links))
+
+    @property
+    def ready(self) -> list[Link]:
+        """The workers that have loaded their configuration, and can take units."""
+        return [link for link in self.links if link.ready]
+
+    async def __aenter__(self) -> Self:
+        if self._dask is not None:
+            from rasterbatch.execution.dask import on_dask
+
+            ways = [on_dask(self._dask, self)]
+        else:
+            ways = [
+                local.in_a_process(self, None if number else self._spare, cpu)
+                for number, cpu in enumerate(
+                    self.resources.cpus or [None] * self.resources.processes
+                )
+            ]
+        if self._spare and not self.resources.processes:
+            self._spare.end()
+        self._tasks = [asyncio.create_task(way) for way in ways or [local.in_this_process(self)]]
+        for task in self._tasks:
+            task.add_done_callback(self._ended)
+        await asyncio.sleep(0)  # Processes now import their libraries while the job is planned.
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop the workers, giving them a moment to report what they have spent."""
+        if not self.closing:
+            self.closing = True
+            for link in self.links:
+                link.send(Stop())
+        # A process with nothing to report need not be waited for.
+        idle = not any(link.units or link.pid is None for link in self.links) and self._dask is None
+        await asyncio.wait(self._tasks, timeout=0 if idle and self.links else _STOP_WAIT_S)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    def assign(self, job: Job) -> None:
+        self._job = pickled(job) if self.resources.processes or self._dask is not None else job
+        for link in self.links:
+            link.send(self._job)
+
+    @contextlib.contextmanager
+    def reporting_to(self, on_message: Callable[[Link, Report | Died], None]) -> Iterator[None]:
+        """Forward the workers' messages to `on_message` within the block."""
+        self._on_message = on_message
+        try:
+            yield
+        finally:
+            self._on_message = None
+
+    def start(self, link: Link, unit: Unit) -> None:
+        link.units += 1
+        link.send(unit)
+
+    def share(self, access: SharedAccess) -> None:
+        """Give the workers the access to S3, unless they have it already."""
+        if access is not self._access:
+            self._access = access
+            for link in self.ready:
+                link.send(access)
+
+    def measure(self) -> float:
+        """Update the peak memory, and return the CPU seconds that the local workers have used."""
+        memory_bytes, cpu_s = 0, 0.0
+        for pid in {None, *(link.pid for link in self.links)}:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                memory_bytes += process.memory_info().rss
+                cpu_s += sum(process.cpu_times()[:2])
+        self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
+        now, (then, cpu_then_s) = time.monotonic(), self._measured
+        if now - then > _SHORTEST_MEASURE_S and self._dask is None:
+            cores = self.resources.cores_each * self.expected
+            self.saturated = cpu_s - cpu_then_s > _SATURATED_SHARE * cores * (now - then)
+            self._measured = now, cpu_s
+        return cpu_s
+
+    def joined(self, link: Link) -> None:
+        self.links.append(link)
+        if self.closing:
+            link.send(Stop())
+        elif self._job is not None:
+            link.send(self._job)
+
+    def heard(self, link: Link, report: Report | Died) -> None:
+        if isinstance(report, Outcome):
+            link.units -= 1
+        elif isinstance(report, Ready):
+            link.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
+            if self._access.buckets:
+                link.send(self._access)
+        elif isinstance(report, BatchError):
+            self.failure = report
+        elif isinstance(report, Died):
+            self.links.remove(link)
+            self._failed_starts += not link.ready
+            if self._failed_starts >= _FAILED_STARTS and not self.closing:
+                self.failure = self.failure or BatchError(
+                    f"workers die as they start: {report.cause}"
+                )
+        if self._on_message:
+            self._on_message(link, report)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self.failure = self.failure or task.exception()

@@ -1,0 +1,101 @@
+"""Dividing a machine's cores and memory among workers."""
+
+import contextlib
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from rasterbatch.job import Capacity
+from rasterbatch_workers.core.cpus import allowed_cpus
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.runtime.messages import MAX_UNITS
+
+_MIB = 2**20
+_CGROUP = Path("/sys/fs/cgroup")
+_DEFAULT_SHARE = 0.8
+# Measured: an idle worker with GDAL, PROJ and NumPy; a thread with its PROJ context and buffers.
+_WORKER_BYTES = 130 * _MIB
+_THREAD_BYTES = 4 * _MIB
+_SCHEDULER_GROWTH_BYTES = 64 * _MIB
+_LEAST_WORKING_BYTES = 48 * _MIB
+_MOST_WORKING_BYTES = 4096 * _MIB
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resources:
+    processes: int
+    """0 where the one worker runs in the scheduler's process."""
+    cores_each: int
+    working_bytes_each: int
+    units_each: int
+    memory_bytes: int
+    cpus: tuple[int, ...] = ()
+    """The CPU of each process, where they are pinned."""
+
+
+def pinned(resources: Resources) -> Resources:
+    """Give each process a CPU, if that leaves none out: runs that overlap then still share all."""
+    cpus = allowed_cpus()
+    return replace(resources, cpus=cpus) if len(cpus) == resources.processes else resources
+
+
+def cores() -> int:
+    """Return the cores that this process may use, within a container's quota."""
+    count = len(allowed_cpus()) or os.cpu_count() or 1
+    quota = _cgroup("cpu.max") or [
+        *_cgroup("cpu/cpu.cfs_quota_us"),
+        *_cgroup("cpu/cpu.cfs_period_us"),
+    ]
+    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 and quota[0] > 0 else count
+
+
+def default_memory_bytes() -> int:
+    limits = [*_cgroup("memory.max"), *_cgroup("memory/memory.limit_in_bytes")]
+    return int(min([psutil.virtual_memory().total, *limits]) * _DEFAULT_SHARE)
+
+
+def _cgroup(name: str) -> list[int]:
+    with contextlib.suppress(OSError, ValueError):  # No such limit, or "max".
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    return []
+
+
+def divide(
+    capacity: Capacity, *, wanted_processes: int, cores: int, used_bytes: int, fields_bytes: int = 0
+) -> Resources:
+    """Return what each worker gets, given what the scheduler already uses.
+
+    Processes that the user has not fixed are given up where memory is short.
+    """
+    memory_bytes = capacity.memory_bytes or default_memory_bytes()
+    free_bytes = memory_bytes - used_bytes - _SCHEDULER_GROWTH_BYTES
+    fixed_bytes = _WORKER_BYTES + fields_bytes
+    processes = capacity.processes
+    if processes is None:
+        fitting = free_bytes // (fixed_bytes + 2 * _LEAST_WORKING_BYTES)
+        processes = min(wanted_processes, capacity.concurrency or cores, max(0, fitting))
+    # In this process, Python and NumPy are paid for already.
+    share_bytes = (
+        free_bytes // processes - fixed_bytes if processes else free_bytes - _WORKER_BYTES // 2
+    )
+    # The default is only an estimate, so it never refuses one process for each core.
+    if share_bytes < _LEAST_WORKING_BYTES and (capacity.memory_bytes or processes > cores):
+        least = memory_bytes + (_LEAST_WORKING_BYTES - share_bytes) * max(1, processes)
+        fewer = ", or use fewer --processes" if processes > 1 else ""
+        default = "" if capacity.memory_bytes else f", by default {memory_bytes // _MIB}MiB,"
+        raise InputError(
+            f"--memory{default} is too small for this job; "
+            f"give at least {least // _MIB + 1}MiB{fewer}"
+        )
+    share_bytes = max(share_bytes, _LEAST_WORKING_BYTES)
+    units_each = min(MAX_UNITS, share_bytes // 3 // _THREAD_BYTES)
+    return Resources(
+        processes=processes,
+        cores_each=max(1, cores // max(1, processes)),
+        working_bytes_each=min(_MOST_WORKING_BYTES, share_bytes - units_each * _THREAD_BYTES),
+        units_each=units_each,
+        memory_bytes=memory_bytes,
+    )

@@ -1,0 +1,40 @@
+"""Deciding which objects the workers probe for sidecar files."""
+
+from rasterbatch.catalog.model import Discovery
+from rasterbatch.execution.context import Context
+from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.core.aio import concurrently
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.read_options import SidecarSearch
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.retry import NoLogin
+
+_PROBES = 10
+
+
+async def sidecar_search(context: Context, discovery: Discovery, work: WorkList) -> SidecarSearch:
+    """Return which objects workers are to probe, after a few requests where nothing says."""
+    stated = context.job.probe_sidecars
+    if discovery.sidecars == "listing":
+        return "listed"
+    if stated is not None:
+        return "probe" if stated else "trusted"
+    if discovery.sidecars == "manifest":
+        return "unmasked"  # That concerns only the objects of which the manifest knows nothing.
+    uris = work.catalog.objects["uri"].take(work.sources.take(slice(_PROBES)).flat()).to_pylist()
+    # Local files are always probed, since that costs nothing.
+    guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
+    store = context.store("checks")
+
+    async def may_exist(uri: str) -> bool:
+        try:
+            return bool(await sidecars.existing(store, [uri]))
+        except NoLogin:
+            return False  # Only GDAL may know the login, so our own probes show nothing.
+        except ObjectError:
+            return True  # The store gave no answer, so each object must ask for its own sidecars.
+
+    found = await concurrently(may_exist(uri) for uri in guesses[:_PROBES])
+    if any(found):
+        return "probe"
+    return "trusted" if discovery.manifest_format == "stac" else "unmasked"

@@ -1,1 +1,0 @@
-"""Manifests: reading the formats that users have, writing our own, and comparing them."""

@@ -1,0 +1,128 @@
+"""Grouping a catalog's objects into units."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.catalog.manifests.keys import repeats
+from rasterbatch.catalog.manifests.manifest import lacking_rows
+from rasterbatch.catalog.model import Catalog
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.pixels.selection import ALL_ASSETS
+from rasterbatch_workers.tasks.base import WindowTask
+
+
+class Grouping(NamedTuple):
+    sources: Ragged
+    """The catalog rows of each unit. The first gives the unit its name."""
+    gaps: list[ObjectError]
+    """An error for each asset that a scene lacks."""
+
+
+def group(
+    catalog: Catalog, task: WindowTask[Any], wanted: Sequence[str], shared: Sequence[str]
+) -> Grouping:
+    """Return the units: whole scenes where the task combines assets, else single objects.
+
+    `shared` is the objects that also belong to scenes which the catalog leaves out.
+    """
+    assets = catalog.column("asset")
+    available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
+    _check_names(task, wanted, available)
+    if assets is None or catalog.column("scene") is None:
+        members, gaps = np.arange(len(catalog))[:, None], []
+    else:
+        # An asset that only the condition uses comes last, so that it does not name the unit.
+        names = list(wanted) or sorted(
+            available, key=lambda name: name in task.recipe.formula_assets
+        )
+        rows, scenes = _rows_by_scene(catalog, names)
+        found = rows >= 0
+        gaps = [_gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)]
+        members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
+        members = _distinct(catalog, members, shared)
+    _check_offsets(catalog, members, task)
+    return Grouping(Ragged.of_matrix(members), gaps)
+
+
+def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
+    """Return catalog rows as scenes x `names`, with -1 for a gap, and the scenes' names."""
+    objects = catalog.objects
+    encoded = pc.dictionary_encode(pc.coalesce(objects["scene"], objects["uri"])).combine_chunks()
+    slots = pc.index_in(objects["asset"], pa.array(names)).fill_null(-1).to_numpy()
+    rows = np.flatnonzero((slots >= 0) & ~lacking_rows(catalog))
+    places = encoded.indices.to_numpy()[rows], slots[rows]
+    table = np.full((len(encoded.dictionary), len(names)), -1)
+    table[places] = rows
+    displaced = table[places] != rows
+    if pair := _first_difference(catalog, rows[displaced], table[places][displaced]):
+        clash = "{} and {} are the same asset of one scene; select only one of them"
+        raise InputError(redact(clash.format(*pair)))
+    return table, encoded.dictionary
+
+
+def _distinct(catalog: Catalog, members: Ints, shared: Sequence[str]) -> Ints:
+    """Return each unit once. Scenes may share any asset but the first, whose URI names the unit."""
+    uris = catalog.objects["uri"].take(members[:, 0])
+    repeated = repeats(uris)
+    clash = members.shape[1] > 1 and pc.any(pc.is_in(uris, pa.array(shared, pa.string()))).as_py()
+    if repeated.any() and not clash:
+        first = members[pc.index_in(uris.filter(repeated), uris).to_numpy()]
+        clash = _first_difference(catalog, members[repeated].ravel(), first.ravel())
+    if clash:
+        asset = catalog.objects["asset"][int(members[0, 0])]
+        raise InputError(
+            f"several scenes share the object of their first asset, {asset}, so their results "
+            "could not be told apart; begin --assets with one that is each scene's own"
+        )
+    return members[~repeated]
+
+
+def _first_difference(catalog: Catalog, rows: Ints, others: Ints) -> tuple[str, str] | None:
+    """Return the URIs of the first pair of rows that are not the same object."""
+    if not len(rows):
+        return None
+    ours, theirs = (catalog.objects["uri"].take(side) for side in (rows, others))
+    at = pc.index(pc.equal(ours, theirs), False).as_py()
+    return None if at < 0 else (ours[at].as_py(), theirs[at].as_py())
+
+
+def _gap(scene: str, asset: str) -> ObjectError:
+    uri = scene.replace("*", asset) if "*" in scene else f"{scene}#{asset}"
+    return ObjectError(uri, Reason.MISSING, f"the scene {scene} lacks the asset {asset}")
+
+
+def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequence[str]) -> None:
+    recipe = task.recipe
+    named = {*wanted, *task.recipe.formula_assets, *recipe.scale, *recipe.offset, *recipe.nodata}
+    if unknown := sorted(named - {ALL_ASSETS, *available}):
+        known = (
+            f"the job's assets are {', '.join(available)}"
+            if available
+            else "write b1, b2, ... for bands, or get assets from STAC or a --template with {asset}"
+        )
+        raise InputError(f"no object is the asset {', '.join(unknown)}; {known}")
+
+
+def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> None:
+    doubts, recipe = catalog.column("offset_doubt"), task.recipe
+    if doubts is None or recipe.raw or task.access != "pixels":
+        return
+    doubted = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
+    names = doubted["asset"].unique().to_pylist()
+    settled = [name for name in names if recipe.stated(recipe.offset, name) is not None]
+    stated = pc.is_in(doubted["asset"], pa.array(settled, pa.string()))
+    doubted = doubted.filter(pc.and_(doubted["offset_doubt"].is_valid(), pc.invert(stated)))
+    if doubted.num_rows:
+        first = doubted.slice(0, 1).to_pylist()[0]
+        flags = " ".join(f"--offset {name}=VALUE" for name in doubted["asset"].unique().to_pylist())
+        raise InputError(
+            f"the offset of {redact(first['uri'])} cannot be told: {first['offset_doubt']}; "
+            f"state it with {flags}, or use --raw"
+        )

@@ -1,0 +1,83 @@
+"""The seeded order of a work list, which deals prefixes out in turn."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from rasterbatch.planning import hashing
+from rasterbatch.planning.hashing import Hashes
+from rasterbatch_workers.core.arrays import Ints, group_starts
+
+MAX_LANES = 64
+# Deeper folders are taken as part of the name; each level costs two sorts.
+_MAX_LEVELS = 4
+
+
+class Dealt(NamedTuple):
+    order: Ints
+    lanes: NDArray[np.uint8]
+    """For each input, its stretch of neighbouring prefixes, which S3 would throttle together."""
+    lane_names: list[str]
+
+
+def deal(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Dealt:
+    """Return an order that takes each folder's subfolders in turn, at every level.
+
+    It depends on the seed and the set of URIs alone; `keys` are their hashes.
+    """
+    salt = int(hashing.mix(np.array([seed]))[0])
+    order = np.argsort(hashing.mix(keys, salt))
+    folder_and_name = pc.split_pattern(uris, "/", max_splits=1, reverse=True)
+    folder, folders = _encode(pc.list_element(folder_and_name, 0))
+    levels = list(_levels(folders))
+    # From the deepest level up, since each pass keeps the order within its groups.
+    for group_of_folder, names in reversed(levels):
+        seat = np.argsort(np.argsort(hashing.mix(hashing.of_column(names), salt)))
+        group = group_of_folder[folder[order]]
+        order = order[np.argsort(_turns(group, len(names)) * len(names) + seat[group])]
+    top_of_folder, names = levels[0] if levels else (np.zeros(len(folders), np.int32), folders)
+    lane_of_top, lane_names = _lanes(names)
+    return Dealt(order, lane_of_top[top_of_folder][folder], lane_names)
+
+
+def _lanes(prefixes: pa.Array) -> tuple[NDArray[np.uint8], list[str]]:
+    """Return each prefix's lane, and each lane's name. Neighbours share where lanes run short."""
+    by_name = pc.sort_indices(prefixes).to_numpy()
+    lanes = np.argsort(by_name) * min(MAX_LANES, len(prefixes)) // max(1, len(prefixes))
+    firsts = prefixes.take(by_name[group_starts(lanes[by_name])]).to_pylist()
+    more = "" if len(prefixes) <= MAX_LANES else " and on"
+    return lanes.astype(np.uint8), [f"{prefix}/{more}" for prefix in firsts]
+
+
+def _encode(texts: Any) -> tuple[NDArray[np.int32], pa.Array]:
+    encoded = pc.dictionary_encode(texts)
+    if isinstance(encoded, pa.ChunkedArray):
+        encoded = encoded.combine_chunks()
+    return encoded.indices.to_numpy(), encoded.dictionary
+
+
+def _levels(folders: pa.Array) -> Iterator[tuple[NDArray[np.int32], pa.Array]]:
+    """Yield, from the top, each folder's ancestor at the depths where the tree branches."""
+    parts = pc.split_pattern(folders, "/")
+    groups, found = 1, 0
+    for depth in range(1, (pc.max(pc.list_value_length(parts)).as_py() or 0) + 1):
+        if groups == len(folders) or found == _MAX_LEVELS:
+            return
+        ancestor, names = _encode(pc.binary_join(pc.list_slice(parts, 0, depth), "/"))
+        if len(names) > groups:
+            groups, found = len(names), found + 1
+            yield ancestor, names
+
+
+def _turns(group: NDArray[Any], groups: int) -> Ints:
+    """Return how many earlier items are of the same group."""
+    # NumPy sorts 16-bit integers by radix, several times faster.
+    by_group = np.argsort(group.astype(np.uint16) if groups <= 2**16 else group, kind="stable")
+    sizes = np.bincount(group, minlength=groups)
+    turns = np.empty(len(group), np.int64)
+    turns[by_group] = np.arange(len(group)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return turns

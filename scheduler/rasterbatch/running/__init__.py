@@ -1,1 +1,0 @@
-"""Feeding units to workers: how many at once, how fast, and within which budget."""

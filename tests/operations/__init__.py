@@ -1,1 +1,0 @@
-"""Records, reports, platform settings and the doctor."""

@@ -1,0 +1,144 @@
+"""The transport pairs each request with one whole answer, whatever a server sends."""
+
+import asyncio
+
+import aiohttp
+import pytest
+import uvloop
+from yarl import URL
+
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.storage import retry
+from rasterbatch_workers.storage.backend import Span
+from rasterbatch_workers.storage.transport import StrayAnswer, Transport
+from rasterbatch_workers.storage.web import WebBackend
+from tests.support.wire import PAUSE_S, wire_server
+
+
+@pytest.fixture(scope="module")
+def origin():
+    with wire_server() as started:
+        yield started
+
+
+@pytest.fixture(
+    params=[asyncio.Runner, lambda: asyncio.Runner(loop_factory=uvloop.new_event_loop)],
+    ids=["asyncio", "uvloop"],
+)
+def runner(request):
+    with request.param() as started:
+        yield started
+
+
+@pytest.fixture
+def get(runner, origin, monkeypatch):
+    """A function that makes one GET; all of a test's share a pool."""
+    monkeypatch.setattr(retry, "STALL_TIMEOUT_S", 0.5)
+
+    async def connect():
+        return Transport(aiohttp.DummyCookieJar())
+
+    async def send(target, headers, patience_s):
+        url = URL(f"{origin}/{target}", encoded=True)
+        async with asyncio.timeout(patience_s):
+            return await transport.request("GET", url, headers, None)
+
+    transport = runner.run(connect())
+    yield lambda target, patience_s=None, **headers: runner.run(send(target, headers, patience_s))
+    runner.run(transport.close())
+
+
+@pytest.mark.parametrize(
+    "framing", ["sized", "chunked", "hinted", "labelled-gzip", "unsized", "last", "twice"]
+)
+def test_the_body_is_the_bytes_sent_and_nothing_reaches_the_next_request(get, framing):
+    assert [(r.status, r.data) for r in (get(framing), get(framing))] == [(200, b"pixels")] * 2
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "cut",
+        "cut-chunks",
+        "bad-chunks",
+        "not-http",
+        "dropped",
+        "stalled",
+        "silent",
+        "late-bad-chunk",
+    ],
+)
+def test_a_broken_answer_is_an_error_and_its_connection_is_not_used_again(get, fault):
+    port = get("port").data
+
+    with pytest.raises((aiohttp.ClientError, TimeoutError)):
+        get(fault)
+
+    assert get("port").data != port
+
+
+def test_a_slow_body_may_take_longer_than_a_stall(get):
+    assert len("pixels") * PAUSE_S > retry.STALL_TIMEOUT_S
+    assert get("slow").data == b"pixels"
+
+
+def test_an_answer_that_nobody_asked_for_goes_to_no_request(get, runner):
+    assert get("late-twice").data == b"pixels"
+    runner.run(asyncio.sleep(PAUSE_S * 5))
+
+    with pytest.raises(StrayAnswer):
+        get("sized")
+
+    assert get("sized").data == b"pixels"
+
+
+def test_another_range_of_the_same_length_is_refused(origin):
+    async def read(span):
+        backend = WebBackend()
+        try:
+            return await backend.read(f"{origin}/misplaced", span, None, Meter())
+        finally:
+            await backend.close()
+
+    assert asyncio.run(read(Span(0, 6))).data == b"pixels"
+    with pytest.raises(ObjectError, match="did not hold the range"):
+        asyncio.run(read(Span(6, 12)))
+
+
+def test_a_cancelled_request_gives_up_its_connection(get):
+    port = get("port").data
+
+    with pytest.raises(TimeoutError):
+        get("stalled", patience_s=0.05)
+
+    assert get("port").data != port
+
+
+def test_a_connection_is_kept_after_a_refusal_and_while_idle(get, runner):
+    port = get("port").data
+
+    assert get("moved").status == 302
+    runner.run(asyncio.sleep(retry.STALL_TIMEOUT_S * 1.2))
+
+    assert get("port").data == port
+
+
+def test_the_request_is_sent_as_it_was_signed(get, origin):
+    line, *fields = get("a%20b/../c%2B?x=%2F&y=", range="bytes=0-5").data.decode().splitlines()
+
+    assert line == "GET /a%20b/../c%2B?x=%2F&y= HTTP/1.1"
+    assert {field.lower() for field in fields if field} == {
+        f"host: {origin.removeprefix('http://')}",
+        "user-agent: rasterbatch",
+        "accept: */*",
+        "accept-encoding: identity",
+        "range: bytes=0-5",
+    }
+
+
+def test_a_header_cannot_smuggle_in_another(get):
+    with pytest.raises(ValueError, match="injection"):
+        get("sized", etag='"a"\r\nRange: bytes=0-0')
+
+    assert get("sized").data == b"pixels"

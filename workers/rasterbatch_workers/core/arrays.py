@@ -1,0 +1,28 @@
+"""Types and helpers for NumPy arrays of row numbers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def ragged_range(starts: Ints, lengths: Ints) -> Ints:
+    """Return the ranges from each start, of each length, one after another."""
+    ends = np.cumsum(lengths)
+    values = np.repeat(starts - ends + lengths, lengths)
+    values += np.arange(len(values))
+    return values
+
+
+def group_starts(*keys: NDArray[Any]) -> Ints:
+    """Return the positions at which any of `keys` takes a new value."""
+    new = np.zeros(len(keys[0]), bool)
+    new[:1] = True
+    for key in keys:
+        new[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(new)
+
+
+Flags = NDArray[np.bool_]

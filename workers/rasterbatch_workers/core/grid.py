@@ -1,0 +1,43 @@
+"""Where pixels lie: the grid of a raster, and rectangles on it."""
+
+from typing import Any, NamedTuple
+
+
+class Rect(NamedTuple):
+    """A rectangle of pixels."""
+
+    col_off: int
+    row_off: int
+    width: int
+    height: int
+
+    @property
+    def area(self) -> int:
+        return self.width * self.height
+
+    def meet(self, other: "Rect") -> "Rect":
+        """Return the overlap, which has no area where there is none."""
+        left, top = max(self.col_off, other.col_off), max(self.row_off, other.row_off)
+        right = min(self.col_off + self.width, other.col_off + other.width)
+        bottom = min(self.row_off + self.height, other.row_off + other.height)
+        return Rect(left, top, max(0, right - left), max(0, bottom - top))
+
+    def within(self, outer: "Rect") -> tuple[Any, slice, slice]:
+        """Return the index of this rectangle in an array that covers `outer`."""
+        row, col = self.row_off - outer.row_off, self.col_off - outer.col_off
+        return ..., slice(row, row + self.height), slice(col, col + self.width)
+
+
+class Grid(NamedTuple):
+    """Where the pixels lie."""
+
+    width: int
+    height: int
+    transform: tuple[float, ...] | None
+    """a, b, c, d, e, f as in `Affine`; None without georeferencing."""
+    crs: str | None
+    """WKT; None where there is none, or where the job has no use for it."""
+
+    @property
+    def rect(self) -> Rect:
+        return Rect(0, 0, self.width, self.height)

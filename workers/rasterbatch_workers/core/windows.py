@@ -1,0 +1,118 @@
+"""The windows of a job, in the one form that the scheduler and the workers share."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.core.ragged import Ragged
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Rule = Literal["centre", "all-touched", "coverage"]
+Labels = Literal["none", "ids", "attributes"]
+"""What a task sees of each window, beside its place."""
+Rows = NDArray[np.int64]
+"""Row numbers in a job's `Windows`."""
+NO_WINDOW = -1
+"""The row of a result that is about a whole raster."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    """Pixel rectangles, fields or a grid; with none of them, each whole raster is one window.
+
+    Every array has one row per window. The squares of a grid depend on the raster and so have no
+    rows, which makes a grid, like whole rasters, false in a condition.
+    """
+
+    ids: "pa.Array" = None
+    """The user's own values and type, else row numbers from 0. Never null; may repeat."""
+    attributes: "dict[str, pa.ChunkedArray]" = field(default_factory=dict)
+    rects: NDArray[np.int64] | None = None
+    """Rows of col_off, row_off, width, height."""
+    uris: "pa.Array | None" = None
+    """The full URI of the one object that a rectangle applies to; null for every object."""
+    geometries: NDArray[np.object_] | None = None
+    """Valid two-dimensional shapely geometries; None where a field is unusable."""
+    wkb: NDArray[np.object_] | None = None
+    bounds: NDArray[np.float64] | None = None
+    """`wkb` and `bounds` take the place of `geometries` once the fields are `packed`."""
+    crs: str | None = None
+    """The fields' CRS as WKT; None where they have none."""
+    use_raster_crs: bool = False
+    """Whether fields without a CRS are in each raster's own, whatever that is."""
+    rule: Rule = "centre"
+    grid: tuple[int, int] | None = None
+    """The size and the overlap of the squares, in pixels."""
+    problems: dict[int, str] = field(default_factory=dict)
+    """By row: why a field was repaired or is unusable."""
+
+    def __len__(self) -> int:
+        arrays = (self.rects, self.geometries, self.wkb)
+        return next((len(array) for array in arrays if array is not None), 0)
+
+    @property
+    def are_fields(self) -> bool:
+        return self.geometries is not None or self.wkb is not None
+
+    @property
+    def are_whole_rasters(self) -> bool:
+        return self.rects is None and not self.are_fields and self.grid is None
+
+    def packed(self) -> "Windows":
+        """Return the windows with fields as WKB, which is smaller and pickles far faster."""
+        if self.geometries is None:
+            return self
+        import shapely
+
+        wkb, bounds = shapely.to_wkb(self.geometries), shapely.bounds(self.geometries)
+        return replace(self, geometries=None, wkb=wkb, bounds=bounds)
+
+    def for_workers(self, labels: Labels) -> "Windows":
+        """Return the part that workers need. Without labels, a worker need not import Arrow."""
+        return replace(
+            self.packed(),
+            ids=None if labels == "none" else self.ids,
+            attributes=self.attributes if labels == "attributes" else {},
+            uris=None,
+            problems={},
+        )
+
+    def labels(self, rows: Rows) -> list[dict[str, Any]]:
+        """Return the `id` and the attributes of some windows. A grid's squares are numbered."""
+        if self.ids is None:
+            return [{"id": None if row == NO_WINDOW else row} for row in rows.tolist()]
+        # Slicing is several times faster than taking, which counts where each object has one field.
+        table = self._label_table
+        chosen = table.slice(int(rows[0]), 1) if len(rows) == 1 else table.take(rows)
+        return list(chosen.to_pylist())
+
+    @functools.cached_property
+    def _label_table(self) -> "pa.Table":
+        import pyarrow as pa
+
+        return pa.table({**self.attributes, "id": self.ids})
+
+
+class FieldJoin(NamedTuple):
+    """The planner's join of fields and footprints, which the workers and resume reuse."""
+
+    boxes: NDArray[np.float64]
+    """A box in degrees around each distinct footprint, as west, south, east, north."""
+    fields: Ragged
+    """For each box, the rows of all the fields that may reach into it."""
+
+    def near(self, footprint: int, extent: NDArray[np.float64]) -> Rows | None:
+        """Return the sorted rows of the fields that may reach into a raster's `extent`.
+
+        Return None if the raster reaches beyond the box of its footprint. A catalog's footprint
+        may outline only the valid pixels of a raster, or be out of date.
+        """
+        box = self.boxes[footprint]
+        if (box[:2] <= extent[:2]).all() and (extent[2:] <= box[2:]).all():
+            return np.sort(self.fields[footprint]).astype(np.int64)
+        return None

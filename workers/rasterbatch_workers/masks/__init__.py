@@ -1,0 +1,1 @@
+"""Which pixels of a grid belong to each window."""

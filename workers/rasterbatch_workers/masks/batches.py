@@ -1,0 +1,157 @@
+"""Turning runs into few rectangles to read and few batches to reduce."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.core.arrays import Ints, group_starts, ragged_range
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.masks.runs import Runs
+
+_MIN_CELL_SIDE = 64
+# So few take no memory to speak of, and longer to work out than to use.
+_FEW_SEGMENTS = 16
+_FIRST = np.zeros(1, np.int64)
+
+
+def cell_shape(block_shape: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    """Return a shape of whole blocks worth a Python call; of part of one, where blocks are huge."""
+    height, width = block_shape
+    width = min(width * -(-_MIN_CELL_SIDE // width), max_pixels)
+    fitting = max_pixels // width
+    if height > fitting:
+        return fitting, width
+    return height * min(-(-_MIN_CELL_SIDE // height), fitting // height), width
+
+
+@dataclass(slots=True)
+class Gather:
+    """Stretches of one patch, by their place in its flattened pixels."""
+
+    patch: int
+    firsts: Ints | None = None
+    """None for the whole patch."""
+    lengths: Ints | None = None
+    kept: Ints | None = None
+
+    def index(self, *, keep: bool) -> Ints | None:
+        if self.kept is not None or self.firsts is None or self.lengths is None:
+            return self.kept
+        index = ragged_range(self.firsts, self.lengths)
+        self.kept = index if keep else None
+        return index
+
+
+@dataclass(slots=True)
+class Batch:
+    """Pixels that are reduced together. They come in segments, each of one window."""
+
+    gathers: list[Gather]
+    owners: Ints
+    starts: Ints
+    weights: tuple[NDArray[np.float32], Ints] | None = None
+    """The weight and the length of each run."""
+    _kept: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = field(default_factory=dict)
+
+    def segments(self, bands: int, size: int) -> tuple[Ints, Ints, Ints]:
+        """Return group, start and length of each segment, for bands of `size` laid end to end."""
+        if kept := self._kept.get((bands, size)):
+            return kept
+        band = np.arange(bands)[:, None]
+        groups, starts = (self.owners * bands + band).ravel(), (self.starts + band * size).ravel()
+        segments = groups, starts, np.concatenate((starts[1:], [bands * size])) - starts
+        if len(starts) <= _FEW_SEGMENTS:
+            self._kept[bands, size] = segments
+        return segments
+
+
+class Batching(NamedTuple):
+    patches: list[Rect]
+    """In block order, unless few. None needs a block that no window needs, give or take a cell."""
+    batches: list[Batch]
+    pixels: int
+
+
+def batch_whole(grid: Grid, block_shape: tuple[int, int], max_pixels: int) -> Batching:
+    """Return the batching of one window that is the whole grid."""
+    height, width = cell_shape(block_shape, max_pixels)
+    width = min(grid.width, width * max(1, max_pixels // (height * width)))
+    height *= max(1, max_pixels // (height * width))
+    patches = [
+        Rect(left, top, width, height).meet(grid.rect)
+        for top in range(0, grid.height, height)
+        for left in range(0, grid.width, width)
+    ]
+    return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
+
+
+def are_scattered(rects: list[Rect], block_shape: tuple[int, int], max_pixels: int) -> bool:
+    """Return whether `batch_runs` would make each rectangle a patch, and all of them one batch."""
+    height, width = cell_shape(block_shape, max_pixels)
+    cells = {(rect.row_off // height, rect.col_off // width) for rect in rects}
+    return (
+        len(cells) == len(rects)
+        and not any((row, col + 1) in cells for row, col in cells)
+        and all(
+            top % height + h <= height and left % width + w <= width for left, top, w, h in rects
+        )
+        and sum(rect.area for rect in rects) <= max_pixels // 4
+    )
+
+
+def batch_rects(rects: list[Rect]) -> Batching:
+    """Return one batch in which each rectangle is a window, and a patch."""
+    *starts, pixels = accumulate((rect.area for rect in rects), initial=0)
+    gathers = [Gather(number) for number in range(len(rects))]
+    return Batching(rects, [Batch(gathers, np.arange(len(rects)), np.array(starts))], pixels)
+
+
+def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:
+    """Return patches of at most `max_pixels` that hold the runs, and batches of about as many."""
+    if not len(runs.row):
+        return Batching([], [], 0)
+    height, width = cell_shape(block_shape, max_pixels)
+    runs = runs.split_at(width)
+    patch = _patch_of(
+        runs.row // height, runs.start // width, max(1, max_pixels // (height * width))
+    )
+    order = np.lexsort((runs.owner, patch))
+    runs, patch = runs.take(order), patch[order]
+    firsts = group_starts(patch)
+    left, top = np.minimum.reduceat(runs.start, firsts), np.minimum.reduceat(runs.row, firsts)
+    widths = np.maximum.reduceat(runs.stop, firsts) - left
+    heights = np.maximum.reduceat(runs.row, firsts) + 1 - top
+    patches = [Rect(*row) for row in np.column_stack([left, top, widths, heights]).tolist()]
+
+    lengths = runs.stop - runs.start
+    places = (runs.row - top[patch]) * widths[patch] + runs.start - left[patch]
+    offsets = np.cumsum(lengths) - lengths
+    batches = []
+    # A quarter of a patch keeps the float64 copies of a batch in the processor's cache.
+    for part in _slices(group_starts(offsets // (max_pixels // 4)), 0, len(lengths)):
+        gathers = [
+            Gather(int(patch[piece.start]), places[piece], lengths[piece])
+            for piece in _slices(group_starts(patch[part]), part.start, part.stop)
+        ]
+        segments = group_starts(runs.owner[part]) + part.start
+        weights = None if runs.weight is None else (runs.weight[part], lengths[part])
+        batches.append(
+            Batch(gathers, runs.owner[segments], offsets[segments] - offsets[part.start], weights)
+        )
+    return Batching(patches, batches, int(lengths.sum()))
+
+
+def _patch_of(row: Ints, col: Ints, cells_per_patch: int) -> Ints:
+    """Number the stretches of neighbouring cells in a row, which are neighbours in the file."""
+    stride = int(col.max()) + 2
+    cells, cell_of_run = np.unique(row * stride + col, return_inverse=True)
+    new = (np.diff(cells, prepend=-2) != 1) | (cells % stride % cells_per_patch == 0)
+    return (np.cumsum(new) - 1)[cell_of_run]
+
+
+def _slices(starts: Ints, offset: int, stop: int) -> list[slice]:
+    edges = [*(starts + offset).tolist(), stop]
+    return [slice(start, end) for start, end in pairwise(edges)]

@@ -1,0 +1,289 @@
+"""Placing fields on a grid: find, reproject, rasterise."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+
+from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.windows import FieldJoin, Rows, Rule, Windows
+from rasterbatch_workers.geometry import antimeridian, projection
+from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
+from rasterbatch_workers.geometry.field_index import FieldIndex
+from rasterbatch_workers.geometry.projection import BoxIndex
+from rasterbatch_workers.geometry.shapes import Extent, Geometries, is_multipart
+from rasterbatch_workers.masks import irregular, rasterize
+from rasterbatch_workers.masks.mesh import mesh_of
+from rasterbatch_workers.masks.runs import Runs
+from rasterbatch_workers.masks.tracing import TOLERANCE_PIXELS
+from rasterbatch_workers.masks.window_masks import Placement, clip_rects
+
+_COMPACT_PIXELS = 2**18
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Projected:
+    """The fields near a grid, once PROJ has done its part."""
+
+    rows: Rows
+    geometries: Geometries
+    """Each of `rows` in the grid's CRS; None where it could not be reprojected as a whole."""
+    located: dict[int, irregular.Located]
+    """The fields that could not, by row."""
+    extent: Extent | None
+    """The grid's own box in degrees."""
+
+
+class Fields:
+    """The fields of a job, parsed only where a grid comes near them."""
+
+    def __init__(self, windows: Windows, join: FieldJoin | None = None) -> None:
+        assert windows.wkb is not None
+        assert windows.bounds is not None
+        self._windows, self._wkb, self._bounds = windows, windows.wkb, windows.bounds
+        self._lonlat_index = FieldIndex(windows, join)
+        # pyproj looks each transformation up anew in every thread, at tens of milliseconds each.
+        self._projector = ThreadPoolExecutor(1, "projection")
+
+    def close(self, *, wait: bool) -> None:
+        self._projector.shutdown(wait, cancel_futures=True)
+
+    @functools.cached_property
+    def _native_index(self) -> BoxIndex:
+        return BoxIndex(self._bounds, degrees=projection.axes(self._windows.crs).turn is not None)
+
+    def place(
+        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None = None
+    ) -> Placement:
+        """Return those of `rows`, or of all fields, that touch the grid.
+
+        `footprint` is the raster's row in the planner's join.
+        """
+        projected = self._projector.submit(self._project, uri, grid, rows, footprint).result()
+        rule = self._windows.rule
+        placements = [_rasterise(projected.geometries, projected.rows, grid, rule)]
+        for row, located in projected.located.items():
+            if claimed := irregular.claim(located, grid, rule):
+                placements.append(_place_claimed(claimed, row, grid))
+        placement = _joined(placements)
+        placement.extent = projected.extent
+        return placement
+
+    def _project(
+        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None
+    ) -> _Projected:
+        source = self._windows.crs
+        self._check(uri, grid)
+        extent = projection.lonlat_extent(grid)
+        foreign = source is not None and not projection.same(source, grid.crs)
+        if rows is None or len(rows) > 1:
+            near = self._near(grid, extent, foreign, footprint)
+            rows = near if rows is None else np.intersect1d(near, rows, assume_unique=True)
+        geometries = given = shapely.from_wkb(self._wkb[rows])
+        located = {}
+        if source and foreign and (way := projection.conversion(source, grid.crs)):
+            geometries = way.reproject(given, TOLERANCE_PIXELS * projection.pixel_size(grid))
+            left = np.flatnonzero(shapely.is_missing(geometries) & ~shapely.is_missing(given))
+            if len(left):
+                mesh = mesh_of(grid, source)
+                given[left] = projection.on_own_map(given[left], source)
+                for index in left[mesh.may_touch(given[left])]:
+                    located[rows[index]] = irregular.locate(given[index], mesh, self._windows.rule)
+        return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
+
+    def _check(self, uri: str, grid: Grid) -> None:
+        source = self._windows.crs
+        if source is None and grid.crs and not self._windows.use_raster_crs:
+            raise InputError(
+                "the fields have no CRS; state it with --fields-crs, "
+                "or give --fields-crs raster if they are in each raster's own"
+            )
+        if grid.transform is None and (source or grid.crs):
+            problem = "it has no geotransform, so fields cannot be placed on it"
+        elif source and grid.crs is None:
+            problem = "it has no CRS; give --fields-crs raster if the fields share its coordinates"
+        elif not projection.same(source, grid.crs) and source:
+            invertible = all(projection.has_inverse(crs) for crs in (source, grid.crs) if crs)
+            if invertible and projection.conversion(source, grid.crs):
+                return
+            problem = "there is no transformation from the fields' CRS to its own and back"
+        else:
+            return
+        raise ObjectError(uri, Reason.UNSUITABLE, problem)
+
+    def _near(
+        self, grid: Grid, extent: Extent | None, foreign: bool, footprint: int | None
+    ) -> Rows:
+        # An index wraps longitudes in degrees only, and a few systems count them in grads.
+        comparable = not foreign and projection.axes(self._windows.crs).turn in (None, TURN_DEGREES)
+        if comparable and footprint is None:
+            return self._native_index.query(projection.native_extent(grid))
+        return self._lonlat_index.near(extent, footprint)
+
+
+def describe(grid: Grid) -> str:
+    """Return a grid's extent and CRS in words."""
+    extent = ", ".join(f"{value:.7g}" for value in projection.native_extent(grid))
+    return f"({extent}) in {projection.crs_label(grid.crs)}"
+
+
+def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, rule: Rule) -> Placement:
+    """Return the placement of geometries in the grid's CRS."""
+    geometries, owner = _in_grid_longitudes(geometries, grid)
+    shapes = shapely.transform(geometries, lambda points: projection.to_pixels(points, grid))
+    touching = np.flatnonzero(rasterize.touch(shapes, grid))
+    touching = touching[np.argsort(owner[touching], kind="stable")]
+    touched, first, owner, copies = np.unique(
+        owner[touching], return_index=True, return_inverse=True, return_counts=True
+    )
+    shapes, origin = _split_far_parts(shapes[touching])
+    owner = owner[origin]
+    runs, sizes = rasterize.burn(shapes, grid, rule)
+    frames, frame_owner, runs = _visible_frames(shapes, owner, runs, grid)
+    return Placement(
+        windows=rows[touched],
+        sizes=np.bincount(owner, sizes, len(touched)) / copies,
+        frames=frames,
+        frame_owner=frame_owner,
+        runs=runs,
+        geometries=geometries[touching[first]],
+    )
+
+
+def _in_grid_longitudes(geometries: Geometries, grid: Grid) -> tuple[Geometries, Ints]:
+    """Return a copy of each geometry for every turn at which it may meet the grid, and its origin.
+
+    A geographic grid may count longitude from 0 to 360, and a field may run on past 180.
+    """
+    turn = projection.axes(grid.crs).turn
+    grid_west, _, grid_east, _ = projection.native_extent(grid, margin_pixels=0)
+    west, _, east, _ = shapely.bounds(geometries).T
+    # A grid may be labelled as geographic by mistake, and span thousands of turns.
+    if turn is None or grid_east - grid_west > 3 * turn or np.isnan(west).all():
+        return geometries, np.arange(len(geometries))
+    # Two copies of a field that circles the Earth would both claim the pixels where they meet.
+    circling = np.flatnonzero(east - west > max(turn / 2, turn - 2 * projection.pixel_size(grid)))
+    middle, half = (grid_west + grid_east) / 2, max(turn, grid_east - grid_west) / 2
+    copies = [
+        np.array([antimeridian.repeated(each, middle - half, middle + half, turn)], object)
+        for each in geometries[circling]
+    ]
+    origins = [circling]
+    span = float(np.nanmin(west)), float(np.nanmax(east))
+    for shift in antimeridian.shifts(span, (grid_west, grid_east), turn):
+        meets = (west + shift <= grid_east) & (east + shift >= grid_west)
+        meets[circling] = False
+        copies.append(
+            antimeridian.shifted(geometries[meets], shift) if shift else geometries[meets]
+        )
+        origins.append(np.flatnonzero(meets))
+    return np.concatenate([geometries[:0], *copies]), np.concatenate(origins)
+
+
+def _place_claimed(claimed: irregular.Claimed, row: int, grid: Grid) -> Placement:
+    """Return the placement of one field whose pixels are already known."""
+    shape = _gathered(claimed.parts)
+    clusters, owner = _split_far_parts(np.array([shape]))
+    runs = claimed.runs
+    if len(clusters) > 1:
+        centres = shapely.points(runs.start + 0.5, runs.row + 0.5)
+        parts, cluster = shapely.get_parts(clusters, return_index=True)
+        runs = runs._replace(owner=cluster[shapely.STRtree(parts).nearest(centres)])
+        runs = runs.take(np.argsort(runs.owner, kind="stable"))
+    frames, frame_owner, runs = _visible_frames(clusters, owner, runs, grid)
+    return Placement(
+        windows=np.array([row]),
+        sizes=np.array([claimed.size]),
+        frames=frames,
+        frame_owner=frame_owner,
+        runs=runs,
+        geometries=shapely.transform([shape], lambda points: projection.from_pixels(points, grid)),
+    )
+
+
+def _gathered(parts: Geometries) -> shapely.Geometry:
+    """Return points, lines and polygons as one geometry of the simplest type that holds them."""
+    if len(parts) == 1:
+        return parts[0]
+    dimensions = np.unique(shapely.get_dimensions(parts))
+    if len(dimensions) > 1:
+        return shapely.geometrycollections(parts)
+    return (shapely.multipoints, shapely.multilinestrings, shapely.multipolygons)[dimensions[0]](
+        parts
+    )
+
+
+def _joined(placements: list[Placement]) -> Placement:
+    """Return placements of different fields as one, in the order of their rows."""
+    if len(placements) == 1:
+        return placements[0]
+    owners, all_runs, geometries = [], [], []
+    window_count = frame_count = 0
+    for each in placements:
+        assert each.runs is not None
+        assert each.geometries is not None
+        owners.append(each.frame_owner + window_count)
+        geometries.append(each.geometries)
+        if len(each.runs.row):  # A set without runs has no weights to join.
+            all_runs.append(each.runs._replace(owner=each.runs.owner + frame_count))
+        window_count, frame_count = window_count + len(each.windows), frame_count + len(each.frames)
+    windows = np.concatenate([each.windows for each in placements])
+    window_order = np.argsort(windows)
+    frame_owner = np.argsort(window_order)[np.concatenate(owners)]
+    frame_order = np.argsort(frame_owner, kind="stable")
+    runs = Runs.join(all_runs)
+    runs = runs._replace(owner=np.argsort(frame_order)[runs.owner])
+    return Placement(
+        windows=windows[window_order],
+        sizes=np.concatenate([each.sizes for each in placements])[window_order],
+        frames=np.concatenate([each.frames for each in placements])[frame_order],
+        frame_owner=frame_owner[frame_order],
+        runs=runs.take(np.argsort(runs.owner, kind="stable")),
+        geometries=np.concatenate(geometries)[window_order],
+    )
+
+
+def _visible_frames(
+    shapes: Geometries, owner: Ints, runs: Runs, grid: Grid
+) -> tuple[Ints, Ints, Runs]:
+    """Return the frames that reach into the grid, their owners, and the runs owned by them."""
+    frames = _frames(shapes, runs, grid)
+    visible = (frames[:, 2:] > 0).all(axis=1)
+    return frames[visible], owner[visible], runs._replace(owner=np.cumsum(visible)[runs.owner] - 1)
+
+
+def _frames(shapes: Geometries, runs: Runs, grid: Grid) -> Ints:
+    """Return the rectangle of the grid that holds each shape and its runs."""
+    boxes = rasterize.pixel_boxes(shapes)
+    # GDAL's all-touched rule can claim a pixel that a shape only borders on.
+    np.minimum.at(boxes[:, 0], runs.owner, runs.start)
+    np.minimum.at(boxes[:, 1], runs.owner, runs.row)
+    np.maximum.at(boxes[:, 2], runs.owner, runs.stop)
+    np.maximum.at(boxes[:, 3], runs.owner, runs.row + 1)
+    return clip_rects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), grid)
+
+
+def _split_far_parts(shapes: Geometries) -> tuple[Geometries, Ints]:
+    """Return the shapes with scattered ones broken into clusters, and where each came from."""
+    left, top, right, bottom = shapely.bounds(shapes).T
+    wide = (right - left + 1) * (bottom - top + 1) > _COMPACT_PIXELS
+    scattered = np.flatnonzero(wide & is_multipart(shapes))
+    if not len(scattered):
+        return shapes, np.arange(len(shapes))
+    pieces = [[shape] for shape in shapes]
+    for index in scattered:
+        parts = shapely.get_parts(shapes[index])
+        # Parts that could claim the same pixel stay together, so that it counts once.
+        boxes = shapely.box(*(rasterize.pixel_boxes(parts) + np.array([-1, -1, 1, 1])).T)
+        clusters = shapely.get_parts(shapely.union_all(boxes))
+        cluster, part = shapely.STRtree(shapely.centroid(boxes)).query(clusters, "intersects")
+        pieces[index] = list(shapely.geometrycollections(parts[part], indices=cluster))
+        for number, piece in enumerate(pieces[index]):
+            if len(piece.geoms) == 1:
+                pieces[index][number] = piece.geoms[0]
+    origin = np.repeat(np.arange(len(shapes)), [len(piece) for piece in pieces])
+    return np.array([shape for piece in pieces for shape in piece], object), origin

@@ -1,0 +1,196 @@
+"""Rasterising many geometries, overlapping or not, in few calls to GDAL.
+
+Each geometry is moved by whole pixels to a cell of its own on a shared canvas. That leaves its
+pixels as they are, and no geometry can overwrite another's.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import shapely
+from affine import Affine
+from numpy.typing import NDArray
+from rasterio.features import rasterize
+from rasterio.io import DatasetWriter
+
+from rasterbatch_workers.core.arrays import Ints, group_starts
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.windows import Rule
+from rasterbatch_workers.geometry.shapes import Flags, Geometries, simple_parts
+from rasterbatch_workers.masks.runs import Runs
+
+_CANVAS_PIXELS = 2**22
+_LARGEST_CELL = 1024
+_FAR = 2**40
+
+
+def pixel_boxes(shapes: Geometries) -> Ints:
+    """Return left, top, right, bottom of the pixels that each shape can claim under any rule."""
+    bounds = np.clip(shapely.bounds(shapes), -_FAR, _FAR)
+    boxes = np.hstack([np.floor(bounds[:, :2]), np.floor(bounds[:, 2:]) + 1]).astype(np.int64)
+    # A polygon that ends on a pixel's edge has no share in that pixel.
+    mixed = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
+    solid = (shapely.get_dimensions(shapes) == 2) & ~mixed
+    boxes[:, 2:] -= solid[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
+    boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1)
+    return boxes
+
+
+def core(grid: Grid) -> shapely.Polygon:
+    """Return the box, in pixels, that a polygon must reach into in order to touch the grid."""
+    # Rounding in a reprojection must not make a neighbour's shared edge count.
+    return shapely.box(1e-6, 1e-6, grid.width - 1e-6, grid.height - 1e-6)
+
+
+def touch(shapes: Geometries, grid: Grid) -> Flags:
+    """Return which shapes, given in pixels, reach into the grid."""
+    left, top, right, bottom = shapely.bounds(shapes).T
+    inside = (left >= 0) & (top >= 0) & (right < grid.width) & (bottom < grid.height)
+    unsure = ~inside & (right >= 0) & (bottom >= 0) & (left < grid.width) & (top < grid.height)
+    if unsure.any():
+        edge, box = shapes[unsure], shapely.box(0, 0, grid.width, grid.height)
+        inside[unsure] = shapely.intersects(
+            edge, np.where(shapely.get_dimensions(edge) == 2, core(grid), box)
+        )
+    return np.asarray(inside)
+
+
+def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
+    """Return the runs of shapes given in pixels, and each shape's size with its off-grid part."""
+    a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
+    # GDAL breaks ties by winding direction, so the canvas must be mirrored as the grid is.
+    y_sign = -1 if a * e - b * d < 0 else 1
+    boxes = pixel_boxes(shapes)
+    boxes += [-1, -1, 1, 1]
+    large = ((boxes[:, 2:] - boxes[:, :2]) > _LARGEST_CELL).any(axis=1)
+    parts = list(_burn_small(shapes, boxes, np.flatnonzero(~large), rule, y_sign))
+    beyond = np.zeros(len(shapes))
+    for index in np.flatnonzero(large).tolist():
+        left, top, right, bottom = boxes[index].tolist()
+        rect = Rect(left, top, right - left, bottom - top).meet(grid.rect)
+        parts += _burn_large(shapes[index], index, rect, rule, y_sign)
+        beyond[index] = _pixels_beyond(shapes[index], grid)
+    runs = Runs.join(parts)
+    sizes = runs.sizes(len(shapes)) + beyond
+    runs = runs.clip(grid.width, grid.height)
+    return runs.take(np.argsort(runs.owner, kind="stable")), sizes
+
+
+def _pixels_beyond(shape: shapely.Geometry, grid: Grid) -> int:
+    """Return about how many pixels a shape has off the grid, without rasterising them."""
+    by_dimension = shapely.get_num_coordinates, shapely.length, shapely.area
+    measure = by_dimension[shapely.get_dimensions(shape)]
+    on_grid = shapely.clip_by_rect(shape, 0, 0, grid.width, grid.height)
+    return round(float(measure(shape) - measure(on_grid)))
+
+
+def _burn_small(
+    shapes: Geometries, boxes: Ints, chosen: Ints, rule: Rule, y_sign: int
+) -> Iterator[Runs]:
+    """Pack cells into shelves, tallest first, and shelves into canvases."""
+    if not len(chosen):
+        return
+    chosen = chosen[np.argsort(boxes[chosen, 1] - boxes[chosen, 3], kind="stable")]
+    width, height = (boxes[chosen, 2:] - boxes[chosen, :2]).T
+    shelf, x = np.divmod(np.cumsum(width) - width, 2 * _LARGEST_CELL)
+    shelf_heights = height[group_starts(shelf)]
+    y = (np.cumsum(shelf_heights) - shelf_heights)[shelf]
+    firsts = group_starts(y // (_CANVAS_PIXELS // (2 * _LARGEST_CELL)))
+    for first, stop in zip(firsts, [*firsts[1:], len(chosen)], strict=True):
+        page = slice(first, stop)
+        owners, left, top = chosen[page], x[page], y[page] - y[first]
+        moves = np.column_stack([left, top]) - boxes[owners, :2]
+        size = int((top + height[page]).max()), int((left + width[page]).max())
+        row, start, end, weight = _runs_of(_canvas(shapes[owners], moves, size, rule, y_sign))
+        shelf_top = top[np.searchsorted(top, row, "right") - 1]
+        cell = np.searchsorted(top * size[1] + left, shelf_top * size[1] + start, "right") - 1
+        dx, dy = moves[cell].T
+        yield Runs(owners[cell], row - dy, start - dx, end - dx, weight)
+
+
+def _burn_large(
+    shape: shapely.Geometry, owner: int, rect: Rect, rule: Rule, y_sign: int
+) -> Iterator[Runs]:
+    if not rect.area:
+        return
+    step = max(1, _CANVAS_PIXELS // rect.width)
+    for top in range(rect.row_off, rect.row_off + rect.height, step):
+        size = min(step, rect.row_off + rect.height - top), rect.width
+        moves = np.array([[-rect.col_off, -top]])
+        row, start, end, weight = _runs_of(_canvas(np.array([shape]), moves, size, rule, y_sign))
+        yield Runs(
+            np.full(len(row), owner), row + top, start + rect.col_off, end + rect.col_off, weight
+        )
+
+
+def _canvas(
+    shapes: Geometries, moves: Ints, size: tuple[int, int], rule: Rule, y_sign: int
+) -> NDArray[Any]:
+    move = np.repeat(moves, shapely.get_num_coordinates(shapes), axis=0)
+    shapes = shapely.transform(shapes, lambda points: points + move)
+    if rule == "coverage":
+        shapes = _dissolved(shapes)
+        solid = shapely.get_dimensions(shapes) == 2
+        canvas = _coverage(shapes[solid], size)
+        return np.maximum(canvas, _centres(shapes[~solid], size, False, y_sign), out=canvas)
+    return _centres(shapes, size, rule == "all-touched", y_sign)
+
+
+def _dissolved(shapes: Geometries) -> Geometries:
+    """Return the shapes with each collection as one area, and its lines and points apart.
+
+    exactextract refuses a mixed collection, and counts twice where its polygons overlap.
+    """
+    collected = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
+    pieces = list(shapes[~collected])
+    for collection in shapes[collected]:
+        parts = simple_parts(collection)
+        solid = shapely.get_dimensions(parts) == 2
+        pieces += [shapely.union_all(shapely.make_valid(parts[solid])), *parts[~solid]]
+    return np.array([piece for piece in pieces if not piece.is_empty], object)
+
+
+def _centres(
+    shapes: Geometries, size: tuple[int, int], all_touched: bool, y_sign: int
+) -> NDArray[np.uint8]:
+    # rasterio warns of an identity transform; doubling is exact in floating point.
+    transform = Affine(2, 0, 0, 0, 2 * y_sign, 0)
+    scaled = shapely.transform(shapes, lambda points: points * (2, 2 * y_sign))
+    mappings = json.loads(f"[{','.join(shapely.to_geojson(scaled))}]")
+    profile = {"height": size[0], "width": size[1], "count": 1, "dtype": "uint8"}
+    # Given an array, rasterio would enter a new Env: that builds a boto3 session wherever AWS
+    # keys are in the environment, and clears this thread's own keys on leaving.
+    with DatasetWriter("canvas", "w+", driver="MEM", transform=transform, **profile) as canvas:
+        rasterize(mappings, dst_path=canvas, dtype="uint8", all_touched=all_touched)
+        return np.asarray(canvas.read(1))
+
+
+def _coverage(shapes: Geometries, size: tuple[int, int]) -> NDArray[np.float32]:
+    from exactextract import exact_extract
+    from exactextract.raster import NumPyRasterSource
+
+    canvas = np.zeros(size, np.float32)
+    north_up = shapely.transform(shapes, lambda points: points * (1, -1))
+    features = [
+        {"type": "Feature", "properties": {}, "geometry": json.loads(text)}
+        for text in shapely.to_geojson(north_up)
+    ]
+    if features:
+        source = NumPyRasterSource(np.zeros(size, np.int32), 0, -size[0], size[1], 0)
+        for result in exact_extract(source, features, ["cell_id", "coverage"]):
+            canvas.flat[result["properties"]["cell_id"]] = result["properties"]["coverage"]
+    return canvas
+
+
+def _runs_of(canvas: NDArray[Any]) -> tuple[Ints, Ints, Ints, NDArray[np.float32] | None]:
+    """Return row, start, stop and weight of each stretch of equal values other than zero."""
+    new = np.ones(canvas.shape, bool)
+    np.not_equal(canvas[:, 1:], canvas[:, :-1], out=new[:, 1:])
+    firsts = np.flatnonzero(new)
+    lengths = np.diff(firsts, append=canvas.size)
+    values = canvas.ravel()[firsts]
+    kept = values > 0
+    row, start = np.divmod(firsts[kept], canvas.shape[1])
+    return row, start, start + lengths[kept], values[kept] if canvas.dtype.kind == "f" else None

@@ -1,0 +1,94 @@
+"""A job's windows on one grid."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.core.arrays import Ints, ragged_range
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.windows import NO_WINDOW, Rows
+from rasterbatch_workers.masks.batches import Batching
+from rasterbatch_workers.masks.runs import Runs
+
+
+@dataclass(slots=True, kw_only=True)
+class Placement:
+    """The windows that touch a grid, each as one frame, or several if its parts lie far apart."""
+
+    windows: Rows
+    sizes: NDArray[np.float64]
+    """The pixels of each whole window, on the grid or off it."""
+    frames: Ints
+    """Rows of col_off, row_off, width, height."""
+    frame_owner: Ints
+    """The position in `windows` of each frame, ascending."""
+    runs: Runs | None = None
+    """Owned by frame, ascending. None where each window is all of its frame."""
+    geometries: NDArray[np.object_] | None = None
+    """Each window in the grid's CRS."""
+    extent: tuple[float, float, float, float] | None = None
+    batching: dict[tuple[tuple[int, int], int], Batching] = field(default_factory=dict)
+    """Plans for reading it, kept here so that they are dropped with it."""
+
+    @classmethod
+    def whole(cls, grid: Grid) -> "Placement":
+        return cls(
+            windows=np.array([NO_WINDOW]),
+            sizes=np.array([float(grid.rect.area)]),
+            frames=np.array([grid.rect]),
+            frame_owner=np.array([0]),
+        )
+
+    @classmethod
+    def of_rects(cls, rects: Ints, rows: Rows, grid: Grid) -> "Placement":
+        corner = rects[:, :2]
+        touching = ((corner < grid[:2]) & (corner + rects[:, 2:] > 0)).all(axis=1)
+        rects = rects[touching]
+        return cls(
+            windows=rows[touching],
+            sizes=rects[:, 2].astype(np.float64) * rects[:, 3],
+            frames=rects,
+            frame_owner=np.arange(len(rects)),
+        )
+
+    @classmethod
+    def tiling(cls, size: int, overlap: int, grid: Grid) -> "Placement":
+        """Return squares that cover the grid, numbered row by row."""
+        step = size - overlap
+        cols, rows = (np.arange(0, max(1, length - overlap), step) for length in grid[:2])
+        left, top = (axis.ravel() for axis in np.meshgrid(cols, rows))
+        rects = np.column_stack([left, top, np.full((len(left), 2), size)])
+        return cls.of_rects(rects, np.arange(len(rects)), grid)
+
+    def pixels(self, grid: Grid) -> Runs:
+        """Return the runs on the grid, owned by position in `windows`."""
+        runs = self.runs or Runs.of_rects(clip_rects(self.frames, grid))
+        return runs._replace(owner=self.frame_owner[runs.owner])
+
+    def inside(self, frame: int) -> NDArray[np.bool_] | None:
+        """Return which pixels of a frame are its window's; None where all are."""
+        if self.runs is None:
+            return None
+        rect = Rect(*self.frames[frame].tolist())
+        runs = self.runs.take(slice(*np.searchsorted(self.runs.owner, (frame, frame + 1))))
+        firsts = (runs.row - rect.row_off) * rect.width + runs.start - rect.col_off
+        inside = np.zeros(rect.area, bool)
+        inside[ragged_range(firsts, runs.stop - runs.start)] = True
+        return inside.reshape(rect.height, rect.width)
+
+    def rects(self, order: list[int], grid: Grid) -> list[Rect]:
+        """Return the part on the grid of each frame in `order`."""
+        return [Rect(*row) for row in clip_rects(self.frames[order], grid).tolist()]
+
+    def in_block_order(self, block_shape: tuple[int, int]) -> list[int]:
+        """Return the frames in the order in which their first blocks are stored."""
+        left, top = self.frames[:, 0] // block_shape[1], self.frames[:, 1] // block_shape[0]
+        return list(np.lexsort((left, top)).tolist())
+
+
+def clip_rects(rects: Ints, grid: Grid) -> Ints:
+    """Return the part of each rectangle that lies on the grid."""
+    corner = np.maximum(rects[:, :2], 0)
+    far_corner = np.minimum(rects[:, :2] + rects[:, 2:], (grid.width, grid.height))
+    return np.hstack([corner, np.maximum(far_corner - corner, 0)])

@@ -1,0 +1,225 @@
+"""What is data, and what it measures."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.raster import Info, Pixels
+from rasterbatch_workers.core.units import Asset
+from rasterbatch_workers.pixels import products
+from rasterbatch_workers.pixels.selection import ALL_ASSETS, Recipe
+
+Mask = NDArray[np.bool_]
+# GDAL takes a float for nodata if they differ by less than this share of their sum.
+_NODATA_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
+# A scale that has passed through a float32 tag is still the same scale.
+_SAME_SCALE = 1e-6
+
+
+class Calibration(NamedTuple):
+    """How the stored numbers of some bands become physical values; one entry per band."""
+
+    nodata: tuple[float | None, ...]
+    scales: tuple[float, ...]
+    offsets: tuple[float, ...]
+
+    @classmethod
+    def resolve(
+        cls, info: Info, asset: Asset, recipe: Recipe, bands: Sequence[int]
+    ) -> "Calibration":
+        """Take what the user states, else what the file or the catalogue declares.
+
+        Raises ObjectError where those two disagree, or where the offset cannot be told.
+        """
+        asset = _with_product_scaling(info, asset, recipe)
+        declared_elsewhere = asset.nodata or asset.scale or asset.offset
+        overridden = recipe.nodata or recipe.scale or recipe.offset or recipe.raw
+        uniform = len({*info.nodata}) == len({*info.scales}) == len({*info.offsets}) == 1
+        if uniform and not declared_elsewhere and not overridden:  # The usual case, kept cheap.
+            count = len(bands)
+            return cls(
+                (_file_nodata(info, 0),) * count, info.scales[:1] * count, info.offsets[:1] * count
+            )
+        rows = [
+            (_nodata(info, asset, recipe, band - 1), *_scaling(info, asset, recipe, band - 1))
+            for band in bands
+        ]
+        return cls(*zip(*rows, strict=True))
+
+    @property
+    def rescales(self) -> bool:
+        return set(self.scales) != {1} or any(self.offsets)
+
+    def rescales_band(self, position: int) -> bool:
+        return (self.scales[position], self.offsets[position]) != (1, 0)
+
+    def mask(self, stored: Pixels) -> Pixels:
+        """Return the pixels with nodata hidden."""
+        values, hidden = stored
+        if len(set(self.nodata)) == 1:
+            return Pixels(values, either(hidden, _is_nodata(values, self.nodata[0])))
+        found = [_is_nodata(band, value) for band, value in zip(values, self.nodata, strict=True)]
+        if any(band is not None for band in found):
+            clear = np.zeros(values.shape[1:], bool)
+            hidden = either(hidden, np.stack([clear if band is None else band for band in found]))
+        return Pixels(values, hidden)
+
+    def rescale(self, masked: Pixels) -> Pixels:
+        if not self.rescales:
+            return masked
+        per_band = (-1,) + (1,) * (masked.values.ndim - 1)
+        values = np.multiply(masked.values, np.reshape(self.scales, per_band), dtype=np.float64)
+        values += np.reshape(self.offsets, per_band)
+        return Pixels(values, masked.hidden)
+
+
+@functools.lru_cache(maxsize=256)
+def describe(asset: str, calibration: Calibration) -> str:
+    """Return a calibration in words, for the record."""
+    words = [
+        f"{name}=" + ",".join("none" if v is None else f"{v:.10g}" for v in _distinct(values))
+        for name, values in zip(("nodata", "scale", "offset"), calibration, strict=True)
+    ]
+    return " ".join([f"{asset}:", *words] if asset else words)
+
+
+def alpha_band(info: Info, asset: Asset, recipe: Recipe) -> int | None:
+    """Return the band whose zeros hide the others. A band that a formula uses is data instead.
+
+    GDAL tags the last of four byte bands as alpha by default, also where it is near infrared.
+    """
+    return info.alpha if info.alpha and info.alpha not in recipe.named_bands(asset.name) else None
+
+
+def marks_no_pixel(info: Info, asset: Asset, recipe: Recipe) -> bool:
+    """Return whether some band has no nodata, mask or alpha, from any source that is known."""
+    if info.has_mask or alpha_band(info, asset, recipe):
+        return False
+    if _is_as_delivered(info) and products.scaling_of(asset.uri):
+        return False
+    return any(_nodata(info, asset, recipe, index) is None for index in range(info.bands))
+
+
+def either(one: Mask | None, other: Mask | None) -> Mask | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return one | other
+
+
+def _distinct(values: tuple[float | None, ...]) -> tuple[float | None, ...]:
+    return values[:1] if len(set(map(str, values))) == 1 else values
+
+
+def _file_nodata(info: Info, index: int) -> float | None:
+    """Return a band's nodata as GDAL's mask takes it: for integers, without its fraction."""
+    nodata = info.nodata[index]
+    if nodata is not None and "int" in info.dtype and math.isfinite(nodata):
+        return float(int(nodata))
+    return nodata
+
+
+def _nodata(info: Info, asset: Asset, recipe: Recipe, index: int) -> float | None:
+    by_user = recipe.nodata.get(asset.name, recipe.nodata.get(ALL_ASSETS))
+    candidates = by_user, _file_nodata(info, index), _of_band(asset.nodata, index)
+    return next((value for value in candidates if value is not None), None)
+
+
+def _scaling(info: Info, asset: Asset, recipe: Recipe, index: int) -> tuple[float, float]:
+    """Return the scale and offset of one band."""
+    in_file = info.scales[index], info.offsets[index]
+    # GDAL cannot tell a file that declares nothing from one that declares 1 and 0.
+    file_declares = in_file != (1, 0)
+    settled = []
+    for name, own, neutral in zip(("scale", "offset"), in_file, (1.0, 0.0), strict=True):
+        by_user = recipe.stated(getattr(recipe, name), asset.name)
+        listed = _of_band(getattr(asset, name), index)
+        if by_user is not None or recipe.raw:
+            settled.append(neutral if by_user is None else by_user)
+        elif not file_declares:
+            settled.append(listed or neutral)
+        elif listed is None or math.isclose(own, listed, rel_tol=_SAME_SCALE):
+            settled.append(own)
+        else:
+            problem = (
+                f"the file declares the {name} {own:g}, but its catalogue or product has {listed:g}"
+            )
+            raise _unsettled(asset, name, problem)
+    return settled[0], settled[1]
+
+
+def _with_product_scaling(info: Info, asset: Asset, recipe: Recipe) -> Asset:
+    """Return the asset with what its key tells of its product, where no catalogue tells it."""
+    if asset.scale or asset.offset or not _is_as_delivered(info):
+        return asset
+    scale = recipe.stated(recipe.scale, asset.name)
+    offset = recipe.stated(recipe.offset, asset.name)
+    if (known := products.scaling_of(asset.uri)) is None:
+        shifted = (products.baseline_in(asset.uri) or 0) >= products.FIRST_SHIFTED_BASELINE
+        if shifted and info.bands > 1 and offset is None and not recipe.raw:
+            problem = "its key names a Sentinel-2 product whose reflectance has an offset of 1000"
+            raise _unsettled(asset, "offset", f"{problem}, but not which bands it holds")
+        return asset
+    if scale is None and offset is not None and offset <= -1 and not recipe.raw:
+        problem = (
+            f"its product has the scale {known.scale:g}, which an offset of {offset:g} cannot fit"
+        )
+        raise _unsettled(asset, "scale", problem)
+    # The product's offset is a number of stored units, so it follows a scale that the user states.
+    shift = known.offset if scale is None else known.offset * (scale / known.scale)
+    return asset._replace(scale=(known.scale,), offset=(shift,), nodata=asset.nodata or (0.0,))
+
+
+def _is_as_delivered(info: Info) -> bool:
+    """Return whether a file is stored as Sentinel-2 and Landsat deliver their bands."""
+    return info.dtype == "uint16" and not any(info.offsets)
+
+
+def _unsettled(asset: Asset, name: str, problem: str) -> ObjectError:
+    flag = f"--{name} {asset.name}=VALUE" if asset.name else f"--{name} VALUE"
+    detail = f"{problem}; state the right {name} with {flag}, or use --raw"
+    return ObjectError(asset.uri, Reason.UNSUITABLE, detail)
+
+
+def _of_band(values: Sequence[float | None] | None, index: int) -> float | None:
+    if not values:
+        return None
+    return values[0] if len(values) == 1 else values[index] if index < len(values) else None
+
+
+def _is_nodata(values: NDArray[Any], nodata: float | None) -> Mask | None:
+    """Return where `values` are nodata, or None where none are."""
+    if nodata is None or (values.dtype.kind != "f" and not float(nodata).is_integer()):
+        return None
+    found: Mask
+    if values.dtype.kind != "f":
+        found = values == int(nodata)
+    elif math.isnan(nodata):
+        found = np.isnan(values)
+    else:
+        found = _matches_float(values, nodata)
+    return found if found.any() else None
+
+
+def _matches_float(values: NDArray[Any], nodata: float) -> Mask:
+    """Compare floats with nodata as GDAL's mask does, in the precision of the band."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        wanted = values.dtype.type(nodata)
+        if not np.isfinite(wanted):
+            return np.asarray(values == np.float64(nodata))
+        low, high = sorted(
+            float(wanted) * ((1 + tolerance) / (1 - tolerance))
+            for tolerance in (-_NODATA_TOLERANCE, _NODATA_TOLERANCE)
+        )
+        if low == high:
+            return np.asarray(values == wanted)
+        found: Mask = (values > np.float64(low)) & (values < np.float64(high))
+        # Where GDAL's sum overflows, any difference is within its tolerance. That is how a tag
+        # rounded to -3.4e38 comes to match the lowest float32.
+        if np.isinf(abs(wanted) + np.finfo(values.dtype).max):
+            found |= np.isinf(values + wanted) & np.isfinite(values)
+        return found

@@ -1,0 +1,399 @@
+"""An object opened by GDAL: pinned to one version, traced, and reopened after a failure."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import CRSError, RasterioError
+from rasterio.io import DatasetReader
+from rasterio.windows import Window
+
+from rasterbatch_workers.core.errors import BatchError, ObjectError, Reason, overwritten
+from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.raster import Info, Pixels, ReadCost, Version
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.units import Asset
+from rasterbatch_workers.core.uris import is_web, scheme
+from rasterbatch_workers.gdal import capi, settings
+from rasterbatch_workers.gdal.authorization import Authorization, thread_options
+from rasterbatch_workers.gdal.trace import Trace
+from rasterbatch_workers.readers import staging
+from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
+from rasterbatch_workers.readers.gdal_cost import gdal_cost
+from rasterbatch_workers.readers.tiff import headers, layout
+from rasterbatch_workers.readers.tiff.header_cache import Answers, Precedents
+from rasterbatch_workers.readers.tiff.headers import Header
+from rasterbatch_workers.readers.tiff.layout import Block, Encoding
+from rasterbatch_workers.storage import sidecars
+from rasterbatch_workers.storage.backend import Body, Span
+from rasterbatch_workers.storage.local import read_file, stat_file
+from rasterbatch_workers.storage.unit_io import Bridge
+
+T = TypeVar("T")
+GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
+_IDENTITY = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
+_READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
+_HEADERS = "GDAL_HTTP_HEADERS"
+_NETCDF_SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF")
+_ARCHIVES = {
+    b"PK\x03\x04": "a zip archive",
+    b"\x1f\x8b": "compressed with gzip",
+    b"BZh": "compressed with bzip2",
+    b"7z\xbc\xaf": "a 7z archive",
+}
+# Another run in this process may refill GDAL's cache between our clearing it and our open.
+_PROBES = 30
+_LOCAL_HEAD_BYTES = 2**15
+_DEFAULT_READING = Reading()
+
+
+class NeedsCopy(Exception):
+    """The object can be read only from a whole copy in memory.
+
+    GDAL reads a remote NetCDF file on a thread of its own, which has none of our options and
+    whose requests we could neither count nor check.
+    """
+
+
+class _WithoutCrs(DatasetReader):  # type: ignore[misc]
+    """Skips building the CRS, for jobs that do not need it or know it already."""
+
+    def read_crs(self) -> None:
+        return None
+
+    @property
+    def crs(self) -> None:
+        return None
+
+
+class _Watched(DatasetReader):  # type: ignore[misc]
+    """Notes what a user's function reads at full resolution, so that it can be verified."""
+
+    full_resolution_reads: list[tuple[Rect, Sequence[int]]] | None = None
+
+    def read(self, indexes: Any = None, *arguments: Any, **options: Any) -> Any:
+        values = super().read(indexes, *arguments, **options)
+        # A resampled answer may come from an overview, and then these blocks were never fetched.
+        if self.full_resolution_reads is not None and options.get("out_shape") is None:
+            window = options.get("window") or ((0, None), (0, None))
+            ranges = window.toranges() if isinstance(window, Window) else window
+            (top, bottom), (left, right) = ranges
+            left, top = math.floor(left or 0), math.floor(top or 0)
+            right, bottom = math.ceil(right or self.width), math.ceil(bottom or self.height)
+            bands = self.indexes if indexes is None else np.atleast_1d(indexes).tolist()
+            self.full_resolution_reads.append((Rect(left, top, right - left, bottom - top), bands))
+        return values
+
+
+class GdalRaster:
+    """A Raster whose every read is GDAL's.
+
+    `copies` holds the files that were fetched whole; the others are read through GDAL's drivers.
+    """
+
+    def __init__(
+        self,
+        asset: Asset,
+        copies: Mapping[str, Body],
+        bridge: Bridge,
+        *,
+        with_crs: bool,
+        first_read_bytes: int,
+        precedents: Precedents | None = None,
+        reading: Reading = _DEFAULT_READING,
+    ) -> None:
+        self.asset, self._copies, self._bridge, self._reading = asset, copies, bridge, reading
+        self._with_crs, self._first_read_bytes = with_crs, first_read_bytes
+        self._precedents = None if asset.sidecars else precedents
+        self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
+        self._files = contextlib.ExitStack()
+        self._dataset: Any = None
+        self._checksums: Checksums | None = None
+        self._decoded_bytes = 0
+        self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
+        self.authorization = Authorization(asset.uri, bridge, remote=self.remote)
+        self.head = b""
+        """The first bytes of the object, as far as they are at hand."""
+        self.version = Version(0, None)
+        self.header: Header | None = None
+        self._known = Answers()
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._known))
+        answers = Answers(self.info.grid.crs, self.info.has_mask)
+        # Only now is it sure that no request failed, and that GDAL answered for this very header.
+        if self._precedents and self.header and answers != self._known:
+            self.confirm_version()
+            self._precedents.keep_answers(self.header, answers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._dataset, self._checksums, self._decoded_bytes = None, None, 0
+        self._files.close()
+
+    def call(self, use: Callable[[Any], T]) -> T:
+        """Return `use(dataset)`, repeating it on a fresh dataset as the retry policy allows."""
+        for attempts in itertools.count(1):
+            self._bridge.check()
+            try:
+                return self._attempt(use)
+            except ObjectError as error:
+                self.close()  # GDAL has cached the failure, or the short answer.
+                failure = self.authorization.explain(_without_query(error, self.asset.uri))
+                self._bridge.back_off(failure, attempts)
+                self.authorization.renew()
+                if self.remote and self.asset.uri.startswith("s3://"):
+                    # The scheduler may have sent new keys in the meantime.
+                    s3 = self._bridge.store.connections.s3
+                    self._bridge.wait(partial(s3.access, self.asset.uri))
+            except BaseException:
+                self.close()
+                raise
+        raise AssertionError("unreachable")
+
+    def _attempt(self, use: Callable[[Any], T]) -> T:
+        # Any file may be a VRT that names remote ones, but a TIFF at hand sends no request.
+        quiet = not self.remote and not self.asset.uri.lower().endswith(".vrt")
+        try:
+            if quiet:
+                return use(self._dataset or self._open())
+            waits = self._dataset is None or len(self.head) < self.version.size
+            waiting = self._bridge.waiting() if waits else contextlib.nullcontext()
+            with waiting, self.authorization.applied(), self._trace:
+                return use(self._dataset or self._open())
+        except (*GDAL_ERRORS, DamagedBlock) as error:
+            self.confirm_version()
+            raise self._explained(error) from error
+
+    def _explained(self, error: BaseException) -> ObjectError:
+        """Return the error for a raster that GDAL cannot open or decode."""
+        uri = self.asset.uri
+        for signature, kind in _ARCHIVES.items():
+            if self.head.startswith(signature):
+                return ObjectError(uri, Reason.UNSUITABLE, f"it is {kind}; unpack it first")
+        detail = staging.without_folders(redact(str(error.__cause__ or error)))
+        companions = sidecars.companions(uri)
+        if companions and companions[0] not in (self.asset.sidecars or ()):
+            detail += f"; its format may need {companions[0]} beside it, which is missing"
+        return ObjectError(uri, Reason.CORRUPT, detail)
+
+    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+        self._bridge.notes["read", self.asset.uri] = "gdal"
+        for rect in rects:
+            pixels = self.call(partial(self._read, rect, list(bands)))
+            self.confirm_version()
+            self._release_blocks(pixels.values.nbytes)
+            yield pixels
+
+    def _read(self, rect: Rect, bands: list[int], dataset: Any) -> Pixels:
+        window = None if rect == self.info.grid.rect else Window(*rect)
+        values = dataset.read(bands, window=window)
+        hidden = dataset.read_masks(bands, window=window) == 0 if self.info.has_mask else None
+        self._check_blocks(rect, bands)
+        return Pixels(values, hidden)
+
+    def lend(self, use: Callable[[Any], T]) -> T:
+        """As `call`, for a user's function. The blocks that it has read are verified afterwards."""
+
+        def verified(dataset: Any) -> T:
+            reads: list[tuple[Rect, Sequence[int]]] = []
+            dataset.full_resolution_reads = reads
+            result = use(dataset)
+            for rect, bands in reads:
+                self._check_blocks(rect, bands)
+            return result
+
+        return self.call(verified)
+
+    def _check_blocks(self, rect: Rect, bands: Sequence[int]) -> None:
+        """Within `call`, verify the blocks under `rect`, unless the user asked for GDAL alone."""
+        if self._reading.reader == "gdal":
+            return
+        if self._checksums is None:
+            dataset, beside = self._dataset, self.info.has_mask and self.asset.sidecars
+            masks = (
+                (path for path in dataset.files if path.lower().endswith(".msk"))
+                if beside
+                else iter(())
+            )
+            self._checksums = Checksums(dataset, next(masks, None))
+            self._files.callback(self._checksums.close)
+        self._checksums.check(rect, bands)
+
+    def _release_blocks(self, decoded_bytes: int) -> None:
+        """Keep to our share of a block cache whose size is the calling program's to set.
+
+        Closing a dataset is the only way to drop its blocks alone. The next read opens it again.
+        """
+        self._decoded_bytes += decoded_bytes
+        share_bytes = self._reading.block_cache_bytes
+        if self._decoded_bytes > share_bytes and capi.block_cache_used_bytes() > share_bytes:
+            self.close()
+
+    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+        if not rects or not self.remote or len(self.head) == self.version.size:
+            return ReadCost(0, 0)
+        return gdal_cost(self, rects, bands)
+
+    def encoding(self) -> Encoding | None:
+        """Return the encoding of a raster that the block reader can read, else None."""
+        header = self.header or Header.of(self.head)
+        return self.call(lambda dataset: layout.encoding_of(dataset, self.info, header))
+
+    def locate(self, blocks: Sequence[Block]) -> list[Span]:
+        return self.call(lambda dataset: layout.locate(dataset, self.info, blocks))
+
+    def confirm_version(self) -> None:
+        """Raise if a local file changed since it was opened; remote reads check as they go."""
+        uri, etag = self.asset.uri, self.version.etag
+        if etag and not scheme(uri) and uri not in self._copies and stat_file(uri).etag != etag:
+            raise overwritten(uri)
+
+    def _open(self) -> Any:
+        uri, names = self.asset.uri, self.asset.sidecars or ()
+        if uri.startswith("s3://") and self.remote:
+            access = self._bridge.store.connections.s3.latest_access(uri)
+            capi.set_options(settings.s3_options(access))
+        first = self._first_bytes(uri, self._first_read_bytes)
+        condition = self._trace.condition
+        beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
+        used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
+        version = Version(first.size, first.etag, used)
+        if self.version.etag and version != self.version:
+            raise overwritten(uri)
+        self.head, self.version = first.data, version
+        is_tiff, is_vrt = self.head.startswith(headers.SIGNATURES), uri.lower().endswith(".vrt")
+        if not is_vrt and self.head.lstrip().startswith(b"<"):
+            # An error page, or a VRT in disguise that would pull in other paths.
+            raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
+        self.authorization.check_sources(first)
+        if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
+            raise NeedsCopy
+        # The drivers of other formats ask for files by name, whatever GDAL is told of the folder.
+        wants_files = bool(beside) or not (is_tiff or is_vrt)
+        path, options = self.authorization.path(uri), {}
+        if uri in self._copies or (wants_files and self.remote):
+            alias = self.authorization.alias
+            files = {alias(name): body for name, body in {uri: first, **beside}.items()}
+            path = staging.stage(alias(uri), files, self._files, linked=self.remote)
+        if self.remote and not is_vrt:
+            # Closing a handle would evict the header from GDAL's cache. The handle that fetched
+            # the header is still open and evicts it later, so the handles of this open need not.
+            options["CPL_VSIL_CURL_NON_CACHED"] = ""
+            options |= {} if beside else _pinned_by(condition)
+        if wants_files:
+            options[_READDIR] = "FALSE" if beside and not scheme(uri) else "TRUE"
+        with thread_options(options):
+            dataset = self._open_path(path, is_tiff=is_tiff)
+            if wants_files:
+                _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
+            return dataset
+
+    def _open_path(self, path: str, *, is_tiff: bool) -> Any:
+        if is_tiff:
+            header = Header.of(self.head)
+            if header.form.is_volume:  # GDAL ignores ImageDepth, and misreads the blocks.
+                detail = "it is a volume (ImageDepth above 1); store its slices as bands"
+                raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
+            if self._precedents:
+                self.header, self._known = header, self._precedents.answers(header)
+        reader = _Watched if self._with_crs and self._known.crs is None else _WithoutCrs
+        self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
+        self._files.callback(dataset.close)
+        return dataset
+
+    def _first_bytes(self, uri: str, size_bytes: int) -> Body:
+        """Return the start of a file, and keep it in GDAL's cache for the open that follows."""
+        if uri in self._copies:
+            return self._copies[uri]
+        if not scheme(uri):
+            return read_file(uri, Span(0, min(size_bytes, _LOCAL_HEAD_BYTES)))
+        path = self.authorization.path(uri)
+        capi.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
+        for _ in range(_PROBES):
+            responses = self._trace.responses
+            handle = self._files.enter_context(capi.Handle(path))
+            if self._trace.failed:
+                raise ObjectError(uri, Reason.UNAVAILABLE, "the trace has the cause")
+            if handle and self._trace.responses > responses:
+                size, etag = self._trace.size, self._trace.etag
+                return Body(handle.read(min(size, size_bytes)), size, etag)
+            capi.forget(path)  # The answer came from what someone else left in the cache.
+        raise BatchError(
+            f"GDAL sent no request for {redact(uri)}; check its credentials and options"
+        )
+
+
+def gdal_finds(uri: str, bridge: Bridge) -> bool:
+    """Return whether a remote file exists, asking through GDAL and with its credentials."""
+    trace = Trace(uri, bridge.store.meter, bridge.stopping.is_set)
+    authorization = Authorization(uri, bridge, remote=True)
+    path = authorization.path(uri)
+    try:
+        with bridge.waiting(), authorization.applied(), trace, capi.Handle(path) as file:
+            return bool(file)
+    except ObjectError as error:
+        if error.means_absent:
+            return False
+        raise
+
+
+def _pinned_by(condition: str) -> dict[str, str]:
+    """Return the options under which GDAL's requests fail for any other version of a file."""
+    # GDAL strips the quotes of an ETag unless each header ends in CRLF. Where the user has headers
+    # in GDAL's other form, the trace alone compares the versions.
+    others = capi.option(_HEADERS) or ""
+    if not condition or (others and not others.endswith("\r\n")):
+        return {}
+    return {_HEADERS: f"{others}{condition}\r\n"}
+
+
+def _without_query(error: ObjectError, uri: str) -> ObjectError:
+    """GDAL calls a file by what follows the last slash of its URL, which `redact` cannot spot."""
+    name = uri.replace(" ", "%20").rpartition("/")[2]
+    if is_web(uri) and "?" in uri and name and name in error.detail:
+        return ObjectError(error.uri, error.reason, redact(error.detail).replace(name, "it"))
+    return error
+
+
+def _describe(uri: str, dataset: Any, known: Answers) -> Info:
+    dtypes = set(dataset.dtypes)
+    if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
+        found = ", ".join(sorted(dtypes)) or "no bands"
+        raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")
+    dtype = dtypes.pop()
+    c, a, b, f, d, e = dataset.get_transform()
+    transform = a, b, c, d, e, f
+    crs = known.crs if dataset.crs is None else dataset.crs.to_wkt() or None
+    roles = dataset.colorinterp if dataset.count > 1 else ()
+    return Info(
+        Grid(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
+        dtype,
+        dataset.block_shapes[0],
+        dataset.nodatavals,
+        dataset.scales,
+        dataset.offsets,
+        roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
+        _has_mask(dataset, dtype) if known.has_mask is None else known.has_mask,
+    )
+
+
+def _has_mask(dataset: Any, dtype: str) -> bool:
+    plain = {MaskFlags.all_valid, MaskFlags.per_dataset | MaskFlags.alpha}
+    # rasterio hands nodata over as a double, which cannot hold every 64-bit integer.
+    if not dtype.endswith("int64") or all(
+        nodata is not None and abs(nodata) < 2**53 for nodata in dataset.nodatavals
+    ):
+        plain.add(MaskFlags.nodata)
+    # The public `mask_flag_enums` takes a third as long as the open.
+    return not plain.issuperset(dataset._mask_flags())

@@ -1,0 +1,1 @@
+"""The block reader, which fetches and decodes the blocks of a TIFF without GDAL."""

@@ -1,0 +1,153 @@
+"""Where the blocks of a plain GeoTIFF lie and how they are encoded, as told by GDAL."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.io import DatasetReader
+from rasterio.windows import Window
+
+from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.raster import Info, Version
+from rasterbatch_workers.gdal import capi
+from rasterbatch_workers.readers.tiff.headers import Header
+from rasterbatch_workers.storage.backend import Span
+
+FORMAT_VERSION = 1
+_COMPRESSIONS = ("NONE", "DEFLATE", "LZW", "ZSTD")
+_KNOWN_STRUCTURE = {"COMPRESSION", "INTERLEAVE", "PREDICTOR", "LAYOUT", "MINISWHITE", "ZLEVEL"}
+_KNOWN_STRUCTURE |= {"ZSTD_LEVEL", "OVERVIEW_RESAMPLING"}
+_SPLIT_ROWS = 2000
+
+
+class Undecodable(Exception):
+    """The block reader cannot vouch for a raster, so GDAL is to read it and have the last word."""
+
+
+class Encoding(NamedTuple):
+    compression: str
+    predictor: int
+    byte_order: Literal["<", ">"]
+    planar: bool
+    """Whether each band has blocks of its own."""
+
+
+Block = tuple[int, int, int]
+"""Plane, row and column."""
+Locate = Callable[[Sequence[Block]], list[Span]]
+
+
+class Layout(NamedTuple):
+    """All that is needed to read a raster without opening it."""
+
+    info: Info
+    version: Version
+    encoding: Encoding
+    places: NDArray[np.int64]
+    """Offset and size by plane, row and column; the size of a sparse block is 0."""
+
+    def locate(self, blocks: Sequence[Block]) -> list[Span]:
+        places = (self.places[block].tolist() for block in blocks)
+        return [Span(offset, offset + size) for offset, size in places]
+
+    def to_bytes(self) -> bytes:
+        header = [FORMAT_VERSION, self.info, self.version, self.encoding, self.places.shape]
+        return zlib.compress(
+            json.dumps(header).encode() + b"\n" + self.places.astype("<i8").tobytes()
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Layout | None":
+        """Return a stored layout, or None where it is damaged or from a later release."""
+        try:
+            header, _, places = zlib.decompress(data).partition(b"\n")
+            format_version, info, version, encoding, shape = _tuples(json.loads(header))
+            layout = cls(
+                info_from_json(info),
+                Version(*version),
+                Encoding(*encoding),
+                np.frombuffer(places, "<i8").reshape(shape),
+            )
+        except (zlib.error, ValueError, TypeError):
+            return None
+        return layout if format_version == FORMAT_VERSION else None
+
+
+def info_from_json(value: Any) -> Info:
+    grid, *rest = _tuples(value)
+    return Info(Grid(*grid), *rest)
+
+
+def _tuples(values: Any) -> Any:
+    return tuple([_tuples(value) if isinstance(value, list) else value for value in values])
+
+
+def block_counts(info: Info, encoding: Encoding) -> tuple[int, int, int]:
+    """Return the number of planes, and of rows and columns of blocks."""
+    height, width = info.block_shape
+    planes = info.bands if encoding.planar else 1
+    return planes, -(-info.grid.height // height), -(-info.grid.width // width)
+
+
+def encoding_of(dataset: DatasetReader, info: Info, header: Header) -> Encoding | None:
+    """Return the encoding of a raster on the allow-list, else None."""
+    if dataset.driver != "GTiff" or info.has_mask:
+        return None
+    structure = dataset.tags(ns="IMAGE_STRUCTURE")
+    encoding = Encoding(
+        structure.get("COMPRESSION", "NONE"),
+        int(structure.get("PREDICTOR", 1)),
+        "<" if header.head.startswith(b"II") else ">",
+        structure.get("INTERLEAVE") == "BAND",
+    )
+    if (
+        not structure.keys() <= _KNOWN_STRUCTURE
+        or structure.get("INTERLEAVE", "PIXEL") not in ("PIXEL", "BAND")
+        or encoding.compression not in _COMPRESSIONS
+        or encoding.predictor not in ((1, 2, 3) if info.dtype.startswith("float") else (1, 2))
+        or dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", 1)
+        # GDAL does not say if the bits of each byte are reversed. A codec would notice.
+        or header.form.fill_order not in ((1,) if encoding.compression == "NONE" else (1, None))
+    ):
+        return None
+    # GDAL shows a tall file that is one strip as rows, which are not blocks in the file.
+    if info.block_shape[0] == 1 and info.grid.height > _SPLIT_ROWS:
+        last = f"BLOCK_OFFSET_0_{info.grid.height - 1}"
+        return encoding if dataset.get_tag_item(last, "TIFF", 1) else None
+    return encoding
+
+
+def sparse_value(info: Info) -> float:
+    """Return what the blocks hold that a file leaves out."""
+    nodata = info.nodata[0] or 0
+    if nodata % 1 and "int" in info.dtype:
+        raise Undecodable
+    return nodata
+
+
+def locate(dataset: DatasetReader, info: Info, blocks: Sequence[Block]) -> list[Span]:
+    """Return the bytes of each block; a sparse one has none."""
+    capi.complained()
+    places = []
+    for plane, row, col in blocks:
+        offset = int(dataset.get_tag_item(f"BLOCK_OFFSET_{col}_{row}", "TIFF", plane + 1) or 0)
+        size = int(dataset.get_tag_item(f"BLOCK_SIZE_{col}_{row}", "TIFF", plane + 1) or 0)
+        places.append(Span(offset, offset + size))
+    # A failed lookup answers just as a sparse block does.
+    if capi.complained():
+        raise Undecodable
+    sparse = (block for block, (start, stop) in zip(blocks, places, strict=True) if start == stop)
+    if block := next(sparse, None):
+        _check_sparse_value(dataset, info, block)
+    return places
+
+
+def _check_sparse_value(dataset: DatasetReader, info: Info, block: Block) -> None:
+    """GDAL fills with the TIFF's own nodata, even where that is overridden or out of range."""
+    (plane, row, col), (height, width) = block, info.block_shape
+    pixel = dataset.read(plane + 1, window=Window(col * width, row * height, 1, 1))
+    if not np.array_equal(pixel, np.full_like(pixel, sparse_value(info)), equal_nan=True):
+        raise Undecodable

@@ -1,0 +1,41 @@
+"""Deciding whether the block reader can serve an object, and with which layout."""
+
+from functools import partial
+
+from rasterbatch_workers.core.raster import Raster, Version
+from rasterbatch_workers.readers.ranges import RangeReader
+from rasterbatch_workers.readers.source import Source, how_opened
+from rasterbatch_workers.readers.tiff.blocks import BlockRaster
+from rasterbatch_workers.readers.tiff.headers import Header
+from rasterbatch_workers.readers.tiff.layout import Layout
+
+
+def open_blocks(source: Source) -> Raster | None:
+    """Return a block reader, or None for anything but a TIFF that it is known to read right."""
+    context, bridge, uri = source.context, source.bridge, source.fetched.asset.uri
+    blocks = partial(BlockRaster, partial_blocks=context.reading.partial_blocks, notes=bridge.notes)
+    if layout := _known_layout(source):
+        copy = source.fetched.copies.get(uri)
+        bridge.notes["opened", uri] = how_opened(uri, remote=False) if copy else "index"
+        ranges = RangeReader(uri, layout.version, copy.data if copy else b"", bridge)
+        return blocks(layout.info, layout.encoding, layout.locate, ranges)
+    raster = source.gdal
+    if not (encoding := raster.encoding()):
+        return None
+    if source.fetched.copies and raster.header and not source.lacks_georeferencing(raster):
+        context.precedents.keep_layout(raster.header, raster.info, encoding, raster.locate)
+    ranges = RangeReader(uri, raster.version, raster.head, bridge)
+    return blocks(raster.info, encoding, raster.locate, ranges)
+
+
+def _known_layout(source: Source) -> Layout | None:
+    """Return the layout of an object that needs no open: from an index or the header cache."""
+    asset, copies, _ = source.fetched
+    copy = copies.get(asset.uri)
+    layout = Layout.from_bytes(asset.layout) if asset.layout else None
+    # Without a copy to compare with, a stale index is noticed when the blocks are read.
+    if layout and layout.version.etag and (not copy or copy.etag == layout.version.etag):
+        return layout
+    if not copy or asset.sidecars:
+        return None
+    return source.context.precedents.layout(Header.of(copy.data), Version(copy.size, copy.etag))

@@ -1,0 +1,1 @@
+"""The worker itself, and the messages between it and the scheduler."""

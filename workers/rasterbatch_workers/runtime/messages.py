@@ -1,0 +1,72 @@
+"""What the scheduler tells workers, and what they answer.
+
+Values that travel once per object are tuples, which pickle several times faster than dataclasses.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rasterbatch_workers.core.errors import BatchError
+from rasterbatch_workers.core.meter import Prices, Usage
+from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
+from rasterbatch_workers.storage.clouds.access import CloudOptions
+from rasterbatch_workers.storage.s3.access import SharedAccess
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.tasks.base import Task
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """All that is the same for every unit."""
+
+    task: "Task[Any]"
+    windows: Windows = field(default_factory=Windows)
+    subsets: tuple[Rows, ...] = ()
+    """Sets of windows that many units share."""
+    join: FieldJoin | None = None
+    reading: Reading = field(default_factory=Reading)
+    clouds: CloudOptions = field(default_factory=CloudOptions)
+    prices: Prices = field(default_factory=Prices)
+
+
+class Outcome(NamedTuple):
+    """How one attempt at a unit ended: with a product or with an error."""
+
+    number: int
+    usage: Usage
+    seconds: float
+    product: Product[Any] | None = None
+    error: BatchError | None = None
+    etags: tuple[str | None, ...] = ()
+    """Of every file that the result depends on, sidecars included."""
+    size: int = 0
+    notes: tuple[tuple[str, str], ...] = ()
+    """Pairs such as ("opened", "vsis3"), which the record counts."""
+
+
+class Throttled(NamedTuple):
+    """Sent at once, since the unit's outcome may be seconds away."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The worker has loaded the job."""
+
+    gdal_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Give up the running units, report them, and end."""
+
+
+MAX_UNITS = 512
+"""The most units that one worker takes at a time."""
+Order = Job | bytes | Unit | SharedAccess | Stop
+"""Bytes are a pickled job, whose task may need more than plain pickle."""
+Report = Outcome | Throttled | Ready | BatchError

@@ -1,0 +1,168 @@
+"""A worker: takes units, reads them concurrently, and answers each with an outcome."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.cpus import allowed_cpus
+from rasterbatch_workers.core.errors import BatchError, InputError, ObjectError, Reason
+from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.raster import Version
+from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.gdal.threads import GdalThreads
+from rasterbatch_workers.readers.fetching import Fetched
+from rasterbatch_workers.readers.opening import Opener
+from rasterbatch_workers.readers.tiff.layout import Undecodable
+from rasterbatch_workers.runtime.messages import MAX_UNITS, Job, Outcome
+from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
+from rasterbatch_workers.storage.store import Connections, Store
+from rasterbatch_workers.storage.unit_io import Abandoned, Bridge
+from rasterbatch_workers.tasks.unit import OpenUnit, Workspace
+
+_READS_OF_A_CHANGING_OBJECT = 4
+_THREAD_EXIT_S = 1.0
+
+
+class Worker:
+    """Runs on one event loop. The scheduler keeps `access` current and bounds the units."""
+
+    def __init__(self, job: Job, on_throttle: Callable[[int], None]) -> None:
+        self.access = SharedAccess()
+        self._job, self._on_throttle = job, on_throttle
+        self._connections = Connections(self._current_access, job.clouds)
+        self._loop = asyncio.get_running_loop()
+        self._stopping = threading.Event()
+        # On a single CPU the kernel has threads take turns, and does it more cheaply.
+        self._cores = threading.Semaphore(
+            MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
+        )
+        self._workspace = Workspace(job.windows, job.subsets, job.join, job.reading)
+        self._opener = Opener(
+            job.reading,
+            job.task.recipe,
+            with_crs=job.task.needs_crs or job.windows.are_fields,
+            for_user=job.task.access == "dataset",
+        )
+        self._waiting = GdalThreads(MAX_UNITS)
+        # Work that never waits gains nothing from more threads than cores, and loses to switching.
+        self._computing = GdalThreads(job.reading.cores)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await self._connections.__aexit__()
+        for threads in (self._waiting, self._computing):
+            await threads.close(_THREAD_EXIT_S)
+        self._opener.close()
+        self._workspace.close()
+
+    def stop(self) -> None:
+        """Make every unit give up at its next step, and send no further request."""
+        self._stopping.set()
+
+    async def _current_access(self, bucket: str | None) -> S3Access:
+        if bucket is None or bucket not in self.access.buckets:
+            raise InputError(f"this job was not set up for the bucket {bucket}")
+        return self.access.buckets[bucket]
+
+    async def run(self, unit: Unit) -> Outcome:
+        """Return the unit's outcome, also when cancelled, so that its requests are counted."""
+        started = time.perf_counter()
+        meter = Meter(unit.limit, self._job.prices)
+
+        def on_failure(error: ObjectError) -> None:
+            if error.reason is Reason.THROTTLED:
+                # GDAL's failures arrive on its own threads.
+                self._loop.call_soon_threadsafe(self._on_throttle, unit.number)
+
+        bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping, self._cores)
+        try:
+            try:
+                product, versions = await self._read(unit, bridge)
+            finally:
+                await bridge.drain()
+        except (Exception, asyncio.CancelledError) as error:
+            return Outcome(
+                unit.number,
+                meter.usage,
+                time.perf_counter() - started,
+                error=_explained(unit, error),
+            )
+        self._connections.reached |= meter.usage.bytes_read > 0
+        for asset, version in zip(unit.assets, versions, strict=True):
+            # A manifest may give the ETag of an object on GCS, whose version is its generation.
+            comparable = asset.etag and (not asset.uri.startswith("gs://") or asset.etag.isdigit())
+            if asset.size not in (None, version.size) or (
+                comparable and asset.etag != version.etag
+            ):
+                bridge.notes["stale", asset.uri] = asset.uri
+        return Outcome(
+            unit.number,
+            meter.usage,
+            time.perf_counter() - started,
+            product,
+            etags=tuple(etag for v in versions for etag in (v.etag, *v.sidecar_etags)),
+            size=sum(version.size for version in versions),
+            notes=tuple((topic, note) for (topic, _), note in bridge.notes.items()),
+        )
+
+    async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product[Any], list[Version]]:
+        """Do the unit, from the start again if an object changes or defeats the block reader."""
+        job, assets = self._job, unit.assets
+        by_gdal = job.reading.reader == "gdal" or job.task.access == "dataset"
+        for reads in itertools.count(1):
+            bridge.notes.clear()
+            try:
+                fetches = [
+                    self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
+                ]
+                fetched = await to_the_end(fetches)
+                at_hand = job.task.only_computes and all(map(self._opener.at_hand, fetched))
+                threads = self._computing if at_hand else self._waiting
+                return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
+            except Undecodable:
+                by_gdal = True
+            except ObjectError as error:
+                if error.reason is Reason.CHANGED and reads < _READS_OF_A_CHANGING_OBJECT:
+                    bridge.store.meter.note(retries=1)
+                    assets = tuple(asset._replace(layout=None) for asset in assets)
+                elif (
+                    error.reason is Reason.DENIED
+                    and not by_gdal
+                    and self._connections.gdal_may_have_login(error.uri)
+                ):
+                    by_gdal = True  # It may have a token or other login that only it knows of.
+                else:
+                    raise
+            await bridge.drain()
+        raise AssertionError("unreachable")
+
+    def _perform(
+        self, unit: Unit, fetched: Sequence[Fetched], bridge: Bridge, by_gdal: bool
+    ) -> tuple[Product[Any], list[Version]]:
+        task = self._job.task
+        by_gdal = by_gdal or task.access == "header"
+        with contextlib.ExitStack() as files:
+            rasters = [self._opener.open(each, bridge, files, by_gdal=by_gdal) for each in fetched]
+            product = task.run(OpenUnit(unit, rasters, bridge, self._workspace))
+            return product, [raster.version for raster in rasters]
+
+
+def _explained(unit: Unit, error: BaseException) -> BatchError:
+    uri = unit.name
+    if isinstance(error, BatchError):
+        return error.with_traceback(None)
+    if isinstance(error, asyncio.CancelledError):
+        return Abandoned()
+    if isinstance(error, MemoryError):
+        return ObjectError(uri, Reason.TOO_LARGE, "it needs more memory than there is")
+    return ObjectError(uri, Reason.TASK_ERROR, "".join(traceback.format_exception(error)))
