@@ -15,11 +15,11 @@ from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
 from rasterbatch.stated import StatedOptions, stated_options
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.meter import Limit, Prices
-from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.pixels.formulas import Formula
-from rasterbatch_workers.pixels.selection import ALL_ASSETS, Recipe
+from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 from rasterbatch_workers.storage.s3.access import S3Options
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.registry import task_of
@@ -63,7 +63,7 @@ class WindowSource:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CheckedJob:
+class Job:
     """Everything that a command is asked to do. Nothing after this reads the raw options."""
 
     stated: StatedOptions
@@ -73,7 +73,7 @@ class CheckedJob:
     task: WindowTask[Any]
     windows: WindowSource
     s3: S3Options
-    reading: Reading
+    read_options: ReadOptions
     capacity: Capacity
     limit: Limit | None
     prices: Prices
@@ -86,19 +86,19 @@ class CheckedJob:
     probe_sidecars: bool | None
 
     @classmethod
-    def from_options(cls, options: Options) -> "CheckedJob":
+    def from_options(cls, options: Options) -> "Job":
         """Return the job, or raise InputError naming the option at fault."""
         try:
             return _checked(options)
         except InputError as error:
             raise InputError(excerpt(str(error))) from error.__cause__
 
-    def without_cache(self) -> "CheckedJob":
+    def without_cache(self) -> "Job":
         """Return the job for a command that measures cost, which the cache would hide."""
-        return replace(self, reading=replace(self.reading, cache=None))
+        return replace(self, read_options=replace(self.read_options, cache=None))
 
 
-def _checked(options: Options) -> CheckedJob:
+def _checked(options: Options) -> Job:
     option_limits.check_sizes(options)
     _check_types(options)
     _check_window_options(options)
@@ -109,15 +109,19 @@ def _checked(options: Options) -> CheckedJob:
     }
     options = replace(options, **located)
     rule = _rule(options)
-    task = task_of(options.task, TaskOptions(_recipe(options), parsing.items(options.stats), rule))
-    return CheckedJob(
+    task = task_of(
+        options.task, TaskOptions(_band_selection(options), parsing.items(options.stats), rule)
+    )
+    return Job(
         stated=stated_options(options),
         out=located.get("out"),
         selection=_selection(options, task, located),
         task=task,
         windows=_window_source(options, rule),
         s3=s3_options(options),
-        reading=_reading(options, located.get("cache") if task.access == "pixels" else None),
+        read_options=_read_options(
+            options, located.get("cache") if task.access == "pixels" else None
+        ),
         capacity=_capacity(options),
         limit=_limit(options),
         prices=parsing.prices(options.prices),
@@ -181,9 +185,13 @@ def _selection(options: Options, task: WindowTask[Any], located: dict[str, str])
     stop = parsing.moment("end", options.end, inclusive_end=True)
     if start and stop and stop <= start:
         raise InputError("--end lies before --start")
-    recipe = task.recipe
+    band_selection = task.band_selection
     # A condition alone does not say which assets are to be output.
-    assets = (*recipe.assets, *recipe.formula_assets) if recipe.assets or recipe.formulas else ()
+    assets = (
+        (*band_selection.assets, *band_selection.formula_assets)
+        if band_selection.assets or band_selection.formulas
+        else ()
+    )
     return Selection(
         source=located.get("source"),
         manifest=options.manifest,
@@ -206,7 +214,7 @@ def _rule(options: Options) -> Rule:
     return rule
 
 
-def _recipe(options: Options) -> Recipe:
+def _band_selection(options: Options) -> BandSelection:
     formulas: dict[str, Formula] = {}
     for name, text in parsing.pairs(options.expr):
         if not name or name in formulas:
@@ -228,7 +236,7 @@ def _recipe(options: Options) -> Recipe:
 
     bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
     numbers = (parsing.whole_number("bands", band, 1, option_limits.MAX_BAND) for band in bands)
-    recipe = Recipe(
+    band_selection = BandSelection(
         bands=tuple(dict.fromkeys(numbers)),
         formulas=formulas,
         where=where,
@@ -239,9 +247,16 @@ def _recipe(options: Options) -> Recipe:
         nodata=by_asset("nodata"),
     )
     option_limits.check_names(
-        [*formulas, *used, *recipe.assets, *recipe.scale, *recipe.offset, *recipe.nodata]
+        [
+            *formulas,
+            *used,
+            *band_selection.assets,
+            *band_selection.scale,
+            *band_selection.offset,
+            *band_selection.nodata,
+        ]
     )
-    return recipe
+    return band_selection
 
 
 def _window_source(options: Options, rule: Rule) -> WindowSource:
@@ -267,10 +282,10 @@ def _grid(options: Options) -> tuple[int, int] | None:
     return size, overlap
 
 
-def _reading(options: Options, cache: str | None) -> Reading:
+def _read_options(options: Options, cache: str | None) -> ReadOptions:
     if cache and (scheme(cache) or Path(cache).is_file()):
         raise InputError("--cache must be a local folder")
-    return Reading(
+    return ReadOptions(
         reader=parsing.choice("reader", options.reader, "auto", "gdal"),
         partial_blocks=options.partial_blocks,
         cache=cache,

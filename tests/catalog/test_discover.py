@@ -109,7 +109,7 @@ def test_sidecars_in_a_manifest_are_attached_and_survive_a_glob():
 
     sidecars = found.catalog.objects["sidecars"].to_pylist()
     assert sidecars == [[{"uri": "s3://b/a.tif.aux.xml", "etag": None}], []]
-    assert (found.sidecars, found.catalog.carried["n"].to_pylist()) == ("manifest", keys[1:])
+    assert (found.sidecars, found.catalog.extra_columns["n"].to_pylist()) == ("manifest", keys[1:])
 
 
 def test_a_table_of_assets_is_narrowed_to_the_wanted_ones():

@@ -158,7 +158,7 @@ def test_a_large_tree_is_listed_in_ranges_and_sifted_in_batches(bucket, monkeypa
     found = find(bucket.uri("p"), template="{tile}/{date}/**")
 
     assert len(set(uris(found))) == len(found) == len(keys) + 1
-    assert pa.types.is_timestamp(found.carried["date"].type)
+    assert pa.types.is_timestamp(found.extra_columns["date"].type)
     assert 43 < requests(bucket)["list"] <= 1.6 * 43
 
 

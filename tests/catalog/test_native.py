@@ -9,7 +9,7 @@ import shapely
 
 from rasterbatch.catalog.discover import discover
 from rasterbatch.catalog.manifests import native
-from rasterbatch.catalog.manifests.manifest import LACKING
+from rasterbatch.catalog.manifests.manifest import MISSING_ASSET_SIZE
 from rasterbatch.catalog.manifests.reader import read_manifest
 from rasterbatch.catalog.model import COLUMNS, Catalog
 from rasterbatch.catalog.selection import Selection
@@ -69,7 +69,7 @@ def test_version_1_can_always_be_opened(extension):
     first = manifest.catalog.objects.to_pylist()[0]
     assert len(first) == 15
     assert first.items() <= FULL.items()
-    assert pa.table(manifest.catalog.carried).to_pydict() == CARRIED
+    assert pa.table(manifest.catalog.extra_columns).to_pydict() == CARRIED
     assert (manifest.level, manifest.source, manifest.glob) == ("index", "s3://b/p", "*.tif")
 
 
@@ -77,7 +77,7 @@ def test_version_1_can_always_be_opened(extension):
 def test_level_keys_stores_uris_and_sidecars_only(tmp_path, extension):
     catalog = read(write(tmp_path / f"m.{extension}", example(), "keys")).catalog
 
-    assert (catalog.objects.column_names, catalog.carried) == (["uri", "sidecars"], {})
+    assert (catalog.objects.column_names, catalog.extra_columns) == (["uri", "sidecars"], {})
 
 
 @EXTENSIONS
@@ -128,7 +128,7 @@ def test_a_manifest_of_outputs_gives_a_job_only_its_rasters(tmp_path):
 
 
 def test_level_keys_leaves_out_the_assets_that_items_lack(tmp_path):
-    objects = pa.table({"uri": ["s3://b/p/red.tif", "one#nir"], "size": [None, LACKING]})
+    objects = pa.table({"uri": ["s3://b/p/red.tif", "one#nir"], "size": [None, MISSING_ASSET_SIZE]})
 
     catalog = read(write(tmp_path / "m.json", Catalog(objects, {}), "keys")).catalog
 

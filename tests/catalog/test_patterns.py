@@ -25,9 +25,9 @@ def table(names, root=ROOT):
 def rows(names, *, root=ROOT, rasters_only=True, **options):
     pattern = Pattern.of(Selection(**{"source": ROOT.rstrip("/")} | options))
     found = pattern.select(Catalog(table(names, root), {}), rasters_only=rasters_only)
-    carried = {name: column.to_pylist() for name, column in found.carried.items()}
+    extra_columns = {name: column.to_pylist() for name, column in found.extra_columns.items()}
     return [
-        row | {name: values[index] for name, values in carried.items()}
+        row | {name: values[index] for name, values in extra_columns.items()}
         for index, row in enumerate(found.objects.to_pylist())
     ]
 

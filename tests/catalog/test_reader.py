@@ -99,7 +99,7 @@ def test_known_columns_are_used_and_the_rest_carried(tmp_path):
     assert catalog.objects.to_pylist() == [
         {"uri": "s3://bkt/data/a.tif", "size": 12, "etag": "abc", "modified": modified}
     ]
-    assert pa.table(catalog.carried).to_pylist() == [
+    assert pa.table(catalog.extra_columns).to_pylist() == [
         {"date": date(2024, 2, 1), "manifest_ID": "007", "manifest_mean": 1, "cloud": 0.5}
     ]
 

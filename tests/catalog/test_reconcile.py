@@ -10,9 +10,11 @@ MASK, OVERVIEWS = {"uri": "a.msk", "etag": "1"}, {"uri": "a.ovr", "etag": "1"}
 NOON = datetime(2024, 6, 1, 12, tzinfo=UTC)
 
 
-def catalog(*rows, **carried):
+def catalog(*rows, **extra_columns):
     objects = pa.Table.from_pylist(list(rows), pa.schema(COLUMNS))
-    return Catalog(objects, {name: pa.chunked_array([values]) for name, values in carried.items()})
+    return Catalog(
+        objects, {name: pa.chunked_array([values]) for name, values in extra_columns.items()}
+    )
 
 
 def named(*uris):
@@ -73,4 +75,4 @@ def test_refresh_keeps_what_was_read_only_for_unchanged_objects():
         "layout": [None, b"x", None],
         "scene": ["s", "s", None],
     }
-    assert fresh.carried["crop"].to_pylist() == ["oat", "rye", None]
+    assert fresh.extra_columns["crop"].to_pylist() == ["oat", "rye", None]

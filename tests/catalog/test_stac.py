@@ -51,7 +51,9 @@ def test_real_catalogues_give_their_rasters_with_footprints_and_times(
     catalog = found(str(shared_data / name))
 
     assert (len(catalog.objects["scene"].unique()), len(catalog)) == (scenes, objects)
-    assert catalog.objects["geometry"].null_count == catalog.carried["datetime"].null_count == 0
+    assert (
+        catalog.objects["geometry"].null_count == catalog.extra_columns["datetime"].null_count == 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 
 import rasterbatch
 from rasterbatch_workers.readers.tiff import codecs
-from rasterbatch_workers.readers.tiff.layout import Undecodable
+from rasterbatch_workers.readers.tiff.layout import NeedsGdal
 from tests.support.rasters import TILED, fields, geotiff, large, noise, square
 
 
@@ -96,14 +96,14 @@ def test_a_stream_never_mixes_two_versions_of_an_object(
 
 def test_a_unit_that_gdal_takes_over_yields_each_window_once(bucket, monkeypatch):
     bucket.put("a.tif", geotiff(large(), **TILED))
-    calls, expand = itertools.count(), codecs.expand
+    calls, expand = itertools.count(), codecs.decompress
 
     def fails_once(*arguments):
         if next(calls) == 20:
-            raise Undecodable
+            raise NeedsGdal
         return expand(*arguments)
 
-    monkeypatch.setattr(codecs, "expand", fails_once)
+    monkeypatch.setattr(codecs, "decompress", fails_once)
 
     ids = [window.id for window in rasterbatch.iter_windows(bucket.uri(), grid=128)]
 

@@ -18,7 +18,7 @@ from rasterbatch.inputs.fields import load_fields
 from rasterbatch.planning import join
 from rasterbatch.planning.buffering import shrunk
 from rasterbatch_workers.core.errors import ObjectError
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.conversion import Conversion
@@ -35,7 +35,7 @@ ROTATED_POLE = "+proj=ob_tran +o_proj=longlat +o_lat_p=39.25 +lon_0=18 +datum=WG
 
 def grid_of(crs, west, south, east, north, width=90):
     size = (east - west) / width
-    return Grid(width, round((north - south) / size), (size, 0, west, 0, -size, north), crs)
+    return GeoBox(width, round((north - south) / size), (size, 0, west, 0, -size, north), crs)
 
 
 def centred(crs, half_width, half_height):
@@ -47,7 +47,7 @@ GRIDS = {
     "utm far from its meridian": grid_of("EPSG:32633", -6e6, -3e6, 7e6, 1.1e7),
     "utm at the antimeridian": grid_of("EPSG:32760", 6e5, 7.9e6, 1.1e6, 8.3e6),
     "south polar": grid_of("EPSG:3031", -3.95e6, -3.95e6, 3.95e6, 4.35e6),
-    "north polar, turned": Grid(80, 70, (4e4, 3e4, -2.6e6, 3e4, -4e4, 2e5), "EPSG:3413"),
+    "north polar, turned": GeoBox(80, 70, (4e4, 3e4, -2.6e6, 3e4, -4e4, 2e5), "EPSG:3413"),
     "laea, whole disc": centred("+proj=laea +lat_0=52 +lon_0=10 +datum=WGS84", 1.3e7, 1.3e7),
     "albers": grid_of("EPSG:5070", -1.5e7, -6e6, 1.5e7, 1.8e7),
     "lcc": centred("+proj=lcc +lat_1=33 +lat_2=45 +lat_0=90 +lon_0=-97 +datum=WGS84", 9e6, 9e6),
@@ -91,20 +91,20 @@ def load(shapes, crs):
 
 def place(grid, shapes, crs, rule="centre"):
     shapes = np.array(shapes, object)
-    placer = Fields(Windows(geometries=shapes, crs=crs, rule=rule).packed())
+    mask_cache = Fields(Windows(geometries=shapes, crs=crs, rule=rule).packed())
     try:
         with rasterio.Env(session=DummySession()):
-            return placer.place("a.tif", grid, None)
+            return mask_cache.place("a.tif", grid, None)
     finally:
-        placer.close(wait=True)
+        mask_cache.close(wait=True)
 
 
-def claimed(placement, grid, count):
+def claimed(window_masks, grid, count):
     """How much of each pixel each field has; a pixel that is claimed twice counts twice."""
-    shares, runs = np.zeros((count, grid.height, grid.width)), placement.pixels(grid)
+    shares, runs = np.zeros((count, grid.height, grid.width)), window_masks.pixels(grid)
     weights = np.ones(len(runs.row)) if runs.weight is None else runs.weight
     for owner, row, start, stop, weight in zip(*runs[:4], weights, strict=True):
-        shares[placement.windows[owner], row, start:stop] += weight
+        shares[window_masks.windows[owner], row, start:stop] += weight
     return shares
 
 
@@ -119,8 +119,8 @@ def samples(grid, crs, offsets):
 
 def assert_like_oracle(grid, shapes, crs):
     """Check the pixels of polygons, and that nothing rules the grid out for one that has any."""
-    placement = place(grid, shapes, crs)
-    for shape, found in zip(shapes, claimed(placement, grid, len(shapes)), strict=True):
+    window_masks = place(grid, shapes, crs)
+    for shape, found in zip(shapes, claimed(window_masks, grid, len(shapes)), strict=True):
         expected = holds(shape, crs, *samples(grid, crs, (0.5,)))[..., 0]
         row, col = np.nonzero(found != expected)
         down, right = np.mgrid[0.49:0.51:3j, 0.49:0.51:3j].reshape(2, 1, -1)
@@ -129,11 +129,11 @@ def assert_like_oracle(grid, shapes, crs):
         assert not wrong.any(), (shape.wkt[:200], crs, row[wrong], col[wrong])
         if expected.any():
             assert_not_ruled_out(grid, shape, crs)
-    counts = placement.pixels(grid).sizes(len(placement.windows))
-    assert np.isfinite(placement.sizes).all()
-    assert (placement.sizes >= counts).all()
-    assert shapely.is_valid(placement.geometries).all()
-    assert np.isfinite(shapely.bounds(placement.geometries)).all()
+    counts = window_masks.pixels(grid).sizes(len(window_masks.windows))
+    assert np.isfinite(window_masks.sizes).all()
+    assert (window_masks.sizes >= counts).all()
+    assert shapely.is_valid(window_masks.geometries).all()
+    assert np.isfinite(shapely.bounds(window_masks.geometries)).all()
 
 
 @functools.cache
@@ -178,7 +178,7 @@ def test_large_fields_get_the_pixels_whose_centres_they_hold(name):
 def test_fields_of_every_size_get_the_pixels_whose_centres_they_hold(name):
     # On a finer grid, whole cells of pixels are settled without a look at their centres.
     width, height, (a, b, c, d, e, f), crs = GRIDS[name]
-    grid = Grid(width * 3, height * 3, (a / 3, b / 3, c, d / 3, e / 3, f), crs)
+    grid = GeoBox(width * 3, height * 3, (a / 3, b / 3, c, d / 3, e / 3, f), crs)
 
     assert_like_oracle(grid, [FIELDS[LONLAT][5], *scattered(grid, LONLAT, 8, seed=1)], LONLAT)
 
@@ -214,11 +214,11 @@ def test_the_shares_of_a_polar_cap_add_up_to_its_area():
     grid, cap = centred("EPSG:6932", 3e6, 3e6), shapely.box(-180, -90, 180, -70)
     _, radius = transformer(LONLAT, grid.crs).transform(0, -70)
 
-    placement = place(grid, [cap], LONLAT, "coverage")
+    window_masks = place(grid, [cap], LONLAT, "coverage")
 
     area = np.pi * (radius / grid.transform[0]) ** 2
-    assert claimed(placement, grid, 1).sum() == pytest.approx(area, rel=1e-4)
-    assert placement.sizes[0] == pytest.approx(area, rel=1e-4)
+    assert claimed(window_masks, grid, 1).sum() == pytest.approx(area, rel=1e-4)
+    assert window_masks.sizes[0] == pytest.approx(area, rel=1e-4)
 
 
 def test_the_edge_of_a_country_is_right_on_half_metre_pixels():
@@ -256,10 +256,10 @@ def test_a_collection_counts_each_pixel_once_and_hidden_points_not_at_all(rule):
     within, apart, hidden = shapely.points([(-150, 30), (-150.3, 70.3), (30, -60)])
     shapes = [area, shapely.GeometryCollection([area, within, apart, hidden]), hidden, apart]
 
-    placement = place(grid, shapes, LONLAT, rule)
+    window_masks = place(grid, shapes, LONLAT, rule)
 
-    alone, collected, _, point = claimed(placement, grid, 4)
-    assert placement.windows.tolist() == [0, 1, 3]
+    alone, collected, _, point = claimed(window_masks, grid, 4)
+    assert window_masks.windows.tolist() == [0, 1, 3]
     assert point.sum() == 1
     assert (collected == alone + point).all()
 

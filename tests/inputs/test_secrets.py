@@ -70,10 +70,12 @@ def test_a_long_text_is_redacted_without_backtracking(piece):
 
 def test_no_secret_of_a_manifest_is_stored(url, tmp_path):
     link = f"https://h/a?ticket={SECRET}"
-    carried = {"note": f"see {link} today", "links": [{"href": link}]}
+    extra_columns = {"note": f"see {link} today", "links": [{"href": link}]}
     uris = [f"{url}?code=a {SECRET}", f"{url}?{SECRET}", f"{url}.gone?code={SECRET}"]
 
-    rasterbatch.run(manifest=[{"uri": uri, **carried} for uri in uris], out=tmp_path, processes=0)
+    rasterbatch.run(
+        manifest=[{"uri": uri, **extra_columns} for uri in uris], out=tmp_path, processes=0
+    )
 
     assert [row["note"] for row in rows(tmp_path)] == [f"see {redact(link)} today"] * 2
     assert SECRET not in str([records(tmp_path), rows(tmp_path), rows(tmp_path, "failures")])
@@ -82,13 +84,13 @@ def test_no_secret_of_a_manifest_is_stored(url, tmp_path):
 def test_urls_inside_a_map_are_redacted():
     column = pa.array([[("a", "https://h/a.tif?sig=x")]], pa.map_(pa.string(), pa.string()))
 
-    assert hashing.public_uris(column).to_pylist() == [[("a", "https://h/a.tif")]]
+    assert hashing.redact_uris(column).to_pylist() == [[("a", "https://h/a.tif")]]
 
 
 def test_a_folder_that_holds_an_unredacted_url_gets_no_second_row(url, tmp_path, monkeypatch):
     job = {"manifest": [f"{url}?id=1"], "out": tmp_path, "processes": 0}
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(hashing, "public_uris", lambda uris: uris)
+        earlier_release.setattr(hashing, "redact_uris", lambda uris: uris)
         rasterbatch.run(**job)
 
     with pytest.raises(InputError, match=r"rows would be repeated.*--overwrite"):

@@ -11,7 +11,7 @@ import shapely
 from affine import Affine
 
 import rasterbatch
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from tests.support.centres import ground, holds
 from tests.support.oracle import folder, inside, run, summary, summary_of
 from tests.support.rasters import CRS, NORTH, TILED, WEST, fields, geotiff, noise, rows, square
@@ -310,7 +310,7 @@ def test_a_field_across_the_edge_of_a_world_map_is_whole(tmp_path, crs, edge, fi
     (row,) = run(source, tmp_path / "out", **fields(a=field) | {"fields_crs": fields_crs})
 
     col, line = np.meshgrid(np.arange(2000) + 0.5, np.arange(200) + 0.5)
-    x, y = ground(Grid(2000, 200, transform[:6], crs), fields_crs, col, line)
+    x, y = ground(GeoBox(2000, 200, transform[:6], crs), fields_crs, col, line)
     mask = holds(field, fields_crs, x, y)
     assert summary_of(row) == summary(pixels[0][mask])
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rasterbatch.planning import hashing
-from rasterbatch.planning.shuffle import MAX_LANES, deal
+from rasterbatch.planning.shuffle import MAX_PREFIX_GROUPS, shuffle
 
 keys = st.lists(st.sampled_from(["a", "b", "ab", "é", "c d"]), min_size=1, max_size=5).map("/".join)
 uri_sets = st.sets(keys.map("s3://bucket/{}.tif".format), max_size=60).map(sorted)
@@ -16,7 +16,7 @@ quick = settings(max_examples=60, deadline=None)
 
 def dealt(uris, seed=0):
     column = pa.array(uris, pa.string())
-    return deal(column, hashing.of_column(column), seed)
+    return shuffle(column, hashing.of_column(column), seed)
 
 
 def ordered(uris, seed=0):
@@ -61,5 +61,5 @@ def test_a_seed_gives_the_same_order_in_every_release():
 def test_many_prefixes_share_lanes_with_their_neighbours():
     result = dealt([f"s3://b/{number:03}/a.tif" for number in range(200)])
 
-    assert len(result.lane_names) == MAX_LANES
-    assert result.lanes.tolist() == sorted(result.lanes.tolist())
+    assert len(result.prefix_names) == MAX_PREFIX_GROUPS
+    assert result.prefix_groups.tolist() == sorted(result.prefix_groups.tolist())

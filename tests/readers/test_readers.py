@@ -74,13 +74,13 @@ def assert_windows_match(bucket, files, rects, tmp_path, bands=None, **options):
             whole = raster.read(bands, masked=True)
         margin = ((0, 0), (50, 50), (50, 50))
         values = np.pad(whole.data, margin)
-        hidden = np.pad(np.ma.getmaskarray(whole), margin, constant_values=True) | np.isnan(values)
+        mask = np.pad(np.ma.getmaskarray(whole), margin, constant_values=True) | np.isnan(values)
         for number, (col, row, width, height) in enumerate(rects):
             part = np.s_[:, row + 50 : row + 50 + height, col + 50 : col + 50 + width]
             found = seen[bucket.uri(key), number]
             assert found.dtype == whole.dtype, key
-            assert np.array_equal(found.mask, hidden[part]), key
-            assert np.array_equal(found.compressed(), values[part][~hidden[part]]), key
+            assert np.array_equal(found.mask, mask[part]), key
+            assert np.array_equal(found.compressed(), values[part][~mask[part]]), key
     return record
 
 

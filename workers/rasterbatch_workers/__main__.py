@@ -14,7 +14,7 @@ from rasterbatch_workers.core.startup import lean_imports
 if TYPE_CHECKING:
     import io
 
-    from rasterbatch_workers.runtime.messages import Job
+    from rasterbatch_workers.runtime.messages import WorkerConfig
 
 
 def _work(end: socket.socket) -> None:
@@ -32,12 +32,12 @@ def _work(end: socket.socket) -> None:
     uvloop.run(talk())
 
 
-def _prepare_process(job: "Job") -> None:
+def _prepare_process(config: "WorkerConfig") -> None:
     """Make the changes that are ours to make only in a process of our own."""
     from rasterbatch_workers.gdal import capi
 
-    capi.resize_block_cache(job.reading.block_cache_bytes)
-    job.task.load()
+    capi.resize_block_cache(config.read_options.block_cache_bytes)
+    config.task.load()
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

@@ -30,10 +30,10 @@ def with_time(catalog: Catalog, *, required: bool) -> Catalog:
     """
 
     def parsed(*names: str) -> pa.ChunkedArray | None:
-        name = find_column(catalog.carried, *names)
-        if name is None or not (required or pa.types.is_temporal(catalog.carried[name].type)):
+        name = find_column(catalog.extra_columns, *names)
+        if name is None or not (required or pa.types.is_temporal(catalog.extra_columns[name].type)):
             return None
-        return times(catalog.carried[name], name)
+        return times(catalog.extra_columns[name], name)
 
     if (dates := parsed(*DATE_COLUMNS)) is None:
         return catalog
@@ -65,7 +65,7 @@ def in_time_range(catalog: Catalog, selection: Selection) -> Flags:
     if (moments := catalog.column("time")) is None:
         raise InputError(NO_DATES)
     if moments.null_count:
-        name = find_column(catalog.carried, *DATE_COLUMNS) or "the time"
+        name = find_column(catalog.extra_columns, *DATE_COLUMNS) or "the time"
         example = redact(catalog.objects["uri"].filter(moments.is_null())[0].as_py())
         raise InputError(
             f"a time range needs dates, and {name} is empty for {moments.null_count:,} object(s) "

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.catalog.acquisition import NO_DATES, in_time_range, with_time
 from rasterbatch.catalog.listing.objects import list_catalog
-from rasterbatch.catalog.manifests.manifest import Manifest, lacking_rows
+from rasterbatch.catalog.manifests.manifest import Manifest, missing_assets
 from rasterbatch.catalog.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch.catalog.model import Catalog, Discovery
 from rasterbatch.catalog.patterns.pattern import Pattern
@@ -71,7 +71,7 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         catalog = catalog.filter(keep)
     if len(catalog) and pattern.selection.assets:
         catalog = _with_assets(catalog, pattern.selection.assets)
-    if lacking_rows(catalog).all():
+    if missing_assets(catalog).all():
         raise InputError(_nothing_found(manifest, pattern))
     _refuse_archives(catalog.objects["uri"])
     return Discovery(
@@ -100,21 +100,21 @@ def _needs_date_column(pattern: Pattern) -> bool:
 def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
     """Return the rows that match; an asset that is lacking shares the fate of its scene."""
     catalog = manifest.catalog
-    lacking = lacking_rows(catalog)
+    lacking = missing_assets(catalog)
     if pattern.is_default or not lacking.any():
         return pattern.select(catalog, rasters_only=manifest.rasters_only)
     kept = pattern.select(catalog.filter(~lacking), rasters_only=False)
     gaps = catalog.filter(
         lacking & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
     )
-    objects, carried = (
+    objects, extra_columns = (
         pa.concat_tables(parts, promote_options="default")
         for parts in (
             [kept.objects, gaps.objects],
-            [pa.table(kept.carried), pa.table(gaps.carried)],
+            [pa.table(kept.extra_columns), pa.table(gaps.extra_columns)],
         )
     )
-    return Catalog(objects, {name: carried[name] for name in carried.column_names})
+    return Catalog(objects, {name: extra_columns[name] for name in extra_columns.column_names})
 
 
 def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:

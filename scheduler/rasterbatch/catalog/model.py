@@ -53,7 +53,7 @@ class Catalog:
     """Objects in no particular order, each once or, if scenes share it, once in each scene."""
 
     objects: pa.Table
-    carried: dict[str, pa.ChunkedArray]
+    extra_columns: dict[str, pa.ChunkedArray]
     """Columns to copy into the results, row for row with `objects`."""
 
     def __len__(self) -> int:
@@ -67,18 +67,18 @@ class Catalog:
     def with_columns(self, **columns: pa.ChunkedArray) -> "Catalog":
         """Return the catalog with these columns of `objects` added or replaced."""
         present = dict(zip(self.objects.column_names, self.objects.columns, strict=True))
-        return Catalog(pa.table(present | columns), self.carried)
+        return Catalog(pa.table(present | columns), self.extra_columns)
 
     def take(self, rows: pa.Array) -> "Catalog":
-        carried = {name: column.take(rows) for name, column in self.carried.items()}
-        return Catalog(self.objects.take(rows), carried)
+        extra_columns = {name: column.take(rows) for name, column in self.extra_columns.items()}
+        return Catalog(self.objects.take(rows), extra_columns)
 
     def filter(self, keep: Flags | pa.ChunkedArray) -> "Catalog":
         """Return the rows to keep, without a copy where that is all of them."""
         if pc.all(keep, skip_nulls=False, min_count=0).as_py():
             return self
-        carried = {name: column.filter(keep) for name, column in self.carried.items()}
-        return Catalog(self.objects.filter(keep), carried)
+        extra_columns = {name: column.filter(keep) for name, column in self.extra_columns.items()}
+        return Catalog(self.objects.filter(keep), extra_columns)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

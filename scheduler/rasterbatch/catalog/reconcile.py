@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch.catalog.manifests.keys import repeats
-from rasterbatch.catalog.manifests.manifest import lacking_rows
+from rasterbatch.catalog.manifests.manifest import missing_assets
 from rasterbatch.catalog.model import COLUMNS, Catalog
 from rasterbatch.inputs.columns import flags
 from rasterbatch_workers.core.arrays import Flags
@@ -31,7 +31,7 @@ class Differences:
 
 def compare(manifest: Catalog, listing: Catalog) -> Differences:
     """Return how a listing differs from a manifest. What either does not know is no change."""
-    manifest = manifest.filter(~(lacking_rows(manifest) | _shared_again(manifest)))
+    manifest = manifest.filter(~(missing_assets(manifest) | _shared_again(manifest)))
     rows = _rows_in(manifest, listing)
     unlisted = np.ones(len(manifest), bool)
     unlisted[rows.drop_null().to_numpy()] = False
@@ -62,9 +62,9 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     for name in set(previous.objects.column_names) - _FROM_STORE:
         known = previous.objects[name].take(unchanged_rows if name in _FROM_CONTENT else rows)
         objects[name] = pc.coalesce(objects[name], known) if name in objects else known
-    carried = {name: column.take(rows) for name, column in previous.carried.items()}
+    extra_columns = {name: column.take(rows) for name, column in previous.extra_columns.items()}
     ordered = {name: objects[name] for name in COLUMNS if name in objects}
-    return Catalog(pa.table(ordered), carried | current.carried)
+    return Catalog(pa.table(ordered), extra_columns | current.extra_columns)
 
 
 def _shared_again(catalog: Catalog) -> Flags:

@@ -13,7 +13,7 @@ from rasterbatch.environment.formats import FORMATS, formatted
 
 if TYPE_CHECKING:
     from rasterbatch import S3Options
-    from rasterbatch.environment.doctor import Checkup
+    from rasterbatch.environment.doctor import Diagnosis
     from rasterbatch.environment.inspection import Structure
 
 
@@ -52,7 +52,7 @@ def doctor(s3: "S3Options", uri: str | None, as_json: bool) -> None:
     sys.exit(int(not checkup["ok"]))
 
 
-def _of_checkup(checkup: "Checkup") -> str:
+def _of_checkup(checkup: "Diagnosis") -> str:
     facts = [*checkup["versions"].items(), *checkup["s3"].items(), *checkup["gdal_options"].items()]
     opens = [
         (

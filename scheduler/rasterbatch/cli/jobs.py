@@ -33,14 +33,14 @@ def run(options: dict[str, Any], as_json: bool) -> None:
 
     # One worker imports its libraries while this process imports its own.
     unwanted = options.get("dask") or options.get("memory") or str(options.get("processes")) == "0"
-    with contextlib.nullcontext() if unwanted else WorkerProcess() as spare:
+    with contextlib.nullcontext() if unwanted else WorkerProcess() as prestarted:
         from rasterbatch.blocking import block_on
         from rasterbatch.cli.progress import progress
         from rasterbatch.commands import run as command
 
         def call() -> rasterbatch.RunRecord:
             with progress() as observer:
-                return block_on(command.run(Options(**options), observer, spare))
+                return block_on(command.run(Options(**options), observer, prestarted))
 
         report(call, as_json, summaries.of_run)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.planning.hashing import Hashes
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Windows
 
 
@@ -21,14 +21,14 @@ class EmptyResults:
     results: int = 0
     results_without_data: int = 0
 
-    def add(self, product: Product[Any]) -> None:
-        self.windows += len(product.windows)
-        self.windows_without_pixels += product.without_pixels
-        self.results += product.results
-        self.results_without_data += product.results_without_data
+    def add(self, output: TaskOutput[Any]) -> None:
+        self.windows += len(output.windows)
+        self.windows_without_pixels += output.without_pixels
+        self.results += output.results
+        self.results_without_data += output.results_without_data
 
 
-def of_empty_results(counts: EmptyResults, job: CheckedJob) -> Iterator[str]:
+def of_empty_results(counts: EmptyResults, job: Job) -> Iterator[str]:
     """Yield what to try if most of a run's results have no pixel."""
     if 2 * counts.windows_without_pixels > counts.windows:
         shrunk = ", or a smaller --inward-buffer" if job.windows.inward_buffer_m else ""
@@ -39,7 +39,7 @@ def of_empty_results(counts: EmptyResults, job: CheckedJob) -> Iterator[str]:
         )
     elif 2 * counts.results_without_data > counts.results:
         cause = "check the rasters' nodata, and that the windows lie on their data"
-        if where := job.task.recipe.where:
+        if where := job.task.band_selection.where:
             cause = (
                 f"check that pixels can pass --where {where.text!r}, which sees values after "
                 "scale and offset; --stats histogram without --where shows them"
@@ -49,7 +49,7 @@ def of_empty_results(counts: EmptyResults, job: CheckedJob) -> Iterator[str]:
 
 
 def of_ids(windows: Windows, keys: Hashes) -> Iterator[str]:
-    """Yield what to try if windows of one raster share an id; `keys` is `WindowSet.keys`."""
+    """Yield what to try if windows of one raster share an id; `keys` is `WindowDigests.keys`."""
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     if len(repeated := firsts[counts > 1]):
         example = windows.ids[int(repeated.min())].as_py()

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch import logs, parsing
-from rasterbatch.catalog.manifests.manifest import lacking_rows
+from rasterbatch.catalog.manifests.manifest import missing_assets
 from rasterbatch.catalog.manifests.native import NAME, check_manifest_name
 from rasterbatch.catalog.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch.catalog.model import COLUMNS, Catalog, Discovery
@@ -19,17 +19,24 @@ from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.execution.launch import start_workers
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList, plan_work
-from rasterbatch.records.record import Failure, Requests
-from rasterbatch.records.recorder import failure_of, in_one_line, requests_of
-from rasterbatch_workers.core.errors import InputError, ObjectError, RunFailed
+from rasterbatch.records.record import Requests
+from rasterbatch.records.recorder import requests_of
+from rasterbatch_workers.core.errors import (
+    Failure,
+    InputError,
+    ObjectError,
+    RunFailed,
+    failure_of,
+    in_one_line,
+)
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.core.windows import Windows
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.tasks.describe import DescribeTask, Description
 
 Level = Literal["keys", "stat", "bounds", "index"]
@@ -49,7 +56,7 @@ class BuiltManifest(TypedDict):
 
 async def build(options: Options) -> BuiltManifest:
     """Write the manifest. If some objects cannot be opened, write it and raise RunFailed."""
-    job = CheckedJob.from_options(options)
+    job = Job.from_options(options)
     level: Level = parsing.choice("level", options.level, *_LEVELS)
     if (out := job.out) is None:
         raise InputError("give --out, the manifest to write")
@@ -117,11 +124,11 @@ async def _survey(
     return len(findings.rows), findings.failures
 
 
-def _each_object(job: CheckedJob, catalog: Catalog) -> WorkList:
+def _each_object(job: Job, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
     work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows()).work
-    return work.take(~lacking_rows(catalog)[work.sources.firsts])
+    return work.take(~missing_assets(catalog)[work.sources.firsts])
 
 
 async def _previous(context: Context, level: Level) -> Catalog | None:
@@ -154,19 +161,19 @@ class _Findings:
         """New values, by catalog row."""
         self.failures: list[Failure] = []
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
-        if isinstance(outcome.error, ObjectError):
-            self.failures.append(failure_of(outcome.error))
+    def add(self, unit: Unit, result: UnitResult) -> None:
+        if isinstance(result.error, ObjectError):
+            self.failures.append(failure_of(result.error))
             logs.event("error", "object_failed", **self.failures[-1])
-        elif outcome.product and outcome.product.rows:
-            found: Description = outcome.product.rows
-            sidecars = zip(found.sidecars or (), outcome.etags[1:], strict=False)
+        elif result.output and result.output.rows:
+            found: Description = result.output.rows
+            sidecars = zip(found.sidecars or (), result.etags[1:], strict=False)
             self.rows[int(self._work.sources[unit.number][0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,
                 "etag": found.etag,
-                "size": outcome.size,
+                "size": result.size,
                 "sidecars": [{"uri": uri, "etag": etag} for uri, etag in sidecars],
             }
 

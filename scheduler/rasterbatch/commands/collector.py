@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from rasterbatch.commands.advice import EmptyResults
 from rasterbatch.commands.status import RunStatus
 from rasterbatch.output.writer import PartWriter
-from rasterbatch.planning.hashing import public_uris
+from rasterbatch.planning.hashing import redact_uris
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.events import Event, ObjectsFailed, UnitFinished
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 
 
 class Collector:
@@ -35,27 +35,27 @@ class Collector:
     def full(self) -> bool:
         return self.writer.full
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
-        if outcome.product:
-            self.untouched_grid = self.untouched_grid or outcome.product.grid
-            outcome = self._written(unit, outcome)
-        if isinstance(outcome.error, ObjectError):
-            self.fail(outcome.error, len(unit.assets))
-        elif outcome.product:
+    def add(self, unit: Unit, result: UnitResult) -> None:
+        if result.output:
+            self.untouched_grid = self.untouched_grid or result.output.grid
+            result = self._written(unit, result)
+        if isinstance(result.error, ObjectError):
+            self.fail(result.error, len(unit.assets))
+        elif result.output:
             self.status.done += len(unit.assets)
-            self.empty_results.add(outcome.product)
+            self.empty_results.add(result.output)
         self._unreached[unit.number] = False
-        self._emit(UnitFinished(unit, outcome, int(self.work.lanes[unit.number])))
+        self._emit(UnitFinished(unit, result, int(self.work.prefix_groups[unit.number])))
         if self.writer.due:
             self.commit_due.set()
 
-    def _written(self, unit: Unit, outcome: Outcome) -> Outcome:
+    def _written(self, unit: Unit, result: UnitResult) -> UnitResult:
         try:
-            self.writer.add(outcome)
+            self.writer.add(result)
         except TypeError as error:
             detail = f"its rows do not fit those of the other objects: {error}"
-            return outcome._replace(error=ObjectError(unit.name, Reason.TASK_ERROR, detail))
-        return outcome
+            return result._replace(error=ObjectError(unit.name, Reason.TASK_ERROR, detail))
+        return result
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self.status.add_failure(error, objects)
@@ -65,7 +65,7 @@ class Collector:
         """Return the URIs whose earlier failures are out of date: done by now, or failed anew."""
         unreached = np.isin(selected.keys, self.work.keys[self._unreached])
         catalog, rows = selected.catalog, selected.sources.take(~unreached).flat()
-        chunks = public_uris(catalog.objects["uri"].take(rows)).chunks
+        chunks = redact_uris(catalog.objects["uri"].take(rows)).chunks
         scenes, assets = catalog.column("scene"), catalog.column("asset")
         if scenes is not None and assets is not None:
             # The name under which a STAC Item's asset was listed while it was lacking.

@@ -9,11 +9,12 @@ from rasterbatch import parsing
 from rasterbatch.catalog.model import Discovery
 from rasterbatch.commands.preparation import prepare
 from rasterbatch.execution.context import Context, connected
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.options import Options
 from rasterbatch.planning.forecast import Forecast, choose, has_layouts
-from rasterbatch.records.record import Failure, Requests
-from rasterbatch.records.recorder import failure_of, requests_of
+from rasterbatch.records.record import Requests
+from rasterbatch.records.recorder import requests_of
+from rasterbatch_workers.core.errors import Failure, failure_of
 from rasterbatch_workers.core.meter import Prices, Usage
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.tasks.estimate import EstimateTask
@@ -66,7 +67,7 @@ class PlannedUnit(TypedDict):
 
 async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None]:
     """Yield the work list in its order, a stretch at a time."""
-    async with connected(CheckedJob.from_options(options)) as context:
+    async with connected(Job.from_options(options)) as context:
         work = (await prepare(context)).work
     for start in range(0, len(work), _LISTED_AT_ONCE):
         part = slice(start, start + _LISTED_AT_ONCE)
@@ -76,21 +77,21 @@ async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None
 
 async def plan(options: Options) -> Plan:
     """Return the plan, having opened at most `sample` units."""
-    job = CheckedJob.from_options(options).without_cache()
+    job = Job.from_options(options).without_cache()
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_opens = parsing.whole_number("sample", stated, 0)
     async with connected(job) as context:
         prepared = await prepare(context)
         work, discovery = prepared.work, prepared.discovery
-        uses_index = job.reading.reader == "auto" and job.task.access == "pixels"
+        uses_index = job.read_options.reader == "auto" and job.task.access == "pixels"
         sample = choose(work, most_opens=most_opens, uses_index=uses_index)
         forecast = Forecast(work, sample)
         if len(units := work.take(sample.numbers)):
-            task = EstimateTask(recipe=job.task.recipe, priced=job.task)
+            task = EstimateTask(band_selection=job.task.band_selection, priced=job.task)
             async with prepared.start_workers(context, units, task) as workers:
                 await workers.dispatcher(units, forecast).run()
     indexed = uses_index and has_layouts(work).all()
-    units_by_lane = np.bincount(work.lanes, minlength=len(work.lane_names)).tolist()
+    units_by_prefix = np.bincount(work.prefix_groups, minlength=len(work.prefix_names)).tolist()
     return Plan(
         discovery=PlannedDiscovery(
             path=discovery.path,
@@ -103,7 +104,7 @@ async def plan(options: Options) -> Plan:
         skipped=prepared.remaining.skipped,
         unneeded=prepared.planned.unneeded,
         missing=len(prepared.planned.gaps),
-        prefixes=dict(zip(work.lane_names, units_by_lane, strict=True)),
+        prefixes=dict(zip(work.prefix_names, units_by_prefix, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),
         failures=[failure_of(error) for error in forecast.errors],

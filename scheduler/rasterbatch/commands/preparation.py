@@ -19,7 +19,7 @@ from rasterbatch.output.folder import Folder
 from rasterbatch.output.output import Output
 from rasterbatch.planning import hashing, resume
 from rasterbatch.planning.mismatch import nothing_needed
-from rasterbatch.planning.resume import Demand, Remaining
+from rasterbatch.planning.resume import Remaining, RequestedWork
 from rasterbatch.planning.worklist import Planned, WorkList, plan_work
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.redaction import without_login
@@ -32,7 +32,7 @@ class Prepared:
     """The work that a job has to do, and the objects that it leaves out."""
 
     discovery: Discovery
-    demand: Demand
+    requested: RequestedWork
     planned: Planned
     """All the units of the job, including those that earlier runs have finished."""
     remaining: Remaining
@@ -40,7 +40,7 @@ class Prepared:
 
     @property
     def windows(self) -> Windows:
-        return self.demand.windows
+        return self.requested.windows
 
     @property
     def work(self) -> WorkList:
@@ -92,14 +92,18 @@ async def prepare(
         await hooks.on_discovery(discovery)
     with hooks.stage("planning"):
         planned = await _plan(context, discovery, windows)
-        demand = await asyncio.to_thread(Demand.of, job.task, windows)
+        requested = await asyncio.to_thread(RequestedWork.of, job.task, windows)
         remaining = Remaining.everything(planned.work)
         if output:
             work = await hooks.before_resume(output, discovery, planned.work)
             history = await output.history()
-            remaining = await asyncio.to_thread(resume.remaining, work, history, demand)
+            remaining = await asyncio.to_thread(resume.remaining, work, history, requested)
     return Prepared(
-        discovery=discovery, demand=demand, planned=planned, remaining=remaining, output=output
+        discovery=discovery,
+        requested=requested,
+        planned=planned,
+        remaining=remaining,
+        output=output,
     )
 
 
@@ -177,7 +181,7 @@ async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) ->
     out = context.job.out
     if out is None or context.job.overwrite:
         return
-    public = hashing.public_uris(uris)
+    public = hashing.redact_uris(uris)
     digested = pc.and_(pc.not_equal(public, uris), pc.match_substring(public, "?"))
     if not pc.any(digested).as_py():
         return

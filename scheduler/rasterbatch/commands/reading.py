@@ -11,14 +11,14 @@ from rasterbatch.commands.preparation import Prepared
 from rasterbatch.execution.breaker import Breaker
 from rasterbatch.execution.context import Context
 from rasterbatch.execution.dispatcher import Dispatcher
-from rasterbatch.execution.pool import Crew
+from rasterbatch.execution.pool import WorkerPool
 from rasterbatch.output import side_tables
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
 from rasterbatch.records.events import Committed, Progress, WorkersStarted
 from rasterbatch.records.record import RunRecord
 from rasterbatch.records.recorder import Recorder
-from rasterbatch_workers.core.aio import uninterrupted
+from rasterbatch_workers.core.aio import shielded
 
 Observer = Callable[[RunRecord], None]
 _TICK_S = 0.2
@@ -45,29 +45,29 @@ class ReadingStage:
             proven = prepared.remaining.skipped > 0
             breaker = Breaker(known_failures, job.max_missing, proven=proven)
             started = WorkersStarted(
-                processes=workers.crew.resources.processes,
-                memory_bytes=workers.crew.resources.memory_bytes,
-                probe_every_object=workers.config.reading.sidecars == "probe",
+                processes=workers.pool.resources.processes,
+                memory_bytes=workers.pool.resources.memory_bytes,
+                probe_every_object=workers.config.read_options.sidecars == "probe",
                 access=await workers.access.typical(work),
             )
             self.recorder.on(started)
             dispatcher = workers.dispatcher(work, self.collector, breaker=breaker)
-            await self._supervise(dispatcher, workers.crew)
+            await self._supervise(dispatcher, workers.pool)
 
-    async def _supervise(self, dispatcher: Dispatcher, crew: Crew) -> None:
+    async def _supervise(self, dispatcher: Dispatcher, pool: WorkerPool) -> None:
         over = asyncio.Event()
         # Asked to end rather than cancelled, since a write that is cut off could not be counted.
-        committer = asyncio.create_task(self._commit_regularly(dispatcher, crew, over))
+        committer = asyncio.create_task(self._commit_regularly(dispatcher, pool, over))
         try:
             await dispatcher.run()
         finally:
             over.set()
             self.collector.commit_due.set()
-            self._observe(dispatcher, crew, last=True)
-            await uninterrupted(committer)
+            self._observe(dispatcher, pool, last=True)
+            await shielded(committer)
 
     async def _commit_regularly(
-        self, dispatcher: Dispatcher, crew: Crew, over: asyncio.Event
+        self, dispatcher: Dispatcher, pool: WorkerPool, over: asyncio.Event
     ) -> None:
         """Commit results and rewrite the record every so often."""
         writer, commit_due = self.collector.writer, self.collector.commit_due
@@ -75,7 +75,7 @@ class ReadingStage:
         try:
             while not over.is_set():
                 commit_due.clear()
-                self._observe(dispatcher, crew, last=False)
+                self._observe(dispatcher, pool, last=False)
                 if writer.due or time.monotonic() - committed_at > _COMMIT_S:
                     committed_at = time.monotonic()
                     await self.lock.renew()
@@ -90,13 +90,13 @@ class ReadingStage:
         except Exception as error:
             dispatcher.abort(error)
 
-    def _observe(self, dispatcher: Dispatcher, crew: Crew, *, last: bool) -> None:
-        crew.measure()
+    def _observe(self, dispatcher: Dispatcher, pool: WorkerPool, *, last: bool) -> None:
+        pool.measure()
         progress = Progress(
             in_flight=dispatcher.in_flight,
             concurrency=dispatcher.concurrency,
-            peak_memory_bytes=crew.peak_memory_bytes,
-            gdal_version=crew.gdal_version,
+            peak_memory_bytes=pool.peak_memory_bytes,
+            gdal_version=pool.gdal_version,
             lost_counts=dispatcher.lost_counts,
             last=last,
         )

@@ -14,16 +14,16 @@ from rasterbatch.catalog.patterns.pattern import Pattern, has_raster_extension
 from rasterbatch.catalog.reconcile import Differences, compare, refresh
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.execution.context import Context, connected
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.options import Options
-from rasterbatch.planning.hashing import public_uris
+from rasterbatch.planning.hashing import redact_uris
 from rasterbatch.records.record import Reconciliation
 from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError
 
 
 async def reconcile(options: Options) -> Reconciliation:
     """Return every difference; with `out`, also write the corrected manifest."""
-    job = CheckedJob.from_options(options)
+    job = Job.from_options(options)
     if options.manifest is None:
         raise InputError("give --manifest, the manifest to check")
     if job.out:
@@ -91,7 +91,7 @@ def _endings(uris: pa.ChunkedArray) -> list[str]:
 
 def _described(differences: Differences, most: int | None) -> Reconciliation:
     found = {
-        field.name: public_uris(getattr(differences, field.name)) for field in fields(differences)
+        field.name: redact_uris(getattr(differences, field.name)) for field in fields(differences)
     }
     return Reconciliation(
         only_in_listing=found["only_in_listing"][:most].to_pylist(),

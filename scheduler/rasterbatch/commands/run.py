@@ -18,7 +18,7 @@ from rasterbatch.commands.status import RunStatus
 from rasterbatch.commands.verification import verified
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.execution.processes import WorkerProcess
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.options import Options
 from rasterbatch.output import folder as names
 from rasterbatch.output import locks, side_tables
@@ -27,14 +27,14 @@ from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
 from rasterbatch.planning import resume
 from rasterbatch.planning.mismatch import nothing_touches
-from rasterbatch.planning.resume import Demand
+from rasterbatch.planning.resume import RequestedWork
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records import events
 from rasterbatch.records.events import Warned
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
 from rasterbatch.stated import json_value
-from rasterbatch_workers.core.aio import uninterrupted
+from rasterbatch_workers.core.aio import shielded
 from rasterbatch_workers.core.errors import (
     BatchError,
     BudgetSpent,
@@ -53,13 +53,13 @@ _RECORD_REQUESTS = 2
 
 
 async def run(
-    options: Options, observer: Observer | None = None, spare: WorkerProcess | None = None
+    options: Options, observer: Observer | None = None, prestarted: WorkerProcess | None = None
 ) -> RunRecord:
     """Return the record of a run that went well; any other raises, with the record attached."""
-    job = CheckedJob.from_options(options)
+    job = Job.from_options(options)
     if job.out is None:
         raise InputError("give --out, the folder for the results")
-    async with connected(job, spare) as context:
+    async with connected(job, prestarted) as context:
         return await _Run(context, job.out, observer).execute()
 
 
@@ -93,7 +93,7 @@ class _Run(PreparationHooks):
     async def _conclude(self, status: Status, error: str | None) -> None:
         record = self._record
         self._emit(events.RunEnded(status, error))
-        await uninterrupted(self._recorder.save(self._last_resort))
+        await shielded(self._recorder.save(self._last_resort))
         logs.event(
             "info",
             "run_finished",
@@ -110,7 +110,7 @@ class _Run(PreparationHooks):
         assert output
         self._report_plan(prepared)
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
-        writer = await output.writer(remaining, prepared.demand)
+        writer = await output.writer(remaining, prepared.requested)
         collector = Collector(prepared.work, writer, status, self._emit)
         for gap in prepared.planned.gaps:
             collector.fail(gap)
@@ -128,9 +128,9 @@ class _Run(PreparationHooks):
                     await reading.run(prepared)
         with self.stage("finishing"):
             if prepared.windows:
-                await self._report_untouched(output, collector, prepared.demand)
+                await self._report_untouched(output, collector, prepared.requested)
             self._check_status(status)
-            self._advise(collector, prepared.demand)
+            self._advise(collector, prepared.requested)
             await output.publish()
 
     @contextlib.contextmanager
@@ -173,7 +173,7 @@ class _Run(PreparationHooks):
                 self._emit(Warned("manifest_differs", message))
 
     async def before_resume(self, output: Output, discovery: Discovery, work: WorkList) -> WorkList:
-        await output.take_over(work)
+        await output.prepare(work)
         if self._job.verify and discovery.path == "manifest":
             finished = resume.finished_before(work, await output.history())
             return await verified(self._context.store("checks"), work, finished)
@@ -186,7 +186,7 @@ class _Run(PreparationHooks):
             skipped=remaining.skipped,
             unchecked=remaining.unchecked,
             unneeded=prepared.planned.unneeded,
-            prefixes=prepared.work.lane_names,
+            prefixes=prepared.work.prefix_names,
         )
         self._emit(planned)
         if remaining.unchecked:
@@ -215,16 +215,18 @@ class _Run(PreparationHooks):
             yield
         except BaseException:
             with contextlib.suppress(BatchError):  # The first error is the one to report.
-                await uninterrupted(finish())
+                await shielded(finish())
             raise
-        await uninterrupted(finish())
+        await shielded(finish())
 
-    async def _report_untouched(self, output: Output, collector: Collector, demand: Demand) -> None:
-        windows, untouched = demand.windows, output.untouched(demand)
+    async def _report_untouched(
+        self, output: Output, collector: Collector, requested: RequestedWork
+    ) -> None:
+        windows, untouched = requested.windows, output.untouched(requested)
         # One shard cannot know what the rasters of the other shards will touch.
         knows_all, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
         if untouched.all() and collector.untouched_grid and knows_all and succeeded:
-            await output.forget(collector.writer)
+            await output.remove_empty_parts(collector.writer)
             raise nothing_touches(windows, collector.untouched_grid)
         await side_tables.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
@@ -241,15 +243,15 @@ class _Run(PreparationHooks):
             self._emit(Warned("objects_missing", status.describe(failures_uri, missing=True)))
         status.raise_if_failed(failures_uri)
 
-    def _advise(self, collector: Collector, demand: Demand) -> None:
+    def _advise(self, collector: Collector, requested: RequestedWork) -> None:
         for message in advice.of_empty_results(collector.empty_results, self._job):
             self._emit(Warned("mostly_empty", message))
-        if demand.digests:
-            for message in advice.of_ids(demand.windows, demand.digests.keys):
+        if requested.digests:
+            for message in advice.of_ids(requested.windows, requested.digests.keys):
                 self._emit(Warned("repeated_ids", message))
 
 
-def _discovered(discovery: Discovery, job: CheckedJob) -> events.Discovered:
+def _discovered(discovery: Discovery, job: Job) -> events.Discovered:
     unknown: Literal["ignored", "sampled"] = "ignored" if job.probe_sidecars is False else "sampled"
     return events.Discovered(
         path=discovery.path,

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from rasterbatch.records.record import Failure
-from rasterbatch.records.recorder import failure_of, in_one_line
-from rasterbatch_workers.core.errors import ObjectError, Reason, RunFailed
+from rasterbatch_workers.core.errors import (
+    Failure,
+    ObjectError,
+    Reason,
+    RunFailed,
+    failure_of,
+    in_one_line,
+)
 
 
 def allowed_missing(max_missing: float, objects: int) -> float:

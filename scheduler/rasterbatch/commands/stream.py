@@ -10,13 +10,12 @@ from rasterbatch import logs, parsing
 from rasterbatch.commands.preparation import prepare
 from rasterbatch.commands.status import allowed_missing
 from rasterbatch.execution.context import connected
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.options import Options
 from rasterbatch.planning.mismatch import nothing_touches
-from rasterbatch.records.recorder import failure_of
-from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
+from rasterbatch_workers.core.errors import InputError, ObjectError, Reason, failure_of
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
@@ -25,7 +24,7 @@ from rasterbatch_workers.tasks.window import Window
 _WINDOWS_AHEAD = 32
 
 
-class _Conveyor:
+class _WindowQueue:
     """The task of a stream. Readers wait while it holds its limit of windows."""
 
     def __init__(self) -> None:
@@ -70,29 +69,33 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             "a stream reads in this process and writes nothing: "
             "give no task, out, dask or processes"
         )
-    conveyor = _Conveyor()
-    job = CheckedJob.from_options(replace(options, processes=0, stats=None))
-    refuse_statistics(TaskOptions(job.task.recipe, parsing.items(options.stats), job.windows.rule))
-    job = replace(job, task=StreamTask(recipe=job.task.recipe, deliver=conveyor.offer))
+    window_queue = _WindowQueue()
+    job = Job.from_options(replace(options, processes=0, stats=None))
+    refuse_statistics(
+        TaskOptions(job.task.band_selection, parsing.items(options.stats), job.windows.rule)
+    )
+    job = replace(
+        job, task=StreamTask(band_selection=job.task.band_selection, deliver=window_queue.offer)
+    )
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
         may_miss = allowed_missing(job.max_missing, work.sources.total + len(prepared.planned.gaps))
-        sink = _Outcomes(conveyor, may_miss)
+        sink = _StreamSink(window_queue, may_miss)
         for gap in prepared.planned.gaps:
             sink.fail(gap)
         if not len(work):
             return
         async with prepared.start_workers(context, work, job.task) as workers:
             reading = asyncio.create_task(workers.dispatcher(work, sink).run())
-            reading.add_done_callback(lambda _: conveyor.windows.put_nowait(None))
+            reading.add_done_callback(lambda _: window_queue.windows.put_nowait(None))
             try:
-                while (window := await conveyor.windows.get()) is not None:
-                    conveyor.taken()
+                while (window := await window_queue.windows.get()) is not None:
+                    window_queue.taken()
                     yield window
                 await reading
             finally:
-                conveyor.close()
+                window_queue.close()
                 reading.cancel()
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     await reading
@@ -100,24 +103,24 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             raise nothing_touches(prepared.windows, sink.some_grid)
 
 
-class _Outcomes:
+class _StreamSink:
     """A Sink that ends the stream at a failure, since there is no `failures/` to look in later."""
 
     full = False
 
-    def __init__(self, conveyor: _Conveyor, may_miss: float) -> None:
-        self._conveyor = conveyor
+    def __init__(self, window_queue: _WindowQueue, may_miss: float) -> None:
+        self._window_queue = window_queue
         self._may_miss = may_miss
         self.touched = False
         self.some_grid: str | None = None
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
-        self._conveyor.forget(outcome.number)
-        if outcome.product:
-            self.touched |= len(outcome.product.windows) > 0
-            self.some_grid = self.some_grid or outcome.product.grid
-        elif isinstance(outcome.error, ObjectError):
-            self.fail(outcome.error, len(unit.assets))
+    def add(self, unit: Unit, result: UnitResult) -> None:
+        self._window_queue.forget(result.number)
+        if result.output:
+            self.touched |= len(result.output.windows) > 0
+            self.some_grid = self.some_grid or result.output.grid
+        elif isinstance(result.error, ObjectError):
+            self.fail(result.error, len(unit.assets))
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self._may_miss -= objects

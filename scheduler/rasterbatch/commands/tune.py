@@ -13,7 +13,7 @@ from rasterbatch.commands.trials import Bottleneck, Trial
 from rasterbatch.execution import resources
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.execution.launch import Workers
-from rasterbatch.job import Capacity, CheckedJob
+from rasterbatch.job import Capacity, Job
 from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records.events import UnitFinished
@@ -23,7 +23,7 @@ from rasterbatch.records.tally import Tally
 from rasterbatch_workers.core.errors import BatchError, InputError, RunFailed
 from rasterbatch_workers.core.meter import Usage
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 
 _DEFAULT_SAMPLE = 5000
 _TRIAL_S = 2.0
@@ -44,7 +44,7 @@ class Tuning(TypedDict):
 
 async def tune(options: Options) -> Tuning:
     """Return the trials and their verdict, having read at most `sample` units."""
-    job = CheckedJob.from_options(options).without_cache()
+    job = Job.from_options(options).without_cache()
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_units = parsing.whole_number("sample", stated, 1)
     async with connected(job) as context:
@@ -54,7 +54,7 @@ async def tune(options: Options) -> Tuning:
         tuner = _Tuner(context, prepared, prepared.work.take(slice(most_units)))
         counts = _process_counts(job.capacity)
         for position, processes in enumerate(counts):
-            await tuner.climb(processes, share=max(1, processes) / max(1, sum(counts[position:])))
+            await tuner.sweep(processes, share=max(1, processes) / max(1, sum(counts[position:])))
     if not tuner.trials:
         raise RunFailed(f"no object of the sample could be read, such as {tuner.error}")
     best, usage = trials.best_of(tuner.trials), context.budget.total()
@@ -76,25 +76,25 @@ def _process_counts(capacity: Capacity) -> list[int]:
     return sorted({max(1, cores // 2), cores})
 
 
-class _Stopwatch:
+class _TrialSink:
     """A Sink that times the units of one trial, and discards their results."""
 
     full = False
 
     def __init__(self, work: WorkList) -> None:
-        self.tally, self.usage = Tally(work.lane_names), Usage()
-        self._prefix_of = work.lanes
+        self.tally, self.usage = Tally(work.prefix_names), Usage()
+        self._prefix_of = work.prefix_groups
         self.finished_s: list[float] = []
         self.reached = 0
         self.error: BatchError | None = None
         self._started = time.monotonic()
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
+    def add(self, unit: Unit, result: UnitResult) -> None:
         self.finished_s.append(time.monotonic() - self._started)
-        self.tally.add(UnitFinished(unit, outcome, int(self._prefix_of[unit.number])))
-        self.usage.add(outcome.usage)
-        self.reached = max(self.reached, outcome.number + 1)
-        self.error = outcome.error or self.error
+        self.tally.add(UnitFinished(unit, result, int(self._prefix_of[unit.number])))
+        self.usage.add(result.usage)
+        self.reached = max(self.reached, result.number + 1)
+        self.error = result.error or self.error
 
 
 class _Tuner:
@@ -106,7 +106,7 @@ class _Tuner:
         self.used = 0
         self.error: BatchError | None = None
 
-    async def climb(self, processes: int, *, share: float) -> None:
+    async def sweep(self, processes: int, *, share: float) -> None:
         """Try one process count, on `share` of the units that are left."""
         left = len(self._sample) - self.used
         if not (units := min(left, max(2 * _FIRST_PER_PROCESS, int(left * share)))):
@@ -119,8 +119,8 @@ class _Tuner:
 
     async def _double(self, workers: Workers, *, stop: int) -> list[Trial]:
         """Double the concurrency for as long as that helps, and the units before `stop` last."""
-        crew = workers.crew
-        concurrency = min(_FIRST_PER_PROCESS * crew.expected, max(1, (stop - self.used) // 8))
+        pool = workers.pool
+        concurrency = min(_FIRST_PER_PROCESS * pool.expected, max(1, (stop - self.used) // 8))
         if stop - self.used > _LEAST_WAVES * concurrency:
             # Starting the workers and placing the fields are not to be measured.
             await self._try(workers, concurrency, units=concurrency)
@@ -132,39 +132,39 @@ class _Tuner:
             series.append(trial)
             concurrency *= 2
             enough_units = stop - self.used >= _LEAST_WAVES * concurrency
-            enough_memory = concurrency <= crew.resources.units_each * crew.expected
+            enough_memory = concurrency <= pool.resources.units_each * pool.expected
             if not (enough_units and enough_memory and trials.worth_doubling(series)):
                 break
         return series
 
     async def _try(self, workers: Workers, concurrency: int, *, units: int) -> Trial | None:
         """Return a trial on the next units, or None if none of them could be read."""
-        work, crew = self._sample.take(slice(self.used, self.used + units)), workers.crew
-        all_ready = crew.links and len(crew.ready) == len(crew.links)
+        work, pool = self._sample.take(slice(self.used, self.used + units)), workers.pool
+        all_ready = pool.workers and len(pool.ready) == len(pool.workers)
         deadline = time.monotonic() + _TRIAL_S if all_ready else None
-        cpu_before_s, watch = crew.measure(), _Stopwatch(work)
-        dispatcher = workers.dispatcher(work, watch, concurrency=concurrency, deadline=deadline)
+        cpu_before_s, sink = pool.measure(), _TrialSink(work)
+        dispatcher = workers.dispatcher(work, sink, concurrency=concurrency, deadline=deadline)
         psutil.cpu_percent()  # Each call covers the time since the last.
         await dispatcher.run()
-        cpu_s = crew.measure() - cpu_before_s
-        self.used += watch.reached
-        self.error = watch.error or self.error
-        if not watch.tally.ok_units:
+        cpu_s = pool.measure() - cpu_before_s
+        self.used += sink.reached
+        self.error = sink.error or self.error
+        if not sink.tally.ok_units:
             return None
-        rate = trials.steady_rate(watch.finished_s, dispatcher.concurrency)
-        steady_s = len(watch.finished_s) / rate
+        rate = trials.steady_rate(sink.finished_s, dispatcher.concurrency)
+        steady_s = len(sink.finished_s) / rate
         return Trial(
-            processes=crew.resources.processes,
+            processes=pool.resources.processes,
             concurrency=dispatcher.concurrency,
-            units=watch.tally.ok_units,
-            units_per_s=round(watch.tally.ok_units / steady_s, 2),
-            bytes_per_s=round(watch.usage.bytes_read / steady_s),
-            latency_s=watch.tally.latency_s(),
-            requests=watch.usage.total_requests,
-            throttles=watch.usage.throttles,
-            cpu_share=round(min(1, cpu_s / steady_s / min(resources.cores(), crew.expected)), 2),
+            units=sink.tally.ok_units,
+            units_per_s=round(sink.tally.ok_units / steady_s, 2),
+            bytes_per_s=round(sink.usage.bytes_read / steady_s),
+            latency_s=sink.tally.latency_s(),
+            requests=sink.usage.total_requests,
+            throttles=sink.usage.throttles,
+            cpu_share=round(min(1, cpu_s / steady_s / min(resources.cores(), pool.expected)), 2),
             machine_cpu_share=round(psutil.cpu_percent() / 100, 2),
-            peak_memory_bytes=crew.peak_memory_bytes,
+            peak_memory_bytes=pool.peak_memory_bytes,
         )
 
 

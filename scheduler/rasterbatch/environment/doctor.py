@@ -27,7 +27,7 @@ from rasterbatch_workers.storage.store import Connections, Store
 _PROBE_TIMEOUT_S = 120
 
 
-class Checkup(TypedDict):
+class Diagnosis(TypedDict):
     ok: bool
     """Whether no finding is a problem."""
     opens_list: bool
@@ -42,7 +42,7 @@ class Checkup(TypedDict):
     findings: list[Finding]
 
 
-def check_environment(uri: Location | None = None, *, s3: S3Options | None = None) -> Checkup:
+def check_environment(uri: Location | None = None, *, s3: S3Options | None = None) -> Diagnosis:
     """Return what plain rasterio code would do here; the result holds no secret.
 
     The measured opens go to botocore's endpoint with botocore's credentials, wherever GDAL's own
@@ -51,7 +51,7 @@ def check_environment(uri: Location | None = None, *, s3: S3Options | None = Non
     return block_on(_check(None if uri is None else normalise(uri), s3 or S3Options()))
 
 
-async def _check(uri: str | None, s3: S3Options) -> Checkup:
+async def _check(uri: str | None, s3: S3Options) -> Diagnosis:
     found: list[Finding] = []
     structure, access, resolver = None, None, AccessResolver(s3)
     try:
@@ -77,7 +77,7 @@ async def _check(uri: str | None, s3: S3Options) -> Checkup:
     found += findings.of_endpoint(options, route) if route else ()
     found += findings.of_structure(structure) if structure else ()
     found += findings.of_options(options)
-    return Checkup(
+    return Diagnosis(
         ok=all(finding["level"] != "problem" for finding in found),
         opens_list=lists,
         versions=current["versions"],

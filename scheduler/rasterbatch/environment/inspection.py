@@ -12,7 +12,7 @@ from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.readers.gdal_raster import GdalRaster
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.store import Store
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 
 
 class Structure(TypedDict):
@@ -47,22 +47,22 @@ async def inspect(store: Store, uri: str) -> Structure:
     await store.authorize(uri)
     beside = await sidecars.existing(store, sidecars.candidates(uri))
     asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
-    bridge, threads = (
-        Bridge(store, threading.Event(), threading.Semaphore()),
+    unit_io, threads = (
+        UnitIO(store, threading.Event(), threading.Semaphore()),
         GdalThreads(1),
     )
 
     def describe() -> Structure:
         first = settings.header_bytes(size)
-        with GdalRaster(asset, {}, bridge, with_crs=False, first_read_bytes=first) as raster:
+        with GdalRaster(asset, {}, unit_io, with_crs=False, first_read_bytes=first) as raster:
             plain = raster.encoding() is not None
             return raster.call(lambda dataset: _structure(raster, dataset, beside, plain=plain))
 
     try:
         return await threads.run(describe)
     finally:
-        bridge.stopping.set()
-        await asyncio.gather(bridge.drain(), threads.close(timeout_s=1))
+        unit_io.stopping.set()
+        await asyncio.gather(unit_io.drain(), threads.close(timeout_s=1))
 
 
 def _structure(

@@ -54,7 +54,7 @@ class _Requests(logging.Handler):
         text = record.args[-1] if isinstance(record.args, tuple) and record.args else record.msg
         message = text.decode() if isinstance(text, bytes) else str(text)
         if message.startswith("CURL_INFO_HEADER_OUT"):
-            self._trace.hear(message)
+            self._trace.on_message(message)
 
 
 def _open(path: str, access: dict[str, str]) -> Open:

@@ -19,7 +19,7 @@ class Budget:
         self.phases: dict[str, Usage] = {}
         self.reserve = 0
         """Requests kept back so that a stopped run can still store its work and its record."""
-        self._lent = _NOTHING
+        self._reserved = _NOTHING
 
     def usage(self, phase: str) -> Usage:
         if phase not in self.phases:
@@ -38,11 +38,11 @@ class Budget:
         kept = self.reserve if reserve is None else reserve
         kept_usd = kept * self.prices.of_request("put")
         return Limit(
-            limit.requests - spent.total_requests - self._lent.requests - kept,
-            limit.usd - spent.cost_usd(self.prices) - self._lent.usd - kept_usd,
+            limit.requests - spent.total_requests - self._reserved.requests - kept,
+            limit.usd - spent.cost_usd(self.prices) - self._reserved.usd - kept_usd,
         )
 
-    def lend(self, share: float, at_least: Limit) -> Limit | None:
+    def reserve_allowance(self, share: float, at_least: Limit) -> Limit | None:
         """Return an allowance of `share` of what is left, or None if `at_least` is not there."""
         left = self.left()
         if left.requests < at_least.requests or left.usd < at_least.usd:
@@ -54,7 +54,7 @@ class Budget:
         self._move(allowance, 1)
         return allowance
 
-    def settle(self, allowance: Limit | None, usage: Usage) -> None:
+    def release(self, allowance: Limit | None, usage: Usage) -> None:
         """Take back an allowance and book what was used of it."""
         self.usage("reading").add(usage)
         if allowance:
@@ -64,7 +64,7 @@ class Budget:
         requests, usd = (
             0 if math.isinf(x) else sign * x for x in (allowance.requests, allowance.usd)
         )
-        self._lent = Limit(self._lent.requests + requests, self._lent.usd + usd)
+        self._reserved = Limit(self._reserved.requests + requests, self._reserved.usd + usd)
 
 
 def _floor(value: float) -> float:
@@ -86,9 +86,9 @@ class Allowances:
     _UNTRIED = 1000
     _SPARE = 3
 
-    def __init__(self, budget: Budget, dearest: Kind) -> None:
+    def __init__(self, budget: Budget, costliest_kind: Kind) -> None:
         self._budget = budget
-        self._request_usd = budget.prices.of_request(dearest)
+        self._request_usd = budget.prices.of_request(costliest_kind)
         self._usual: Limit | None = None
         self._needs: dict[int, Limit] = {}
         self._all_that_was_left: set[int] = set()
@@ -97,11 +97,11 @@ class Allowances:
     def grant(self, number: int, *, concurrency: int, alone: bool) -> Limit | None:
         """Return a unit's allowance, or None if it must wait for others to return theirs."""
         need = self._needs.get(number) or self._usual or self._of(self._UNTRIED)
-        if allowance := self._budget.lend(1 / (2 * concurrency), need):
+        if allowance := self._budget.reserve_allowance(1 / (2 * concurrency), need):
             return allowance
         if alone:
             self._all_that_was_left.add(number)
-            allowance = self._budget.lend(1, self._of(1))
+            allowance = self._budget.reserve_allowance(1, self._of(1))
             self.exhausted |= allowance is None
         return allowance
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rasterbatch.catalog.model import Catalog
 from rasterbatch.execution.budget import Budget
 from rasterbatch.execution.processes import WorkerProcess
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch_workers.storage.clouds.blobs import account_of_url
 from rasterbatch_workers.storage.clouds.planetary_hrefs import SIGNER
 from rasterbatch_workers.storage.s3.access import AccessResolver
@@ -18,10 +18,10 @@ from rasterbatch_workers.storage.store import Connections, Store
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    job: CheckedJob
+    job: Job
     budget: Budget
     connections: Connections
-    spare: WorkerProcess | None
+    prestarted: WorkerProcess | None
     """A process that was started ahead of the job."""
 
     def store(self, phase: str, *, reserve: int | None = None) -> Store:
@@ -37,6 +37,6 @@ class Context:
 
 
 @contextlib.asynccontextmanager
-async def connected(job: CheckedJob, spare: WorkerProcess | None = None) -> AsyncIterator[Context]:
+async def connected(job: Job, prestarted: WorkerProcess | None = None) -> AsyncIterator[Context]:
     async with Connections(AccessResolver(job.s3)) as connections:
-        yield Context(job, Budget(job.limit, job.prices), connections, spare)
+        yield Context(job, Budget(job.limit, job.prices), connections, prestarted)

@@ -9,11 +9,11 @@ from typing import Any
 
 import distributed
 
-from rasterbatch.execution.handles import Died, Link, Switchboard
+from rasterbatch.execution.handles import PoolListener, WorkerExited, WorkerHandle
 from rasterbatch_workers.core.aio import task_group
 from rasterbatch_workers.core.errors import BatchError, InputError
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.runtime.messages import Order, Stop
+from rasterbatch_workers.runtime.messages import Stop, ToWorker
 
 _CENSUS_S = 0.5
 _HEARTBEAT_S = 10.0
@@ -48,48 +48,50 @@ async def _connected(cluster: Any) -> AsyncIterator[Any]:
         yield client
 
 
-async def on_dask(cluster: Any, board: Switchboard) -> None:
+async def on_dask(cluster: Any, listener: PoolListener) -> None:
     """Link to each worker that the cluster has or gains, until the board closes."""
-    links: dict[str, asyncio.Task[None]] = {}
+    workers: dict[str, asyncio.Task[None]] = {}
     clock = asyncio.get_running_loop().time
     async with _connected(cluster) as client, task_group() as group:
         staffed_at = clock()
-        while not board.closing:
+        while not listener.closing:
             try:
                 present = await client.nthreads()
             except OSError as error:
                 raise BatchError(f"lost the Dask scheduler: {error}") from error
-            for address, task in list(links.items()):
+            for address, task in list(workers.items()):
                 if task.done() or address not in present:
-                    links.pop(address).cancel()
-            for address in present.keys() - links.keys():
-                links[address] = group.create_task(_link(client, address, board))
+                    workers.pop(address).cancel()
+            for address in present.keys() - workers.keys():
+                workers[address] = group.create_task(_link(client, address, listener))
             if present:
                 staffed_at = clock()
             elif clock() - staffed_at > _PATIENCE_S:
                 raise BatchError(f"the Dask cluster has had no worker for {_PATIENCE_S} s")
-            if links:
-                await asyncio.wait(links.values(), timeout=_CENSUS_S, return_when="FIRST_COMPLETED")
+            if workers:
+                await asyncio.wait(
+                    workers.values(), timeout=_CENSUS_S, return_when="FIRST_COMPLETED"
+                )
             else:
                 await asyncio.sleep(_CENSUS_S)
 
 
-async def _link(client: Any, address: str, board: Switchboard) -> None:
+async def _link(client: Any, address: str, listener: PoolListener) -> None:
     """Trade orders for reports with one Dask worker, until it is stopped or gone."""
     token, first, stopped = uuid.uuid4().hex, True, False
-    orders: list[Order] = []
+    orders: list[ToWorker] = []
     ordered = asyncio.Event()
 
-    def send(order: Order) -> None:
+    def send(order: ToWorker) -> None:
         orders.append(order)
         ordered.set()
 
-    board.joined(link := Link(send))
+    listener.on_connect(worker := WorkerHandle(send))
     cause = "its Dask worker left"
     try:
         while not stopped:
             # While it is busy, a batch goes even with no orders, to fetch the reports.
-            if first or (link.ready and not link.units):
+            if first or (worker.ready and not worker.units):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ordered.wait(), None if first else _HEARTBEAT_S)
             stopped = any(isinstance(order, Stop) for order in orders)
@@ -100,8 +102,8 @@ async def _link(client: Any, address: str, board: Switchboard) -> None:
             answer = client.submit(_exchange, token, batch, first, workers=[address], pure=False)
             first = False
             for report in pickle.loads(await answer):
-                board.heard(link, report)
+                listener.on_message(worker, report)
     except Exception as error:
         cause = f"its Dask task failed with {error!r}"
     finally:
-        board.heard(link, Died(cause))
+        listener.on_message(worker, WorkerExited(cause))

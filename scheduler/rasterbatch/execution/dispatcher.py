@@ -11,12 +11,12 @@ from typing import Protocol
 
 from rasterbatch import logs
 from rasterbatch.execution.access import WorkerAccess
-from rasterbatch.execution.handles import Died, Link
-from rasterbatch.execution.pool import Crew
+from rasterbatch.execution.handles import WorkerExited, WorkerHandle
+from rasterbatch.execution.pool import WorkerPool
 from rasterbatch.execution.state import DispatchState, Finished, PoolStatus
 from rasterbatch_workers.core.errors import BudgetSpent
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Outcome, Report, Throttled
+from rasterbatch_workers.runtime.messages import FromWorker, Throttled, UnitResult
 
 _TICK_S = 0.25
 _SHORTEST_WAIT_S = 0.002
@@ -30,7 +30,7 @@ class Sink(Protocol):
         """Whether no more units should start for now."""
         ...
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
+    def add(self, unit: Unit, result: UnitResult) -> None:
         """Take the final result of a unit, which holds its task's output or an ObjectError."""
         ...
 
@@ -39,9 +39,9 @@ class Dispatcher:
     """Runs one work list on a pool. It handles each message as it comes, and queues none."""
 
     def __init__(
-        self, state: DispatchState[Link], crew: Crew, sink: Sink, access: WorkerAccess
+        self, state: DispatchState[WorkerHandle], pool: WorkerPool, sink: Sink, access: WorkerAccess
     ) -> None:
-        self._state, self._crew, self._sink, self._access = state, crew, sink, access
+        self._state, self._pool, self._sink, self._access = state, pool, sink, access
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self.lost_counts = False
@@ -53,15 +53,15 @@ class Dispatcher:
 
     @property
     def concurrency(self) -> int:
-        return self._state.concurrency(self._crew.expected)
+        return self._state.concurrency(self._pool.expected)
 
     async def run(self) -> None:
         """Return when every unit has a result, or at the deadline; raise if the run must end."""
-        with self._crew.reporting_to(self._on_message):
+        with self._pool.reporting_to(self._on_message):
             try:
                 await self._dispatch()
             except BaseException:
-                await self._crew.close()  # The workers still report what their units have spent.
+                await self._pool.close()  # The workers still report what their units have spent.
                 self.lost_counts |= bool(self.in_flight)
                 raise
         if self._failure:
@@ -77,18 +77,18 @@ class Dispatcher:
         self.wake()
 
     async def _dispatch(self) -> None:
-        state, crew = self._state, self._crew
+        state, pool = self._state, self._pool
         while state.unfinished:
             self._changed.clear()
             await self._renew_access()
-            if failure := self._failure or crew.failure:
+            if failure := self._failure or pool.failure:
                 raise failure
             now = time.monotonic()
             if state.is_past_deadline(now) and not state.in_flight:
                 return
             if not self._sink.full:
-                for link, unit in state.start_units(now, PoolStatus(crew.ready, crew.expected)):
-                    crew.start(link, unit)
+                for worker, unit in state.start_units(now, PoolStatus(pool.ready, pool.expected)):
+                    pool.start(worker, unit)
             if not state.wanted_buckets:
                 await self._wait()
 
@@ -115,28 +115,32 @@ class Dispatcher:
             # A unit that ends returns the part of its allowance that it has not used.
             await self._changed.wait()
             return
-        self._crew.share(access.shared)
+        self._pool.set_access(access.shared)
         self._deliver(state.on_access(access.shared, len(refused)))
 
-    def _on_message(self, link: Link, message: Report | Died) -> None:
-        state, crew = self._state, self._crew
+    def _on_message(self, worker: WorkerHandle, message: FromWorker | WorkerExited) -> None:
+        state, pool = self._state, self._pool
         self._changed.set()
         try:
-            if isinstance(message, Outcome):
+            if isinstance(message, UnitResult):
                 finished = state.on_result(
-                    time.monotonic(), link, message, workers=crew.expected, saturated=crew.saturated
+                    time.monotonic(),
+                    worker,
+                    message,
+                    workers=pool.expected,
+                    saturated=pool.saturated,
                 )
                 self._deliver([finished] if finished else [])
             elif isinstance(message, Throttled):
                 state.on_throttle(time.monotonic(), message.number)
-            elif isinstance(message, Died) and (units := state.running_on(link)):
+            elif isinstance(message, WorkerExited) and (units := state.running_on(worker)):
                 self.lost_counts = True
-                if not crew.closing:
+                if not pool.closing:
                     logs.event("warning", "worker_died", cause=message.cause, units=units)
-                    self._deliver(state.on_exit(link, message.cause))
+                    self._deliver(state.on_exit(worker, message.cause))
         except Exception as error:  # The pool would take it for a failure of the connection.
             self.abort(error)
 
     def _deliver(self, finished: Iterable[Finished]) -> None:
-        for unit, outcome in finished:
-            self._sink.add(unit, outcome)
+        for unit, result in finished:
+            self._sink.add(unit, result)

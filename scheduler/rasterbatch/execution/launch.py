@@ -14,15 +14,15 @@ from rasterbatch.execution.access import WorkerAccess
 from rasterbatch.execution.breaker import Breaker
 from rasterbatch.execution.context import Context
 from rasterbatch.execution.dispatcher import Dispatcher, Sink
-from rasterbatch.execution.pool import Crew, pickled
+from rasterbatch.execution.pool import WorkerPool, pickled
 from rasterbatch.execution.sidecar_search import sidecar_search
 from rasterbatch.execution.state import DispatchConfig, DispatchState
-from rasterbatch.job import Capacity, CheckedJob
+from rasterbatch.job import Capacity, Job
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.core.windows import Windows
-from rasterbatch_workers.runtime.messages import Job
+from rasterbatch_workers.runtime.messages import WorkerConfig
 from rasterbatch_workers.tasks.base import Task
 
 # Starting a process costs about as much as this many milliseconds of work on each core.
@@ -40,8 +40,8 @@ class Workers:
     """A pool that has been given its configuration, and can run one work list after another."""
 
     context: Context
-    crew: Crew
-    config: Job
+    pool: WorkerPool
+    config: WorkerConfig
     access: WorkerAccess
 
     def dispatcher(
@@ -58,13 +58,13 @@ class Workers:
         config = DispatchConfig(
             budget=self.context.budget,
             breaker=breaker or Breaker(missing_share=job.max_missing),
-            objects_per_worker=self.crew.resources.units_each,
+            objects_per_worker=self.pool.resources.units_each,
             concurrency=concurrency or job.capacity.concurrency,
             deadline=deadline,
             costliest_kind="put" if scheme(task.files_uri or "") else "get",
             with_metadata=task.labels == "attributes",
         )
-        return Dispatcher(DispatchState(work, config), self.crew, sink, self.access)
+        return Dispatcher(DispatchState(work, config), self.pool, sink, self.access)
 
 
 @contextlib.asynccontextmanager
@@ -74,27 +74,27 @@ async def start_workers(
     """Yield workers that are configured to do `task`, and stop them afterwards."""
     job = context.job
     context.note_signers(work.catalog)
-    async with _sized_pool(context, work, windows) as crew:
-        config = Job(
+    async with _sized_pool(context, work, windows) as pool:
+        config = WorkerConfig(
             task=task,
             windows=windows.for_workers(task.labels),
             subsets=work.subsets,
             join=work.join,
-            reading=replace(
-                job.reading,
+            read_options=replace(
+                job.read_options,
                 sidecars=await sidecar_search(context, discovery, work),
-                memory_bytes=crew.resources.working_bytes_each,
-                cores=crew.resources.cores_each,
+                memory_bytes=pool.resources.working_bytes_each,
+                cores=pool.resources.cores_each,
             ),
             clouds=context.connections.clouds,
             prices=job.prices,
         )
-        crew.assign(config)
+        pool.configure(config)
         access = WorkerAccess(context.store("checks"), task.files_uri)
-        yield Workers(context=context, crew=crew, config=config, access=access)
+        yield Workers(context=context, pool=pool, config=config, access=access)
 
 
-def _sized_pool(context: Context, work: WorkList, windows: Windows) -> Crew:
+def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPool:
     """Return workers for a work list: a process per core, unless the job is small."""
     job, cores = context.job, resources.cores()
     capacity = job.capacity
@@ -102,12 +102,12 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> Crew:
         # What each of the cluster's workers may use, since their machines are unknown here.
         memory_bytes = capacity.memory_bytes or 2**31
         alone = Capacity(concurrency=None, processes=0, memory_bytes=memory_bytes, dask=None)
-        return Crew(
+        return WorkerPool(
             resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
         )
     wanted = min(cores, len(work))
     if _work_ms(job, work, windows) < _SMALL_JOB_MS:
-        wanted = int(context.spare is not None)
+        wanted = int(context.prestarted is not None)
     if job.task.function:
         # Its cost is unknown, and if it crashes it must not take the run with it.
         wanted = min(cores, len(work)) if _can_be_sent(job.task.function) else 0
@@ -121,10 +121,12 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> Crew:
         fields_bytes=_FIELD_BYTES * len(windows),
     )
     # A function may bring threads of its own.
-    return Crew(divided if job.task.function else resources.pinned(divided), spare=context.spare)
+    return WorkerPool(
+        divided if job.task.function else resources.pinned(divided), prestarted=context.prestarted
+    )
 
 
-def _work_ms(job: CheckedJob, work: WorkList, windows: Windows) -> float:
+def _work_ms(job: Job, work: WorkList, windows: Windows) -> float:
     """Return a rough CPU time, which need be right only for jobs of about a second."""
     work = work.take(slice(_SMALL_JOB_MS // _OBJECT_MS))
     counts = work.window_counts[work.sources.owners()] * (_GRID_WINDOWS if windows.grid else 1)

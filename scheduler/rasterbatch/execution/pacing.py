@@ -20,7 +20,7 @@ _SLOWEST_PER_S = 1.0
 
 
 @dataclass(slots=True)
-class _Spell:
+class _Interval:
     """What a prefix has been sent, and has answered, since some moment."""
 
     start: float
@@ -40,8 +40,8 @@ class Pacer:
 
     rate_per_s: float | None = None
     ready_at: float = 0.0
-    _second: _Spell = field(default_factory=lambda: _Spell(float("-inf")))
-    _since_cut: _Spell = field(default_factory=lambda: _Spell(0.0))
+    _second: _Interval = field(default_factory=lambda: _Interval(float("-inf")))
+    _since_cut: _Interval = field(default_factory=lambda: _Interval(0.0))
     _earlier_sent_per_s: float = 0.0
     _proven_per_s: float = 0.0
     """The most that the prefix has accepted in a second, unless it has been overloaded since."""
@@ -74,7 +74,7 @@ class Pacer:
         # What was sent before the last cut says nothing about the rate since.
         cut_at = self._since_cut.start
         if self.rate_per_s is None or sent_at > cut_at or now - cut_at > 1:
-            self.rate_per_s, self._since_cut = self._lower_rate(now), _Spell(now)
+            self.rate_per_s, self._since_cut = self._lower_rate(now), _Interval(now)
         # The worker will repeat the request, which takes a turn like any other.
         if self.ready_at < now + 0.5:
             self.ready_at = max(self.ready_at, now) + 1 / self.rate_per_s
@@ -92,7 +92,7 @@ class Pacer:
         second.floored |= rate < floor
         return max(rate, floor)
 
-    def _current_second(self, now: float) -> _Spell:
+    def _current_second(self, now: float) -> _Interval:
         second = self._second
         if (elapsed_s := now - second.start) >= 1:
             if second.throttled and second.accepted_share < 1 - _OVERLOADED_SHARE:
@@ -101,5 +101,5 @@ class Pacer:
                 # Half the rate has not stopped the throttles, so the rate is not their cause.
                 self._proven_per_s = 4 * second.sent / elapsed_s
             self._proven_per_s = max(self._proven_per_s, second.accepted / elapsed_s)
-            self._earlier_sent_per_s, self._second = second.sent / elapsed_s, _Spell(now)
+            self._earlier_sent_per_s, self._second = second.sent / elapsed_s, _Interval(now)
         return self._second

@@ -11,12 +11,12 @@ import cloudpickle
 import psutil
 
 from rasterbatch.execution import local
-from rasterbatch.execution.handles import Died, Link
+from rasterbatch.execution.handles import WorkerExited, WorkerHandle
 from rasterbatch.execution.processes import WorkerProcess
 from rasterbatch.execution.resources import Resources
 from rasterbatch_workers.core.errors import BatchError, InputError
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Job, Outcome, Ready, Report, Stop
+from rasterbatch_workers.runtime.messages import FromWorker, Ready, Stop, UnitResult, WorkerConfig
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
 _STOP_WAIT_S = 2.5
@@ -36,23 +36,23 @@ def pickled(value: Any) -> bytes:
         ) from error
 
 
-class Crew:
+class WorkerPool:
     """Starts and stops workers, and forwards their messages on the event loop."""
 
     def __init__(
-        self, resources: Resources, dask: Any = None, *, spare: WorkerProcess | None = None
+        self, resources: Resources, dask: Any = None, *, prestarted: WorkerProcess | None = None
     ) -> None:
-        self.resources, self._dask, self._spare = resources, dask, spare
-        self.links: list[Link] = []
+        self.resources, self._dask, self._prestarted = resources, dask, prestarted
+        self.workers: list[WorkerHandle] = []
         self.closing = False
-        self._on_message: Callable[[Link, Report | Died], None] | None = None
+        self._on_message: Callable[[WorkerHandle, FromWorker | WorkerExited], None] | None = None
         self.failure: BaseException | None = None
         self.peak_memory_bytes = 0
         self.saturated = False
         """Whether the local workers' cores were busy when last measured."""
         self._measured = time.monotonic(), 0.0
         self.gdal_version: str | None = None
-        self._job: Job | bytes | None = None
+        self._config: WorkerConfig | bytes | None = None
         self._access = SharedAccess()
         """What the workers were last told of S3."""
         self._failed_starts = 0
@@ -61,12 +61,12 @@ class Crew:
     @property
     def expected(self) -> int:
         """How many workers to plan for."""
-        return max(1, self.resources.processes if self._dask is None else len(self.links))
+        return max(1, self.resources.processes if self._dask is None else len(self.workers))
 
     @property
-    def ready(self) -> list[Link]:
+    def ready(self) -> list[WorkerHandle]:
         """The workers that have loaded their configuration, and can take units."""
-        return [link for link in self.links if link.ready]
+        return [worker for worker in self.workers if worker.ready]
 
     async def __aenter__(self) -> Self:
         if self._dask is not None:
@@ -75,13 +75,13 @@ class Crew:
             ways = [on_dask(self._dask, self)]
         else:
             ways = [
-                local.in_a_process(self, None if number else self._spare, cpu)
+                local.in_a_process(self, None if number else self._prestarted, cpu)
                 for number, cpu in enumerate(
                     self.resources.cpus or [None] * self.resources.processes
                 )
             ]
-        if self._spare and not self.resources.processes:
-            self._spare.end()
+        if self._prestarted and not self.resources.processes:
+            self._prestarted.end()
         self._tasks = [asyncio.create_task(way) for way in ways or [local.in_this_process(self)]]
         for task in self._tasks:
             task.add_done_callback(self._ended)
@@ -95,22 +95,29 @@ class Crew:
         """Stop the workers, giving them a moment to report what they have spent."""
         if not self.closing:
             self.closing = True
-            for link in self.links:
-                link.send(Stop())
+            for worker in self.workers:
+                worker.send(Stop())
         # A process with nothing to report need not be waited for.
-        idle = not any(link.units or link.pid is None for link in self.links) and self._dask is None
-        await asyncio.wait(self._tasks, timeout=0 if idle and self.links else _STOP_WAIT_S)
+        idle = (
+            not any(worker.units or worker.pid is None for worker in self.workers)
+            and self._dask is None
+        )
+        await asyncio.wait(self._tasks, timeout=0 if idle and self.workers else _STOP_WAIT_S)
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
 
-    def assign(self, job: Job) -> None:
-        self._job = pickled(job) if self.resources.processes or self._dask is not None else job
-        for link in self.links:
-            link.send(self._job)
+    def configure(self, config: WorkerConfig) -> None:
+        self._config = (
+            pickled(config) if self.resources.processes or self._dask is not None else config
+        )
+        for worker in self.workers:
+            worker.send(self._config)
 
     @contextlib.contextmanager
-    def reporting_to(self, on_message: Callable[[Link, Report | Died], None]) -> Iterator[None]:
+    def reporting_to(
+        self, on_message: Callable[[WorkerHandle, FromWorker | WorkerExited], None]
+    ) -> Iterator[None]:
         """Forward the workers' messages to `on_message` within the block."""
         self._on_message = on_message
         try:
@@ -118,21 +125,21 @@ class Crew:
         finally:
             self._on_message = None
 
-    def start(self, link: Link, unit: Unit) -> None:
-        link.units += 1
-        link.send(unit)
+    def start(self, worker: WorkerHandle, unit: Unit) -> None:
+        worker.units += 1
+        worker.send(unit)
 
-    def share(self, access: SharedAccess) -> None:
+    def set_access(self, access: SharedAccess) -> None:
         """Give the workers the access to S3, unless they have it already."""
         if access is not self._access:
             self._access = access
-            for link in self.ready:
-                link.send(access)
+            for worker in self.ready:
+                worker.send(access)
 
     def measure(self) -> float:
         """Update the peak memory, and return the CPU seconds that the local workers have used."""
         memory_bytes, cpu_s = 0, 0.0
-        for pid in {None, *(link.pid for link in self.links)}:
+        for pid in {None, *(worker.pid for worker in self.workers)}:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 memory_bytes += process.memory_info().rss
@@ -145,31 +152,31 @@ class Crew:
             self._measured = now, cpu_s
         return cpu_s
 
-    def joined(self, link: Link) -> None:
-        self.links.append(link)
+    def on_connect(self, worker: WorkerHandle) -> None:
+        self.workers.append(worker)
         if self.closing:
-            link.send(Stop())
-        elif self._job is not None:
-            link.send(self._job)
+            worker.send(Stop())
+        elif self._config is not None:
+            worker.send(self._config)
 
-    def heard(self, link: Link, report: Report | Died) -> None:
-        if isinstance(report, Outcome):
-            link.units -= 1
+    def on_message(self, worker: WorkerHandle, report: FromWorker | WorkerExited) -> None:
+        if isinstance(report, UnitResult):
+            worker.units -= 1
         elif isinstance(report, Ready):
-            link.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
+            worker.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
             if self._access.buckets:
-                link.send(self._access)
+                worker.send(self._access)
         elif isinstance(report, BatchError):
             self.failure = report
-        elif isinstance(report, Died):
-            self.links.remove(link)
-            self._failed_starts += not link.ready
+        elif isinstance(report, WorkerExited):
+            self.workers.remove(worker)
+            self._failed_starts += not worker.ready
             if self._failed_starts >= _FAILED_STARTS and not self.closing:
                 self.failure = self.failure or BatchError(
                     f"workers die as they start: {report.cause}"
                 )
         if self._on_message:
-            self._on_message(link, report)
+            self._on_message(worker, report)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():

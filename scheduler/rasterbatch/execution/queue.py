@@ -17,17 +17,21 @@ class UnitQueue:
 
     def __init__(self, work: WorkList, *, with_metadata: bool) -> None:
         self._work, self._with_metadata = work, with_metadata
-        lanes = len(work.lane_names)
-        sizes = np.bincount(work.lanes, minlength=lanes)
-        self._unmade = np.split(np.argsort(work.lanes, kind="stable"), np.cumsum(sizes)[:-1])
-        self._made: list[deque[Unit]] = [deque() for _ in range(lanes)]
+        prefix_groups = len(work.prefix_names)
+        sizes = np.bincount(work.prefix_groups, minlength=prefix_groups)
+        self._unmade = np.split(
+            np.argsort(work.prefix_groups, kind="stable"), np.cumsum(sizes)[:-1]
+        )
+        self._made: list[deque[Unit]] = [deque() for _ in range(prefix_groups)]
         self._ready = [
-            (int(numbers[0]), lane) for lane, numbers in enumerate(self._unmade) if len(numbers)
+            (int(numbers[0]), prefix_group)
+            for prefix_group, numbers in enumerate(self._unmade)
+            if len(numbers)
         ]
         heapq.heapify(self._ready)
         self._paused: list[tuple[float, int, int]] = []
         self._returned: deque[Unit] = deque()
-        self.pacers = [Pacer() for _ in range(lanes)]
+        self.pacers = [Pacer() for _ in range(prefix_groups)]
 
     def __bool__(self) -> bool:
         return bool(self._returned or self._ready or self._paused)
@@ -47,19 +51,19 @@ class UnitQueue:
         while self._paused and self._paused[0][0] <= now:
             heapq.heappush(self._ready, heapq.heappop(self._paused)[1:])
         while self._ready:
-            number, lane = heapq.heappop(self._ready)
-            if self.pacers[lane].ready_at <= now:
-                return self._next_of(lane)
-            heapq.heappush(self._paused, (self.pacers[lane].ready_at, number, lane))
+            number, prefix_group = heapq.heappop(self._ready)
+            if self.pacers[prefix_group].ready_at <= now:
+                return self._next_of(prefix_group)
+            heapq.heappush(self._paused, (self.pacers[prefix_group].ready_at, number, prefix_group))
         return None
 
-    def _next_of(self, lane: int) -> Unit:
-        made = self._made[lane]
-        if len(made) < 2 and len(unmade := self._unmade[lane]):
+    def _next_of(self, prefix_group: int) -> Unit:
+        made = self._made[prefix_group]
+        if len(made) < 2 and len(unmade := self._unmade[prefix_group]):
             step = _UNITS_AHEAD // len(self._made)
             made += self._work.units(unmade[:step], with_metadata=self._with_metadata)
-            self._unmade[lane] = unmade[step:]
+            self._unmade[prefix_group] = unmade[step:]
         unit = made.popleft()
         if made:
-            heapq.heappush(self._ready, (made[0].number, lane))
+            heapq.heappush(self._ready, (made[0].number, prefix_group))
         return unit

@@ -18,7 +18,7 @@ from rasterbatch_workers.core.errors import BudgetSpent, ObjectError, Reason, Ru
 from rasterbatch_workers.core.meter import Kind, Usage
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.uris import split_bucket
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
@@ -64,7 +64,7 @@ class Finished(NamedTuple):
     """A unit has its final result, and will not be tried again."""
 
     unit: Unit
-    outcome: Outcome
+    result: UnitResult
 
 
 class Refused(NamedTuple):
@@ -86,7 +86,7 @@ class DispatchState(Generic[W]):
     """The state of one work list. Each unit is queued, in flight, refused or finished."""
 
     def __init__(self, work: WorkList, config: DispatchConfig) -> None:
-        self._prefix_of, self._config = work.lanes, config
+        self._prefix_of, self._config = work.prefix_groups, config
         self._queue = UnitQueue(work, with_metadata=config.with_metadata)
         self._allowances = Allowances(config.budget, config.costliest_kind)
         self._most_per_worker = max(1, config.objects_per_worker // work.most_sources)
@@ -186,16 +186,16 @@ class DispatchState(Generic[W]):
         return None if limit is None else unit._replace(limit=limit)
 
     def on_result(
-        self, now: float, worker: W, outcome: Outcome, *, workers: int, saturated: bool
+        self, now: float, worker: W, result: UnitResult, *, workers: int, saturated: bool
     ) -> Finished | None:
         """Return the unit if this result is final. Raise an error that must end the whole run.
 
         `workers` is the size of the pool, and `saturated` says that no core of theirs is idle.
         """
-        self._running[worker].discard(outcome.number)
-        unit, _, access = self._in_flight.pop(outcome.number)
-        usage, error = outcome.usage, outcome.error
-        self._config.budget.settle(unit.limit, usage)
+        self._running[worker].discard(result.number)
+        unit, _, access = self._in_flight.pop(result.number)
+        usage, error = result.usage, result.error
+        self._config.budget.release(unit.limit, usage)
         if error is None:
             accepted = usage.total_requests - usage.throttles
             self._requests_per_unit += (accepted - self._requests_per_unit) * 0.1
@@ -212,9 +212,9 @@ class DispatchState(Generic[W]):
         elif not isinstance(error, ObjectError):
             raise error
         elif _other_access_may_help(error):
-            self.refused.append(Refused(Finished(unit, outcome), error, access))
+            self.refused.append(Refused(Finished(unit, result), error, access))
             return None
-        return self._finish(Finished(unit, outcome))
+        return self._finish(Finished(unit, result))
 
     def on_throttle(self, now: float, number: int) -> None:
         """Slow down the prefix of a unit that the store has throttled."""
@@ -257,14 +257,14 @@ class DispatchState(Generic[W]):
                 detail = f"the worker died each time that it ran this alone ({cause})"
                 error = ObjectError(unit.name, Reason.CRASHED, detail)
                 failed.append(
-                    self._finish(Finished(unit, Outcome(number, Usage(), 0, error=error)))
+                    self._finish(Finished(unit, UnitResult(number, Usage(), 0, error=error)))
                 )
         return failed
 
     def _finish(self, finished: Finished) -> Finished:
         self.unfinished -= 1
         self._crashes.pop(finished.unit.number, None)
-        if isinstance(error := finished.outcome.error, ObjectError):
+        if isinstance(error := finished.result.error, ObjectError):
             self._config.breaker.failed(error)
         else:
             self._config.breaker.succeeded()

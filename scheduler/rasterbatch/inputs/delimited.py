@@ -25,7 +25,7 @@ _BLOCK_BYTES = 2**24
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class TableHeader:
     names: list[str]
     separator: str = ","
     lines: int = 0
@@ -39,7 +39,7 @@ def first_lines(data: bytes) -> list[str]:
     return [decode(line) for line in head.splitlines()[:_HEAD_LINES]]
 
 
-def find_header(data: bytes, known: Collection[str]) -> Header | None:
+def find_header(data: bytes, known: Collection[str]) -> TableHeader | None:
     """Return the line near the top that names most of the `known` columns, if any names one."""
     plain = {plain_name(name) for name in known}
     headers = []
@@ -47,9 +47,9 @@ def find_header(data: bytes, known: Collection[str]) -> Header | None:
         for separator in SEPARATORS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                headers.append(Header([cell.strip() for cell in cells], separator, number))
+                headers.append(TableHeader([cell.strip() for cell in cells], separator, number))
 
-    def score(header: Header) -> int:
+    def score(header: TableHeader) -> int:
         return len(plain & {plain_name(name) for name in header.names})
 
     # A title such as "Path" names a column too, but has fewer cells than the header.
@@ -58,7 +58,7 @@ def find_header(data: bytes, known: Collection[str]) -> Header | None:
     return best if best and score(best) else None
 
 
-def read_delimited(data: bytes, header: Header) -> pa.Table:
+def read_delimited(data: bytes, header: TableHeader) -> pa.Table:
     """Return the rows as trimmed text; empty cells are null and empty rows are left out."""
     from pyarrow import csv as arrow_csv
 

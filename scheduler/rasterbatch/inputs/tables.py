@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from rasterbatch.inputs import columns
-from rasterbatch.inputs.delimited import Header, find_header, first_lines, read_delimited
+from rasterbatch.inputs.delimited import TableHeader, find_header, first_lines, read_delimited
 from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import MAX_UNPACKED_BYTES, check_unpacked_size, gunzip
 from rasterbatch_workers.core.errors import InputError
@@ -101,7 +101,7 @@ def from_parquet(data: bytes) -> Table:
         raise InputError(f"its Parquet data is damaged ({error}); copy it again") from error
 
 
-def from_delimited(data: bytes, header: Header) -> Table:
+def from_delimited(data: bytes, header: TableHeader) -> Table:
     table = _tidied(read_delimited(data, header))
     return Table(table, untyped=table.column_names)
 

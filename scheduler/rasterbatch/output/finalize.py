@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.ledger import Ledger, all_entries, load_window_sets
 from rasterbatch.planning import hashing, versions
-from rasterbatch.planning.versions import WindowSet
+from rasterbatch.planning.versions import WindowDigests
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.arrays import Flags
@@ -22,7 +22,7 @@ from rasterbatch_workers.tasks.base import OutputFiles
 _PARTS_AT_ONCE = 2
 
 
-async def settle(
+async def finalize(
     folder: Folder,
     ledgers: list[Ledger],
     shard: tuple[int, int],
@@ -49,7 +49,11 @@ async def settle(
         if (found := await folder.read_table(ledger.part.results)) is None:
             return
         table, header = found
-        drop = newer.outdate(position, table) if outdated[position] else np.zeros(len(table), bool)
+        drop = (
+            newer.superseded_rows(position, table)
+            if outdated[position]
+            else np.zeros(len(table), bool)
+        )
         if drop.any() or table.schema != schema:
             if files and drop.any():
                 dropped_files.update(table[files.column].filter(drop).to_pylist())
@@ -93,7 +97,7 @@ class _Replacements:
             self._positions[order],
         )
         self.set_names: list[int] = sorted(set(self._sets.tolist()))
-        self.window_sets: dict[int, WindowSet] = {}
+        self.window_sets: dict[int, WindowDigests] = {}
 
     def concerns(self, position: int) -> bool:
         """Return whether a later part has redone any unit of this one."""
@@ -103,7 +107,7 @@ class _Replacements:
         newest = np.searchsorted(self._keys, keys) % len(self._keys)
         return bool(((self._keys[newest] == keys) & (self._positions[newest] > position)).any())
 
-    def outdate(self, position: int, table: pa.Table) -> Flags:
+    def superseded_rows(self, position: int, table: pa.Table) -> Flags:
         """Return which rows of a part a later part replaces."""
         encoded = pc.dictionary_encode(table["uri"].combine_chunks())
         unit_keys, unit = hashing.of_column(encoded.dictionary), encoded.indices.to_numpy()

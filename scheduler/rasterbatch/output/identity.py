@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder, check_version
 from rasterbatch.planning.versions import keyed_by_uri
@@ -19,7 +19,7 @@ Identity = dict[str, Any]
 _WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")
 
 
-def identity_of(job: CheckedJob, windows: Windows) -> Identity:
+def identity_of(job: Job, windows: Windows) -> Identity:
     """Return what a job computes, leaving out which inputs it selects and whatever is unset."""
     identity = {
         **job.task.identity(),
@@ -31,7 +31,7 @@ def identity_of(job: CheckedJob, windows: Windows) -> Identity:
     return {name: value for name, value in identity.items() if value}
 
 
-def _kind_of_windows(job: CheckedJob, windows: Windows) -> str:
+def _kind_of_windows(job: Job, windows: Windows) -> str:
     if not windows:
         return (
             "grid of {} with overlap {}".format(*windows.grid) if windows.grid else "whole rasters"

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rasterbatch.output.folder import LEDGERS, RESULTS, WINDOW_SETS, Folder, Part
 from rasterbatch.planning.resume import EXTENT, History
-from rasterbatch.planning.versions import EVERY_WINDOW, WindowSet
+from rasterbatch.planning.versions import EVERY_WINDOW, WindowDigests
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.uris import join
@@ -108,17 +108,17 @@ async def load_history(folder: Folder, ledgers: list[Ledger]) -> History:
     return History(entries, await load_window_sets(folder, entries["windows"].unique().to_pylist()))
 
 
-async def load_window_sets(folder: Folder, names: list[int]) -> dict[int, WindowSet]:
+async def load_window_sets(folder: Folder, names: list[int]) -> dict[int, WindowDigests]:
     names = [name for name in names if name != EVERY_WINDOW]
     found: list[Any] = await concurrently(folder.read_table(_set_file(name)) for name in names)
     return {
-        name: WindowSet(*(column.to_numpy() for column in stored[0].columns))
+        name: WindowDigests(*(column.to_numpy() for column in stored[0].columns))
         for name, stored in zip(names, found, strict=True)
         if stored
     }
 
 
-async def save_window_set(folder: Folder, windows: WindowSet) -> None:
+async def save_window_set(folder: Folder, windows: WindowDigests) -> None:
     await folder.write_table(_set_file(windows.name), pa.table(windows._asdict()))
 
 

@@ -174,7 +174,7 @@ async def claim(folder: Folder, shard: tuple[int, int]) -> AsyncIterator[Lock]:
 
 
 @contextlib.asynccontextmanager
-async def turn(folder: Folder, shard: tuple[int, int]) -> AsyncIterator[None]:
+async def shared_files_lock(folder: Folder, shard: tuple[int, int]) -> AsyncIterator[None]:
     """Wait until no other shard is changing the files that all shards share."""
     if shard[1] == 1:
         yield

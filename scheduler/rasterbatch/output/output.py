@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.output import finalize, identity, ledger, locks, side_tables
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder, Part
@@ -14,18 +14,17 @@ from rasterbatch.output.ledger import Ledger
 from rasterbatch.output.rows import RowBuilder
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning import versions
-from rasterbatch.planning.resume import Demand, History, Remaining
+from rasterbatch.planning.resume import History, Remaining, RequestedWork
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch.records.record import Failure
 from rasterbatch_workers.core.arrays import Flags
-from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.errors import Failure, InputError
 from rasterbatch_workers.core.windows import Windows
 
 
 class Output:
     """The caller holds the lock on its shard throughout."""
 
-    def __init__(self, folder: Folder, job: CheckedJob, windows: Windows) -> None:
+    def __init__(self, folder: Folder, job: Job, windows: Windows) -> None:
         self._folder, self._job = folder, job
         self._keyed_by_uri = versions.keyed_by_uri(windows)
         self._identity = identity.identity_of(job, windows)
@@ -55,11 +54,11 @@ class Output:
             self._history = await ledger.load_history(self._folder, ours)
         return self._history
 
-    async def take_over(self, selected: WorkList) -> None:
+    async def prepare(self, selected: WorkList) -> None:
         """Make the folder this job's, and complete what a killed run left half done."""
         folder, shard = self._folder, self._job.shard
         self._named = selected if self._keyed_by_uri else None
-        async with locks.turn(folder, shard):
+        async with locks.shared_files_lock(folder, shard):
             if shard[1] > 1:
                 await self.inspect()  # Another shard may have been here since.
             else:
@@ -70,17 +69,17 @@ class Output:
                 await identity.store_identity(folder, self._identity)
                 self._stored, self._ledgers = self._identity, []
             await folder.delete([names.OUTPUTS])
-            await self._settle()
+            await self._finalize()
 
-    async def writer(self, remaining: Remaining, demand: Demand) -> PartWriter:
+    async def writer(self, remaining: Remaining, requested: RequestedWork) -> PartWriter:
         generation = max((each.part.generation for each in self._ledgers), default=0) + 1
         first = Part(generation, self._job.shard, secrets.token_hex(4), 0)
-        ids = demand.windows.ids
+        ids = requested.windows.ids
         builder = RowBuilder(
             remaining.work, self._job.task, ids, [each.schema for each in self._ledgers]
         )
         touched = ledger.touched(self._ledgers)
-        writer = PartWriter(self._folder, first, remaining, demand, builder, touched)
+        writer = PartWriter(self._folder, first, remaining, requested, builder, touched)
         await writer.begin()
         return writer
 
@@ -91,21 +90,21 @@ class Output:
         folder, shard = self._folder, self._job.shard
         # Even a job without rows leaves a file, so that readers find its columns.
         await writer.commit(even_if_empty=not self._ledgers and not writer.committed)
-        async with locks.turn(folder, shard):
+        async with locks.shared_files_lock(folder, shard):
             known = writer.committed + (self._ledgers if shard[1] == 1 else [])
             self._ledgers, orphans = await ledger.load_ledgers(folder, known)
             await side_tables.update_failures(folder, failures, superseded)
-            await self._settle()
+            await self._finalize()
             await folder.delete(
                 part.ledger for part in orphans if not part.belongs_to_peer_of(shard)
             )
 
-    def untouched(self, demand: Demand) -> Flags:
+    def untouched(self, requested: RequestedWork) -> Flags:
         """Return which windows no run has found on any raster."""
-        assert demand.digests is not None
-        return ~np.isin(demand.digests.fingerprints, ledger.touched(self._ledgers))
+        assert requested.digests is not None
+        return ~np.isin(requested.digests.fingerprints, ledger.touched(self._ledgers))
 
-    async def forget(self, writer: PartWriter) -> None:
+    async def remove_empty_parts(self, writer: PartWriter) -> None:
         """Remove this run's parts if they hold no rows, so that the next run looks again."""
         ours = {each.part for each in writer.committed}
         earlier = ledger.all_entries([each for each in self._ledgers if each.part not in ours])
@@ -120,11 +119,11 @@ class Output:
 
     async def publish(self) -> None:
         """Write the manifest of the outputs, which says that a run has completed."""
-        async with locks.turn(self._folder, self._job.shard):
+        async with locks.shared_files_lock(self._folder, self._job.shard):
             await side_tables.write_outputs_manifest(self._folder, self._job.task.files)
 
-    async def _settle(self) -> None:
-        await finalize.settle(
+    async def _finalize(self) -> None:
+        await finalize.finalize(
             self._folder,
             self._ledgers,
             self._job.shard,

@@ -10,7 +10,7 @@ from rasterbatch.output.folder import encode_table
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
 from rasterbatch_workers.tasks.base import WindowTask
 from rasterbatch_workers.tasks.schemas import conform, unify
@@ -54,23 +54,23 @@ class RowBuilder:
         self.schema = unify(self.schema, schema)
         self._admitted.add(schema)
 
-    def table(self, numbers: Sequence[int], products: Sequence[Product[Any]]) -> pa.Table:
+    def table(self, numbers: Sequence[int], outputs: Sequence[TaskOutput[Any]]) -> pa.Table:
         """Return the rows of the units with these numbers."""
-        kept = [index for index, product in enumerate(products) if product.rows is not None]
+        kept = [index for index, output in enumerate(outputs) if output.rows is not None]
         return conform(
-            self._build([numbers[i] for i in kept], [products[i] for i in kept]), self.schema
+            self._build([numbers[i] for i in kept], [outputs[i] for i in kept]), self.schema
         )
 
-    def _build(self, numbers: list[int], products: list[Product[Any]]) -> pa.Table:
-        counts, windows, columns = self._task.tabulate([product.rows for product in products])
+    def _build(self, numbers: list[int], outputs: list[TaskOutput[Any]]) -> pa.Table:
+        counts, windows, columns = self._task.tabulate([output.rows for output in outputs])
         unit = np.repeat(np.arange(len(numbers)), counts)
         chosen = np.array(numbers, np.int64)
         metadata = {name: column.take(unit) for name, column in self._metadata(chosen).items()}
         window = pa.array(windows, pa.int64(), mask=windows == NO_WINDOW)
         ids = metadata.pop("id", window) if self._ids is None else self._ids.take(window)
-        carried = {name: column for name, column in metadata.items() if name not in columns}
+        extra_columns = {name: column for name, column in metadata.items() if name not in columns}
         return pa.table(
-            {"uri": self._work.names(chosen).take(unit), "id": ids, **columns, **carried}
+            {"uri": self._work.names(chosen).take(unit), "id": ids, **columns, **extra_columns}
         )
 
     def _metadata(self, numbers: Ints) -> dict[str, pa.ChunkedArray]:

@@ -12,8 +12,8 @@ from rasterbatch.catalog.model import COLUMNS, Catalog
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder
-from rasterbatch.records.record import Failure
 from rasterbatch_workers.core.arrays import Flags
+from rasterbatch_workers.core.errors import Failure
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.tasks.base import OutputFiles
 from rasterbatch_workers.tasks.registry import OUTPUT_FILES

@@ -16,21 +16,21 @@ from rasterbatch.output.folder import Folder, Part
 from rasterbatch.output.ledger import Ledger
 from rasterbatch.output.rows import RowBuilder
 from rasterbatch.planning import versions
-from rasterbatch.planning.resume import EXTENT, Demand, Remaining
+from rasterbatch.planning.resume import EXTENT, Remaining, RequestedWork
 from rasterbatch.planning.worklist import ALL_WINDOWS, WorkList
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.tasks.schemas import conform
 
 _PART_BYTES = 8 * 2**20
 _PART_ENTRIES = 50_000
 _HELD_BYTES = 32 * 2**20
 _WAITING_BYTES = 16 * 2**20
-_OUTCOME_BYTES = 1000
+_RESULT_BYTES = 1000
 _NO_EXTENT = (np.nan,) * 4
 
 
 class _Finished(NamedTuple):
-    outcome: Outcome
+    result: UnitResult
     first_touched: np.ndarray | None
 
 
@@ -42,14 +42,14 @@ class PartWriter:
         folder: Folder,
         first: Part,
         remaining: Remaining,
-        demand: Demand,
+        requested: RequestedWork,
         builder: RowBuilder,
         touched: np.ndarray,
     ) -> None:
         self._folder, self._part, self._builder = folder, first, builder
-        self._remaining, self._demand = remaining, demand
+        self._remaining, self._requested = remaining, requested
         self._listed = versions.listed(remaining.work)
-        every = demand.digests
+        every = requested.digests
         # The last one is what ALL_WINDOWS indexes.
         self._sets = (
             [every.take(rows) for rows in remaining.work.subsets] + [every] if every else []
@@ -61,7 +61,9 @@ class PartWriter:
         self._waiting: list[_Finished] = []
         self._waiting_bytes = 0
         self._rows = builder.schema.empty_table()
-        self._entries = self._entries_of(remaining.vacated, np.arange(len(remaining.vacated)))
+        self._entries = self._entries_of(
+            remaining.rows_to_drop, np.arange(len(remaining.rows_to_drop))
+        )
         self._dirty = len(self._entries) > 0
         self._ledgers: dict[Part, Ledger] = {}
         self.rows = 0
@@ -81,24 +83,24 @@ class PartWriter:
 
     async def begin(self) -> None:
         """Store the sets of windows that this run's entries will name."""
-        used = np.concatenate([self._remaining.work.subset, self._remaining.vacated.subset])
+        used = np.concatenate([self._remaining.work.subset, self._remaining.rows_to_drop.subset])
         for index in set(used.tolist()) if self._sets else ():
             await ledgers.save_window_set(self._folder, self._sets[index])
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, result: UnitResult) -> None:
         """Keep a product for the next commit; raise TypeError if its rows fit no table."""
-        assert outcome.product is not None
-        self._builder.admit(outcome.product.rows)
+        assert result.output is not None
+        self._builder.admit(result.output.rows)
         first_touched = None
         if (
             self._touched is not None
-            and self._demand.digests
-            and not self._touched[outcome.product.windows].all()
+            and self._requested.digests
+            and not self._touched[result.output.windows].all()
         ):
-            new = outcome.product.windows[~self._touched[outcome.product.windows]]
-            self._touched[new], first_touched = True, self._demand.digests.fingerprints[new]
-        self._waiting.append(_Finished(outcome, first_touched))
-        self._waiting_bytes += _OUTCOME_BYTES + self._builder.size_bytes(outcome.product.rows)
+            new = result.output.windows[~self._touched[result.output.windows]]
+            self._touched[new], first_touched = True, self._requested.digests.fingerprints[new]
+        self._waiting.append(_Finished(result, first_touched))
+        self._waiting_bytes += _RESULT_BYTES + self._builder.size_bytes(result.output.rows)
 
     async def commit(self, *, even_if_empty: bool = False) -> None:
         """Write what is waiting. After a failure, calling it again loses nothing."""
@@ -126,10 +128,10 @@ class PartWriter:
             )
 
     def _append(self, finished: Sequence[_Finished]) -> None:
-        numbers = [each.outcome.number for each in finished]
-        products = [each.outcome.product for each in finished if each.outcome.product]
-        rows = self._builder.table(numbers, products)
-        extents = np.array([product.extent or _NO_EXTENT for product in products], np.float64)
+        numbers = [each.result.number for each in finished]
+        outputs = [each.result.output for each in finished if each.result.output]
+        rows = self._builder.table(numbers, outputs)
+        extents = np.array([output.extent or _NO_EXTENT for output in outputs], np.float64)
         read = {
             **{
                 name: column[numbers]
@@ -137,8 +139,8 @@ class PartWriter:
                     ("etag_listed", "size_listed", "time_listed"), self._listed, strict=True
                 )
             },
-            "etag_read": [versions.digest_of_etags(each.outcome.etags) for each in finished],
-            "size_read": [each.outcome.size for each in finished],
+            "etag_read": [versions.digest_of_etags(each.result.etags) for each in finished],
+            "size_read": [each.result.size for each in finished],
             **dict(zip(EXTENT, extents.T, strict=True)),
             "first_touched": [each.first_touched for each in finished],
         }
@@ -154,8 +156,8 @@ class PartWriter:
             "key": work.keys[numbers],
             "windows": self._set_names[subset],
             "fresh": subset == ALL_WINDOWS,
-            "replaces": np.array([*self._remaining.redrawn, True])[subset],
-            "code": np.full(len(numbers), self._demand.code, np.uint64),
+            "replaces": np.array([*self._remaining.replaces_rows, True])[subset],
+            "code": np.full(len(numbers), self._requested.code, np.uint64),
             "first_touched": [None] * len(numbers),
             **(read or {}),
         }

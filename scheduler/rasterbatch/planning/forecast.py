@@ -13,7 +13,7 @@ from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.meter import Usage
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.tasks.estimate import Estimate
 
 # Pricing these costs no request, only time.
@@ -21,7 +21,7 @@ _MOST_INDEXED_UNITS = 2000
 _NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)
 
 
-class Sample(NamedTuple):
+class UnitSample(NamedTuple):
     numbers: Ints
     weights: NDArray[np.float64]
     """How many units each stands for."""
@@ -36,7 +36,7 @@ def has_layouts(work: WorkList) -> Flags:
     return _for_all(work, layouts.is_valid().to_numpy()[work.sources.flat()])
 
 
-def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> Sample:
+def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> UnitSample:
     """Return units spread evenly over each kind: indexed, fetched whole, and the rest."""
     sizes = _sizes(work)
     indexed = has_layouts(work) & _for_all(work, sizes > COPY_FIRST_BYTES) & uses_index
@@ -58,7 +58,7 @@ def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> Sample:
         numbers.append(candidates[((np.arange(count) + 0.5) * step).astype(int)])
         weights.append(np.full(count, step))
         unrepresented |= kind & (count == 0)
-    return Sample(np.concatenate(numbers), np.concatenate(weights), unrepresented)
+    return UnitSample(np.concatenate(numbers), np.concatenate(weights), unrepresented)
 
 
 class Forecast:
@@ -66,7 +66,7 @@ class Forecast:
 
     full = False
 
-    def __init__(self, work: WorkList, sample: Sample) -> None:
+    def __init__(self, work: WorkList, sample: UnitSample) -> None:
         self.errors: list[ObjectError] = []
         objects = work.sources.sizes
         self._weights = sample.weights
@@ -86,12 +86,12 @@ class Forecast:
             plain_reads=plain_opens,
         )
 
-    def add(self, unit: Unit, outcome: Outcome) -> None:
-        if isinstance(outcome.error, ObjectError):
-            self.errors.append(outcome.error)
-        opening, product = outcome.usage, outcome.product
-        pixels: Estimate = (product and product.rows) or _NOTHING
-        found = {"windows": len(product.windows) if product else 0, "frames": pixels.frames}
+    def add(self, unit: Unit, result: UnitResult) -> None:
+        if isinstance(result.error, ObjectError):
+            self.errors.append(result.error)
+        opening, output = result.usage, result.output
+        pixels: Estimate = (output and output.rows) or _NOTHING
+        found = {"windows": len(output.windows) if output else 0, "frames": pixels.frames}
         if opening.total_requests or pixels.requests:
             found |= {
                 "get": max(0, opening.requests["get"] - opening.retries) + pixels.requests,
@@ -99,10 +99,10 @@ class Forecast:
                 "plain_opens": pixels.frames * len(unit.assets),
                 "plain_reads": pixels.plain_reads,
             }
-            if not self._size_is_known[outcome.number]:
+            if not self._size_is_known[result.number]:
                 found["bytes"] = opening.bytes_read + pixels.size_bytes
         for name, value in found.items():
-            self._sums[name] += value * self._weights[outcome.number]
+            self._sums[name] += value * self._weights[result.number]
 
     @property
     def windows(self) -> int:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.catalog.manifests.keys import repeats
-from rasterbatch.catalog.manifests.manifest import lacking_rows
+from rasterbatch.catalog.manifests.manifest import missing_assets
 from rasterbatch.catalog.model import Catalog
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
@@ -40,7 +40,7 @@ def group(
     else:
         # An asset that only the condition uses comes last, so that it does not name the unit.
         names = list(wanted) or sorted(
-            available, key=lambda name: name in task.recipe.formula_assets
+            available, key=lambda name: name in task.band_selection.formula_assets
         )
         rows, scenes = _rows_by_scene(catalog, names)
         found = rows >= 0
@@ -56,7 +56,7 @@ def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
     objects = catalog.objects
     encoded = pc.dictionary_encode(pc.coalesce(objects["scene"], objects["uri"])).combine_chunks()
     slots = pc.index_in(objects["asset"], pa.array(names)).fill_null(-1).to_numpy()
-    rows = np.flatnonzero((slots >= 0) & ~lacking_rows(catalog))
+    rows = np.flatnonzero((slots >= 0) & ~missing_assets(catalog))
     places = encoded.indices.to_numpy()[rows], slots[rows]
     table = np.full((len(encoded.dictionary), len(names)), -1)
     table[places] = rows
@@ -99,8 +99,14 @@ def _gap(scene: str, asset: str) -> ObjectError:
 
 
 def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequence[str]) -> None:
-    recipe = task.recipe
-    named = {*wanted, *task.recipe.formula_assets, *recipe.scale, *recipe.offset, *recipe.nodata}
+    band_selection = task.band_selection
+    named = {
+        *wanted,
+        *task.band_selection.formula_assets,
+        *band_selection.scale,
+        *band_selection.offset,
+        *band_selection.nodata,
+    }
     if unknown := sorted(named - {ALL_ASSETS, *available}):
         known = (
             f"the job's assets are {', '.join(available)}"
@@ -111,12 +117,14 @@ def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequen
 
 
 def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> None:
-    doubts, recipe = catalog.column("offset_doubt"), task.recipe
-    if doubts is None or recipe.raw or task.access != "pixels":
+    doubts, band_selection = catalog.column("offset_doubt"), task.band_selection
+    if doubts is None or band_selection.raw or task.access != "pixels":
         return
     doubted = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
     names = doubted["asset"].unique().to_pylist()
-    settled = [name for name in names if recipe.stated(recipe.offset, name) is not None]
+    settled = [
+        name for name in names if band_selection.stated(band_selection.offset, name) is not None
+    ]
     stated = pc.is_in(doubted["asset"], pa.array(settled, pa.string()))
     doubted = doubted.filter(pc.and_(doubted["offset_doubt"].is_valid(), pc.invert(stated)))
     if doubted.num_rows:

@@ -55,7 +55,7 @@ def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def public_uris(uris: pa.Array | pa.ChunkedArray) -> Any:
+def redact_uris(uris: pa.Array | pa.ChunkedArray) -> Any:
     """Return URIs as results show them, without the secrets that may differ from day to day."""
     if isinstance(uris, pa.Array):
         return redacted(pa.chunked_array([uris])).chunk(0)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rasterbatch.catalog.model import Catalog
-from rasterbatch.planning.hashing import public_uris
+from rasterbatch.planning.hashing import redact_uris
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.windows import Windows
 
@@ -17,10 +17,10 @@ def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
         from rasterbatch.planning.join import extent_of
 
         return nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
-    named = windows.ids if windows.uris is None else public_uris(windows.uris.drop_null())
+    named = windows.ids if windows.uris is None else redact_uris(windows.uris.drop_null())
     return InputError(
         f"no window belongs to any object: the windows name {named[0]} and the like, "
-        f"and the objects are such as {public_uris(catalog.objects['uri'][:1])[0]}"
+        f"and the objects are such as {redact_uris(catalog.objects['uri'][:1])[0]}"
     )
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
-from rasterbatch.planning.versions import Listed, WindowSet, listed, window_set
+from rasterbatch.planning.versions import Listed, WindowDigests, listed, window_set
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
 from rasterbatch_workers.core.windows import Rows, Windows
@@ -26,15 +26,15 @@ class History:
 
     entries: pa.Table
     """The ledgers' entries, oldest first."""
-    window_sets: Mapping[int, WindowSet]
+    window_sets: Mapping[int, WindowDigests]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Demand:
+class RequestedWork:
     """What this run wants of each unit."""
 
     windows: Windows
-    digests: WindowSet | None
+    digests: WindowDigests | None
     """None for whole rasters and grids, whose windows have no rows."""
     code: int
     """The revision of the user's function."""
@@ -42,7 +42,7 @@ class Demand:
     """Whether some of a unit's windows can be computed without the others."""
 
     @classmethod
-    def of(cls, task: WindowTask[Any], windows: Windows) -> "Demand":
+    def of(cls, task: WindowTask[Any], windows: Windows) -> "RequestedWork":
         windows, with_attributes = windows.packed(), task.labels == "attributes"
         return cls(
             windows=windows,
@@ -55,39 +55,39 @@ class Demand:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Remaining:
     work: WorkList
-    vacated: WorkList
+    rows_to_drop: WorkList
     """Units that redrawn fields have moved away from: rows to drop, but nothing to read."""
-    redrawn: tuple[bool, ...] = ()
+    replaces_rows: tuple[bool, ...] = ()
     """For each subset, whether it outdates rows."""
     skipped: int = 0
     unchecked: int = 0
 
     @classmethod
     def everything(cls, work: WorkList) -> "Remaining":
-        return cls(work=work, vacated=work.take(slice(0)))
+        return cls(work=work, rows_to_drop=work.take(slice(0)))
 
 
 def finished_before(work: WorkList, history: History) -> Flags:
     return np.isin(work.keys, history.entries["key"].to_numpy())
 
 
-def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
+def remaining(work: WorkList, history: History, requested: RequestedWork) -> Remaining:
     """Return the units that are new or changed, and of the others the windows that are."""
-    pasts = _Pasts(history.entries)
+    pasts = _UnitHistory(history.entries)
     if not len(pasts.keys) or not len(work):
         return Remaining.everything(work)
     past = np.searchsorted(pasts.keys, work.keys) % len(pasts.keys)
     now = listed(work)
-    current = (pasts.keys[past] == work.keys) & pasts.unchanged(past, now, demand.code)
-    pending, vacated = ~current, np.zeros(len(work), bool)
+    current = (pasts.keys[past] == work.keys) & pasts.unchanged(past, now, requested.code)
+    pending, rows_to_drop = ~current, np.zeros(len(work), bool)
     subset, counts = work.subset.copy(), work.window_counts.copy()
     subsets: list[Rows] = []
-    redrawn: list[bool] = []
+    replaces_rows: list[bool] = []
     for units in _groups(np.flatnonzero(current), pasts.signatures[past]):
-        if demand.digests is None:
+        if requested.digests is None:
             break
         sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
-        lacking, outdates = _lacking(demand.digests, [each for each in sets if each])
+        lacking, outdates = _lacking(requested.digests, [each for each in sets if each])
         # A set whose file is gone may have left rows of any window.
         outdates |= bool(pasts.restarted[past[units[0]]]) or not all(sets)
         if not lacking.any():
@@ -98,26 +98,26 @@ def remaining(work: WorkList, history: History, demand: Demand) -> Remaining:
             else np.full(len(units), lacking.sum())
         )
         near = (own > 0) & _may_touch(
-            work.take(units), pasts.extents(past[units]), demand.windows, lacking
+            work.take(units), pasts.extents(past[units]), requested.windows, lacking
         )
-        if demand.divisible:
+        if requested.divisible:
             subset[units], counts[units] = len(subsets), np.minimum(counts[units], own)
             subsets.append(np.flatnonzero(lacking))
-            redrawn.append(outdates)
-        pending[units] = near if demand.divisible or not outdates else own > 0
-        vacated[units] = (own > 0) & ~pending[units] & outdates
+            replaces_rows.append(outdates)
+        pending[units] = near if requested.divisible or not outdates else own > 0
+        rows_to_drop[units] = (own > 0) & ~pending[units] & outdates
     work = replace(work, subset=subset, window_counts=counts, subsets=tuple(subsets))
     blind = ~pending & (now.etag == UNKNOWN) & (now.time == UNKNOWN)
     return Remaining(
         work=work.take(pending),
-        vacated=work.take(vacated),
-        redrawn=tuple(redrawn),
+        rows_to_drop=work.take(rows_to_drop),
+        replaces_rows=tuple(replaces_rows),
         skipped=work.sources.take(~pending).total,
         unchecked=work.sources.take(blind).total,
     )
 
 
-class _Pasts:
+class _UnitHistory:
     """For each unit, the entries since it was last computed from scratch."""
 
     def __init__(self, entries: pa.Table) -> None:
@@ -181,7 +181,7 @@ def _groups(units: Ints, signatures: Hashes) -> list[Ints]:
     return np.split(units, group_starts(signatures[units])[1:]) if len(units) else []
 
 
-def _lacking(wanted: WindowSet, computed: list[WindowSet]) -> tuple[Flags, bool]:
+def _lacking(wanted: WindowDigests, computed: list[WindowDigests]) -> tuple[Flags, bool]:
     """Return which windows the sets, oldest first, do not cover, and whether any is redrawn."""
     keys = np.concatenate([wanted.keys[:0], *(each.keys for each in reversed(computed))])
     prints = np.concatenate([wanted.keys[:0], *(each.fingerprints for each in reversed(computed))])

@@ -12,19 +12,19 @@ from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import Hashes
 from rasterbatch_workers.core.arrays import Ints, group_starts
 
-MAX_LANES = 64
+MAX_PREFIX_GROUPS = 64
 # Deeper folders are taken as part of the name; each level costs two sorts.
 _MAX_LEVELS = 4
 
 
-class Dealt(NamedTuple):
+class Shuffled(NamedTuple):
     order: Ints
-    lanes: NDArray[np.uint8]
+    prefix_groups: NDArray[np.uint8]
     """For each input, its stretch of neighbouring prefixes, which S3 would throttle together."""
-    lane_names: list[str]
+    prefix_names: list[str]
 
 
-def deal(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Dealt:
+def shuffle(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Shuffled:
     """Return an order that takes each folder's subfolders in turn, at every level.
 
     It depends on the seed and the set of URIs alone; `keys` are their hashes.
@@ -36,21 +36,23 @@ def deal(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Dealt:
     levels = list(_levels(folders))
     # From the deepest level up, since each pass keeps the order within its groups.
     for group_of_folder, names in reversed(levels):
-        seat = np.argsort(np.argsort(hashing.mix(hashing.of_column(names), salt)))
+        rank = np.argsort(np.argsort(hashing.mix(hashing.of_column(names), salt)))
         group = group_of_folder[folder[order]]
-        order = order[np.argsort(_turns(group, len(names)) * len(names) + seat[group])]
+        order = order[np.argsort(_turns(group, len(names)) * len(names) + rank[group])]
     top_of_folder, names = levels[0] if levels else (np.zeros(len(folders), np.int32), folders)
-    lane_of_top, lane_names = _lanes(names)
-    return Dealt(order, lane_of_top[top_of_folder][folder], lane_names)
+    group_of_top, prefix_names = _prefix_groups(names)
+    return Shuffled(order, group_of_top[top_of_folder][folder], prefix_names)
 
 
-def _lanes(prefixes: pa.Array) -> tuple[NDArray[np.uint8], list[str]]:
+def _prefix_groups(prefixes: pa.Array) -> tuple[NDArray[np.uint8], list[str]]:
     """Return each prefix's lane, and each lane's name. Neighbours share where lanes run short."""
     by_name = pc.sort_indices(prefixes).to_numpy()
-    lanes = np.argsort(by_name) * min(MAX_LANES, len(prefixes)) // max(1, len(prefixes))
-    firsts = prefixes.take(by_name[group_starts(lanes[by_name])]).to_pylist()
-    more = "" if len(prefixes) <= MAX_LANES else " and on"
-    return lanes.astype(np.uint8), [f"{prefix}/{more}" for prefix in firsts]
+    prefix_groups = (
+        np.argsort(by_name) * min(MAX_PREFIX_GROUPS, len(prefixes)) // max(1, len(prefixes))
+    )
+    firsts = prefixes.take(by_name[group_starts(prefix_groups[by_name])]).to_pylist()
+    more = "" if len(prefixes) <= MAX_PREFIX_GROUPS else " and on"
+    return prefix_groups.astype(np.uint8), [f"{prefix}/{more}" for prefix in firsts]
 
 
 def _encode(texts: Any) -> tuple[NDArray[np.int32], pa.Array]:

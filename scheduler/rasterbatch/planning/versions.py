@@ -56,7 +56,7 @@ def digest_of_etags(etags: Iterable[str | None]) -> int:
     return sum(map(hashing.of_text, etags)) % 2**64
 
 
-class WindowSet(NamedTuple):
+class WindowDigests(NamedTuple):
     """Windows that share a key are replaced together, so they share a fingerprint too."""
 
     keys: Hashes
@@ -68,8 +68,8 @@ class WindowSet(NamedTuple):
     def name(self) -> int:
         return xxhash.xxh3_64_intdigest(np.sort(self.fingerprints).tobytes()) or 1
 
-    def take(self, rows: np.ndarray) -> "WindowSet":
-        return WindowSet(self.keys[rows], self.fingerprints[rows])
+    def take(self, rows: np.ndarray) -> "WindowDigests":
+        return WindowDigests(self.keys[rows], self.fingerprints[rows])
 
 
 def keyed_by_uri(windows: Windows) -> bool:
@@ -77,7 +77,7 @@ def keyed_by_uri(windows: Windows) -> bool:
 
 
 def window_keys(ids: pa.Array | pa.ChunkedArray, uris: pa.Array | pa.ChunkedArray | None) -> Hashes:
-    salt = 0 if uris is None else hashing.mix(hashing.of_column(hashing.public_uris(uris)))
+    salt = 0 if uris is None else hashing.mix(hashing.of_column(hashing.redact_uris(uris)))
     return hashing.mix(hashing.of_column(ids), salt)
 
 
@@ -96,7 +96,7 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     return np.column_stack([window_keys(rows["id"], each) for each in uris])
 
 
-def window_set(windows: Windows, *, with_attributes: bool) -> WindowSet:
+def window_set(windows: Windows, *, with_attributes: bool) -> WindowDigests:
     """Return the digests of windows that are packed."""
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
     if windows.rects is not None:
@@ -113,7 +113,7 @@ def window_set(windows: Windows, *, with_attributes: bool) -> WindowSet:
     distinct, group = np.unique(keys, return_inverse=True)
     summed = np.zeros(len(distinct), np.uint64)
     np.add.at(summed, group, content)
-    return WindowSet(keys, hashing.mix(keys, summed[group]))
+    return WindowDigests(keys, hashing.mix(keys, summed[group]))
 
 
 def _crs_digest(crs: str | None) -> int:

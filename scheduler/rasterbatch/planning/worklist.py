@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch.catalog.model import Catalog
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.planning import grouping, hashing
 from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.pairing import Pairing
-from rasterbatch.planning.shuffle import deal
+from rasterbatch.planning.shuffle import shuffle
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.ragged import Ragged
@@ -46,12 +46,12 @@ class WorkList:
     """Each unit's row in `labels`."""
     keys: Hashes
     """The hash of each unit's name, by which shards and the output folder know it."""
-    lanes: NDArray[np.uint8]
+    prefix_groups: NDArray[np.uint8]
     window_counts: Ints
     """Without footprints, every window that might touch."""
     subset: NDArray[np.int32]
     """Which of `subsets` is still to do, or ALL_WINDOWS."""
-    lane_names: list[str]
+    prefix_names: list[str]
     subsets: tuple[Rows, ...] = ()
     pairing: Pairing | None = None
     join: FieldJoin | None = None
@@ -70,7 +70,7 @@ class WorkList:
         return bool(pc.any(pc.starts_with(self.catalog.objects["uri"], f"{scheme}://")).as_py())
 
     def take(self, index: NDArray[Any] | slice) -> "WorkList":
-        names = ("label", "keys", "lanes", "window_counts", "subset")
+        names = ("label", "keys", "prefix_groups", "window_counts", "subset")
         taken = {name: getattr(self, name)[index] for name in names}
         footprint = None if self.footprint is None else self.footprint[index]
         return replace(self, sources=self.sources.take(index), footprint=footprint, **taken)
@@ -83,7 +83,7 @@ class WorkList:
         rows = self.label[numbers]
         taken = {name: column.take(rows) for name, column in self.labels.columns.items()}
         return {
-            name: hashing.public_uris(column) if column.type == pa.string() else column
+            name: hashing.redact_uris(column) if column.type == pa.string() else column
             for name, column in taken.items()
         }
 
@@ -141,7 +141,7 @@ class Planned:
 
 
 def plan_work(
-    job: CheckedJob, catalog: Catalog, windows: Windows, shared: tuple[str, ...] = ()
+    job: Job, catalog: Catalog, windows: Windows, shared: tuple[str, ...] = ()
 ) -> Planned:
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=not windows.are_whole_rasters)
@@ -160,7 +160,7 @@ def plan_work(
     sources, label, keys, counts = sources.take(needed), label[needed], keys[needed], counts[needed]
     # Ten million names are not copied where every object is a unit, in the catalog's order.
     in_place = len(label) == len(catalog) and catalog.column("asset") is None
-    order, lanes, lane_names = deal(
+    order, prefix_groups, prefix_names = shuffle(
         labels.names if in_place else labels.names.take(label), keys, job.seed
     )
     work = WorkList(
@@ -169,10 +169,10 @@ def plan_work(
         labels=labels,
         label=label,
         keys=keys,
-        lanes=lanes,
+        prefix_groups=prefix_groups,
         window_counts=counts,
         subset=np.full(len(keys), ALL_WINDOWS, np.int32),
-        lane_names=lane_names,
+        prefix_names=prefix_names,
         pairing=pairing,
         join=join,
         footprint=None if footprint is None else footprint[needed],
@@ -184,15 +184,15 @@ def _labels(catalog: Catalog, sources: Ragged) -> UnitLabels:
     """Return a label for each catalog row, so that a unit can go by that of its first object."""
     named = ("scene", "asset") if (sources.sizes == 1).all() else ("scene",)
     columns = {name: column for name in named if (column := catalog.column(name)) is not None}
-    return UnitLabels(_distinct_public_uris(catalog), columns | catalog.carried)
+    return UnitLabels(_distinct_redacted_uris(catalog), columns | catalog.extra_columns)
 
 
-def _distinct_public_uris(catalog: Catalog) -> pa.ChunkedArray:
+def _distinct_redacted_uris(catalog: Catalog) -> pa.ChunkedArray:
     given = catalog.objects["uri"]
-    uris = hashing.public_uris(given)
+    uris = hashing.redact_uris(given)
     if uris.equals(given):
         return uris
-    distinct = hashing.public_uris(given.unique())
+    distinct = hashing.redact_uris(given.unique())
     if len(counts := distinct.value_counts()) < len(distinct):
         shared = counts.field("values")[int(counts.field("counts").to_numpy().argmax())]
         raise InputError(
@@ -206,11 +206,11 @@ def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:
     """Return the catalog ready to take rows from, with its `id` out of the way of the windows'."""
     renamed = {"id": "manifest_id"} if has_ids else {}
     # Taking rows from a column in many chunks would join the chunks every time.
-    carried = {
+    extra_columns = {
         renamed.get(name, name): pa.chunked_array([column.combine_chunks()])
-        for name, column in catalog.carried.items()
+        for name, column in catalog.extra_columns.items()
     }
-    return Catalog(catalog.objects.combine_chunks(), carried)
+    return Catalog(catalog.objects.combine_chunks(), extra_columns)
 
 
 def _join(

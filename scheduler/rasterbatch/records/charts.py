@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rasterbatch.records import formatting
-from rasterbatch.records.record import Moment
+from rasterbatch.records.record import TimelinePoint
 
 Points = Sequence[tuple[float, float]]
 _MOST_STEPS = 60
@@ -23,7 +23,7 @@ class Chart:
     y_labels: list[str]
 
 
-def over_time(timeline: Sequence[Moment]) -> list[Chart]:
+def over_time(timeline: Sequence[TimelinePoint]) -> list[Chart]:
     """Return the charts of a run, or none if it was too brief to have any."""
     if not timeline or timeline[-1]["at_s"] <= timeline[0]["at_s"]:
         return []
@@ -44,7 +44,8 @@ def over_time(timeline: Sequence[Moment]) -> list[Chart]:
 
 
 def _rates(
-    timeline: Sequence[Moment], key: Literal["objects", "requests", "bytes_read", "throttles"]
+    timeline: Sequence[TimelinePoint],
+    key: Literal["objects", "requests", "bytes_read", "throttles"],
 ) -> Points:
     """Return the steps of a running total's rate, over intervals long enough not to flicker."""
     last = timeline[-1]

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from rasterbatch.records.record import Reconciliation, Status
 from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Outcome
+from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.s3.access import S3Access
 
 
@@ -64,7 +64,7 @@ class WorkersStarted(NamedTuple):
 
 class UnitFinished(NamedTuple):
     unit: Unit
-    outcome: Outcome
+    result: UnitResult
     prefix: int
     """The unit's position in `WorkPlanned.prefixes`."""
 

@@ -65,8 +65,8 @@ def _readings(run: Total) -> Iterator[tuple[str, dict[str, str], Any]]:
     for name, phase in run["phases"].items():
         for kind, count in phase["requests"].items():
             yield "requests", {"phase": name, "kind": kind}, count
-    for outcome, count in run["objects"].items():
-        yield "objects", {"outcome": outcome}, count
+    for result, count in run["objects"].items():
+        yield "objects", {"outcome": result}, count
     for reason, count in run["failure_reasons"].items():
         yield "failures", {"reason": reason}, count
     plain = {

@@ -5,6 +5,8 @@ Later releases may add keys, but change or drop none without raising FORMAT_VERS
 
 from typing import Any, Literal, TypedDict
 
+from rasterbatch_workers.core.errors import Failure
+
 FORMAT_VERSION = 1
 Status = Literal["unfinished", "ok", "failed", "error", "over_budget", "interrupted"]
 """A run is `unfinished` while it runs, and for good if it is killed."""
@@ -70,7 +72,7 @@ class WindowsRecord(TypedDict):
     """The first fields that were repaired or unusable, each as `id` and `problem`."""
 
 
-class Moment(TypedDict):
+class TimelinePoint(TypedDict):
     """Running totals at one moment, but for the two that are levels."""
 
     at_s: float
@@ -92,12 +94,6 @@ class Prefix(TypedDict):
 class Slow(TypedDict):
     uri: str
     seconds: float
-
-
-class Failure(TypedDict):
-    uri: str
-    reason: str
-    message: str
 
 
 class Reconciliation(TypedDict):
@@ -148,7 +144,7 @@ class RunRecord(TypedDict):
     latency_s: dict[str, float]
     """p50, p90 and p99 of the time that a unit spent in a worker."""
     peak_memory_bytes: int
-    timeline: list[Moment]
+    timeline: list[TimelinePoint]
     prefixes: list[Prefix]
     slowest: list[Slow]
     failure_reasons: dict[str, int]

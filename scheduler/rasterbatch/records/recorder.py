@@ -11,24 +11,23 @@ from importlib import metadata
 from typing import cast
 
 from rasterbatch import logs
-from rasterbatch.job import CheckedJob
+from rasterbatch.job import Job
 from rasterbatch.output.folder import RUNS, Folder
 from rasterbatch.records import events
 from rasterbatch.records.events import Event
 from rasterbatch.records.record import (
     FORMAT_VERSION,
     DiscoveryRecord,
-    Failure,
-    Moment,
     Objects,
     Phase,
     Requests,
     RunRecord,
+    TimelinePoint,
     Timings,
     WindowsRecord,
 )
 from rasterbatch.records.tally import SAMPLES, Tally
-from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.errors import ObjectError, Reason, failure_of
 from rasterbatch_workers.core.meter import KINDS, Usage
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal import settings
@@ -42,15 +41,7 @@ def requests_of(usage: Usage) -> Requests:
     return cast("Requests", {kind: usage.requests[kind] for kind in KINDS})
 
 
-def failure_of(error: ObjectError) -> Failure:
-    return Failure(uri=redact(error.uri), reason=error.reason.value, message=redact(error.detail))
-
-
-def in_one_line(failure: Failure) -> str:
-    return "{uri}: {reason}: {message}".format_map(failure).partition("\n")[0]
-
-
-def _blank_record(job: CheckedJob) -> RunRecord:
+def _blank_record(job: Job) -> RunRecord:
     now = datetime.now(UTC)
     stated, in_memory = job.stated
     none = requests_of(Usage())
@@ -63,7 +54,7 @@ def _blank_record(job: CheckedJob) -> RunRecord:
         shard=list(job.shard),
         job=stated,
         in_memory=in_memory,
-        settings={"reader": job.reading.reader},
+        settings={"reader": job.read_options.reader},
         versions={"python": platform.python_version()}
         | {name: metadata.version(name) for name in _LIBRARIES},
         timings=Timings(
@@ -114,7 +105,7 @@ def _blank_record(job: CheckedJob) -> RunRecord:
 class Recorder:
     """Keeps `record` and the log up to date. `phases` is the run's usage, as it grows."""
 
-    def __init__(self, job: CheckedJob, phases: Mapping[str, Usage]) -> None:
+    def __init__(self, job: Job, phases: Mapping[str, Usage]) -> None:
         self._phases, self._prices, self._started = phases, job.prices, time.monotonic()
         self._moment_gap_s = 0.2
         self._tally: Tally | None = None
@@ -124,10 +115,10 @@ class Recorder:
     def on(self, event: Event) -> None:  # noqa: C901 (There is one case for each kind of event.)
         record, objects = self.record, self.record["objects"]
         match event:
-            case events.UnitFinished(unit, outcome):
+            case events.UnitFinished(unit, result):
                 assert self._tally
                 objects["pending"] -= len(unit.assets)
-                objects["ok"] += 0 if outcome.error else len(unit.assets)
+                objects["ok"] += 0 if result.error else len(unit.assets)
                 self._tally.add(event)
             case events.ObjectsFailed(error, count):
                 self._on_failure(error, count)
@@ -203,7 +194,7 @@ class Recorder:
             timeline[:], self._moment_gap_s = timeline[::2], self._moment_gap_s * 2
         usage = Usage.sum(self._phases.values())
         timeline.append(
-            Moment(
+            TimelinePoint(
                 at_s=round(at_s, 3),
                 objects=self.record["objects"]["ok"],
                 requests=usage.total_requests,

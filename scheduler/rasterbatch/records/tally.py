@@ -29,23 +29,23 @@ class Tally:
         self.ok_units = self.stale = 0
         self.stale_uris: list[str] = []
         self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._by_lane = [_Load() for _ in prefixes]
+        self._by_prefix = [_Load() for _ in prefixes]
         self._slowest: list[tuple[float, str]] = []
         self._latencies: Counter[int] = Counter()
 
     def add(self, finished: UnitFinished) -> None:
-        unit, outcome, prefix = finished
-        lane = self._by_lane[prefix]
-        lane.objects += len(unit.assets)
-        lane.requests += outcome.usage.total_requests
-        lane.throttles += outcome.usage.throttles
-        if outcome.error:
+        unit, result, prefix = finished
+        prefix_group = self._by_prefix[prefix]
+        prefix_group.objects += len(unit.assets)
+        prefix_group.requests += result.usage.total_requests
+        prefix_group.throttles += result.usage.throttles
+        if result.error:
             return
         self.ok_units += 1
-        self._latencies[math.ceil(math.log2(outcome.seconds) * _STEPS_PER_DOUBLING)] += 1
+        self._latencies[math.ceil(math.log2(result.seconds) * _STEPS_PER_DOUBLING)] += 1
         keep = heapq.heappush if len(self._slowest) < SAMPLES else heapq.heappushpop
-        keep(self._slowest, (outcome.seconds, unit.name))
-        for topic, note in outcome.notes:
+        keep(self._slowest, (result.seconds, unit.name))
+        for topic, note in result.notes:
             if topic == "stale":
                 self.stale += 1
                 if self.stale <= SAMPLES:
@@ -80,7 +80,7 @@ class Tally:
             Prefix(
                 prefix=name, objects=load.objects, requests=load.requests, throttles=load.throttles
             )
-            for name, load in zip(self._prefixes, self._by_lane, strict=True)
+            for name, load in zip(self._prefixes, self._by_prefix, strict=True)
             if load.objects
         ]
 

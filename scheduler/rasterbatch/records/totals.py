@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict, cast
 
 from rasterbatch.records.decoding import started_at
-from rasterbatch.records.record import Moment, RunRecord, Status
+from rasterbatch.records.record import RunRecord, Status, TimelinePoint
 
 _WORST_FIRST = ("error", "failed", "over_budget", "interrupted", "unfinished", "ok")
 _SUMMED = (
@@ -103,17 +103,19 @@ def _starts_s(records: Sequence[RunRecord]) -> dict[str, float]:
     return starts_s
 
 
-def _timeline(records: Sequence[RunRecord], starts_s: Mapping[str, float]) -> list[Moment]:
+def _timeline(records: Sequence[RunRecord], starts_s: Mapping[str, float]) -> list[TimelinePoint]:
     changes: list[tuple[float, dict[str, float]]] = []
     for record in records:
         moments = [cast("dict[str, float]", moment) for moment in record["timeline"]]
         before: dict[str, float] = {}
         # A shard that has ended keeps its totals, but holds nothing in flight.
         for moment in moments + [last | _LEVELS for last in moments[-1:]]:
-            change = {key: moment[key] - before.get(key, 0) for key in Moment.__annotations__}
+            change = {
+                key: moment[key] - before.get(key, 0) for key in TimelinePoint.__annotations__
+            }
             changes.append((round(starts_s[record["run_id"]] + moment["at_s"], 3), change))
             before = moment
-    timeline: list[Moment] = []
+    timeline: list[TimelinePoint] = []
     for at_s, change in sorted(changes, key=lambda each: each[0]):
         timeline.append(_sums([*timeline[-1:], change]) | {"at_s": at_s})
     return timeline

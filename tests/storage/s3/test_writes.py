@@ -26,17 +26,19 @@ def write_chips(bucket, **options):
 
 
 @pytest.mark.parametrize(
-    "demand", ["needs_signed_content_type", "needs_unquoted_etags", "object_lock"]
+    "requirement", ["needs_signed_content_type", "needs_unquoted_etags", "object_lock"]
 )
-def test_a_run_writes_and_renews_its_lease_without_any_option(make_bucket, monkeypatch, demand):
+def test_a_run_writes_and_renews_its_lease_without_any_option(
+    make_bucket, monkeypatch, requirement
+):
     monkeypatch.setattr(locks, "LEASE_S", 0.0)
-    bucket = make_bucket(**{demand: True})
+    bucket = make_bucket(**{requirement: True})
 
     write_chips(bucket)
 
     renewals = [r.status for r in bucket.log() if r.kind == "put" and "if-match" in r.headers]
     assert 200 in renewals
-    assert renewals.count(412) == (demand == "needs_unquoted_etags")
+    assert renewals.count(412) == (requirement == "needs_unquoted_etags")
 
 
 @pytest.mark.parametrize("unquoted", [True, False])

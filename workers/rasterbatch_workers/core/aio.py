@@ -19,7 +19,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise first from first.__cause__
 
 
-async def uninterrupted(call: Awaitable[T]) -> T:
+async def shielded(call: Awaitable[T]) -> T:
     """Return the result of `call`. A cancellation takes effect only once it has ended."""
     task = asyncio.ensure_future(call)
     try:
@@ -43,7 +43,7 @@ async def concurrently(calls: Iterable[Awaitable[T]], *, at_once: int = 16) -> l
     return [results[number] for number in range(len(results))]
 
 
-async def to_the_end(calls: Sequence[Awaitable[T]]) -> list[T]:
+async def gather_all(calls: Sequence[Awaitable[T]]) -> list[T]:
     """Return the results in order, raising only once every call has ended.
 
     A request that is cancelled half-way may or may not have been sent, so it cannot be counted.

@@ -1,7 +1,7 @@
 """The exceptions of both packages."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypedDict
 
 from rasterbatch_workers.core.redaction import redact
 
@@ -72,3 +72,17 @@ class ObjectError(BatchError):
 
 def overwritten(uri: str) -> ObjectError:
     return ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
+
+
+class Failure(TypedDict):
+    uri: str
+    reason: str
+    message: str
+
+
+def failure_of(error: ObjectError) -> Failure:
+    return Failure(uri=redact(error.uri), reason=error.reason.value, message=redact(error.detail))
+
+
+def in_one_line(failure: Failure) -> str:
+    return "{uri}: {reason}: {message}".format_map(failure).partition("\n")[0]

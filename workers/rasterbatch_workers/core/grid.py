@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+_MIN_CELL_SIDE = 64
 
-class Rect(NamedTuple):
+
+class PixelWindow(NamedTuple):
     """A rectangle of pixels."""
 
     col_off: int
@@ -15,20 +17,20 @@ class Rect(NamedTuple):
     def area(self) -> int:
         return self.width * self.height
 
-    def meet(self, other: "Rect") -> "Rect":
+    def intersection(self, other: "PixelWindow") -> "PixelWindow":
         """Return the overlap, which has no area where there is none."""
         left, top = max(self.col_off, other.col_off), max(self.row_off, other.row_off)
         right = min(self.col_off + self.width, other.col_off + other.width)
         bottom = min(self.row_off + self.height, other.row_off + other.height)
-        return Rect(left, top, max(0, right - left), max(0, bottom - top))
+        return PixelWindow(left, top, max(0, right - left), max(0, bottom - top))
 
-    def within(self, outer: "Rect") -> tuple[Any, slice, slice]:
+    def within(self, outer: "PixelWindow") -> tuple[Any, slice, slice]:
         """Return the index of this rectangle in an array that covers `outer`."""
         row, col = self.row_off - outer.row_off, self.col_off - outer.col_off
         return ..., slice(row, row + self.height), slice(col, col + self.width)
 
 
-class Grid(NamedTuple):
+class GeoBox(NamedTuple):
     """Where the pixels lie."""
 
     width: int
@@ -39,5 +41,15 @@ class Grid(NamedTuple):
     """WKT; None where there is none, or where the job has no use for it."""
 
     @property
-    def rect(self) -> Rect:
-        return Rect(0, 0, self.width, self.height)
+    def rect(self) -> PixelWindow:
+        return PixelWindow(0, 0, self.width, self.height)
+
+
+def cell_shape(block_shape: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    """Return a shape of whole blocks worth a Python call; of part of one, where blocks are huge."""
+    height, width = block_shape
+    width = min(width * -(-_MIN_CELL_SIDE // width), max_pixels)
+    fitting = max_pixels // width
+    if height > fitting:
+        return fitting, width
+    return height * min(-(-_MIN_CELL_SIDE // height), fitting // height), width

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 
 
-class Info(NamedTuple):
+class RasterMetadata(NamedTuple):
     """What GDAL says of a raster. The tuples have one value per band."""
 
-    grid: Grid
+    grid: GeoBox
     dtype: str
     block_shape: tuple[int, int]
     nodata: tuple[float | None, ...]
@@ -32,7 +32,7 @@ class Pixels(NamedTuple):
     """Values with the band as first axis. They may be shared, so never write to them."""
 
     values: NDArray[Any]
-    hidden: NDArray[np.bool_] | None = None
+    mask: NDArray[np.bool_] | None = None
     """True where a value is not data, in the shape of `values`; None where all are data."""
 
 
@@ -54,16 +54,16 @@ class ReadCost(NamedTuple):
 class Raster(Protocol):
     """One version of one object, for use on one thread."""
 
-    info: Info
+    info: RasterMetadata
     version: Version
 
-    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+    def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
         """Yield the stored values of each rectangle in turn; all must lie within the raster.
 
-        Only a mask band sets `hidden`: nodata and alpha are left to the caller.
+        Only a mask band sets `mask`: nodata and alpha are left to the caller.
         """
         ...
 
-    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+    def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
         """Return what `read` would fetch, without fetching any pixels."""
         ...

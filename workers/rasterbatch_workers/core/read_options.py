@@ -12,7 +12,7 @@ which nothing marks a pixel as not data; with "probe", all.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """How bytes are fetched; none of it changes a result."""
 
     reader: Literal["auto", "gdal"] = "auto"

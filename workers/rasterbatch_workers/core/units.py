@@ -6,7 +6,7 @@ These values are tuples, which pickle several times faster than dataclasses.
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.meter import Limit
 from rasterbatch_workers.core.windows import Rows
 
@@ -40,12 +40,12 @@ class Unit(NamedTuple):
     footprint: int | None = None
     """Its row in the planner's join of fields and footprints."""
     metadata: Mapping[str, Any] | None = None
-    grid: Grid | None = None
+    grid: GeoBox | None = None
     """The grid to compute on; None for the finest grid of the assets that each band names."""
     limit: Limit | None = None
 
 
-class Product(NamedTuple, Generic[R]):
+class TaskOutput(NamedTuple, Generic[R]):
     """What a task made of one unit."""
 
     windows: Rows

@@ -11,7 +11,7 @@ from rasterbatch_workers.core.uris import is_web, scheme
 from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage.backend import Body
 from rasterbatch_workers.storage.clouds.blobs import as_azure_uri
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 
 _SOURCE_ON_ANOTHER_STORE = re.compile(r"(?i)Source(?:Filename|Dataset)[^<]*(://|/vsi(?!gs/))")
 _CDATA_START = "<![CDATA["
@@ -33,9 +33,9 @@ def thread_options(options: Mapping[str, str]) -> Iterator[None]:
 class Authorization:
     """The access with which GDAL reads one raster. On any other store its methods do nothing."""
 
-    def __init__(self, uri: str, bridge: Bridge, *, remote: bool) -> None:
-        self._uri, self._bridge = uri, bridge
-        self._authorizer = bridge.store.connections.authorizer(uri) if remote else None
+    def __init__(self, uri: str, unit_io: UnitIO, *, remote: bool) -> None:
+        self._uri, self._unit_io = uri, unit_io
+        self._authorizer = unit_io.store.connections.authorizer(uri) if remote else None
         self._access = self._authorizer.latest(uri) if self._authorizer else None
 
     def alias(self, uri: str) -> str:
@@ -61,7 +61,7 @@ class Authorization:
     def renew(self) -> None:
         """Take the current token, before the raster is opened again."""
         if self._authorizer:
-            self._bridge.wait(partial(self._bridge.store.authorize, self._uri))
+            self._unit_io.wait(partial(self._unit_io.store.authorize, self._uri))
             self._access = self._authorizer.latest(self._uri)
 
     def check_sources(self, first: Body) -> None:
@@ -74,7 +74,9 @@ class Authorization:
             return
         whole = first
         if len(first.data) < first.size:
-            whole = self._bridge.wait(partial(self._bridge.store.read, self._uri, etag=first.etag))
+            whole = self._unit_io.wait(
+                partial(self._unit_io.store.read, self._uri, etag=first.etag)
+            )
         text = html.unescape(whole.data.decode(errors="replace").replace(_CDATA_START, ""))
         if _SOURCE_ON_ANOTHER_STORE.search(text):
             detail = (

@@ -65,7 +65,7 @@ def remove_folder(path: str) -> None:
     _QUICK.VSIRmdir(_encoded(path))
 
 
-def complained() -> bool:
+def had_error() -> bool:
     """Return whether GDAL raised a warning or error on this thread since the last call."""
     worst = int(_QUICK.CPLGetLastErrorType())
     _QUICK.CPLErrorReset()

@@ -26,7 +26,7 @@ _LOGGING_MODULES = (rasterio._env, rasterio._err)
 _LINGER_S = 0.015
 
 
-class _Tap:
+class _LogHook:
     """Stands in for a logger of rasterio's, through which GDAL's messages arrive.
 
     Debug messages on our threads go to the trace and no further, since they hold signed headers.
@@ -42,7 +42,7 @@ class _Tap:
             self.logger.log(level, template, *values)
         elif level == logging.DEBUG:
             message = values[-1] if values else template
-            listener.hear(message.decode() if isinstance(message, bytes) else str(message))
+            listener.on_message(message.decode() if isinstance(message, bytes) else str(message))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.logger, name)
@@ -76,7 +76,7 @@ class _ProcessState:
     def _change(self) -> None:
         for module in _LOGGING_MODULES:
             self._undo.callback(setattr, module, "log", module.log)
-            module.log = _Tap(module.log)
+            module.log = _LogHook(module.log)
         # Pixel windows need no georeferencing, and tasks that do need it say so themselves.
         ours = r"rasterbatch_workers\.|rasterio\b"
         warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=ours)

@@ -88,7 +88,7 @@ class Trace:
     def failed(self) -> bool:
         return self._refused() or self._failure is not None
 
-    def hear(self, message: str) -> None:
+    def on_message(self, message: str) -> None:
         """Take in one of GDAL's debug messages."""
         category, _, text = message.partition(": ")
         if category == "CURL_INFO_HEADER_IN" and self._target:
@@ -120,19 +120,19 @@ class Trace:
             return ObjectError(self._uri, Reason.CORRUPT, detail)
         return error
 
-    def _shut_gate(self) -> None:
+    def _block_requests(self) -> None:
         if not self._shut:
             self._shut = True
             capi.set_options({"GDAL_HTTP_COOKIE": _OVERSIZED_COOKIE})
 
     def _fail(self, failure: BatchError) -> None:
         self._failure = self._failure or failure
-        self._shut_gate()
+        self._block_requests()
 
     def _check_budget(self) -> None:
         # Two, because libcurl repeats a request by itself when a kept connection has died.
         if self._cancelled() or not self._meter.affords("get", 2):
-            self._shut_gate()
+            self._block_requests()
 
     def _on_request(self, text: str) -> None:
         method, _, rest = text.partition(" ")
@@ -153,7 +153,7 @@ class Trace:
             # Where a URL allows no HEAD, GDAL goes on to ask for the size with a GET.
             may_get = self._kind == "head" and self._status in (403, 405) and is_web(self._uri)
             if self._refused() and not may_get:
-                self._shut_gate()
+                self._block_requests()
                 capi.set_options({_BODIES: "YES"})  # The body holds the error's code.
         elif line:
             name, _, value = line.partition(":")

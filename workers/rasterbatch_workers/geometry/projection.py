@@ -12,7 +12,7 @@ import pyproj
 import shapely
 from numpy.typing import NDArray
 
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.geometry import antimeridian, shapes
 from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
@@ -135,7 +135,7 @@ def on_own_map(geometries: Geometries, crs: str) -> Geometries:
     return result
 
 
-def to_pixels(points: Floats, grid: Grid) -> Floats:
+def to_pixels(points: Floats, grid: GeoBox) -> Floats:
     """Return points of the grid's CRS in columns and rows."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
     x, y = points[..., 0] - c, points[..., 1] - f
@@ -146,32 +146,32 @@ def to_pixels(points: Floats, grid: Grid) -> Floats:
     return np.stack([(e * x - b * y) / determinant, (a * y - d * x) / determinant], axis=-1)
 
 
-def from_pixels(points: Floats, grid: Grid) -> Floats:
+def from_pixels(points: Floats, grid: GeoBox) -> Floats:
     """Return columns and rows as points of the grid's CRS."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
     col, row = points[..., 0], points[..., 1]
     return np.stack([a * col + b * row + c, d * col + e * row + f], axis=-1)
 
 
-def pixel_size(grid: Grid) -> float:
+def pixel_size(grid: GeoBox) -> float:
     """Return the shortest distance across a pixel, in the units of the grid's CRS."""
     a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
     return abs(a * e - b * d) / max(math.hypot(a, d), math.hypot(b, e), 1e-300)
 
 
-def _corners(grid: Grid, margin_pixels: float) -> Floats:
+def _corners(grid: GeoBox, margin_pixels: float) -> Floats:
     near, right, bottom = -margin_pixels, grid.width + margin_pixels, grid.height + margin_pixels
     corners = np.array([(near, near), (right, near), (right, bottom), (near, bottom)])
     return from_pixels(corners, grid)
 
 
-def native_extent(grid: Grid, *, margin_pixels: float = _MARGIN_PIXELS) -> Extent:
+def native_extent(grid: GeoBox, *, margin_pixels: float = _MARGIN_PIXELS) -> Extent:
     """Return a box around a grid, in its own CRS."""
     points = _corners(grid, margin_pixels)
     return (*points.min(axis=0).tolist(), *points.max(axis=0).tolist())
 
 
-def lonlat_extent(grid: Grid) -> Extent | None:
+def lonlat_extent(grid: GeoBox) -> Extent | None:
     """Return a box in degrees around a grid, as `lonlat_bounds` does; None if it has no place."""
     if grid.transform is None or grid.crs is None:
         return None
@@ -179,7 +179,7 @@ def lonlat_extent(grid: Grid) -> Extent | None:
     return None if bounds is None else tuple(bounds[0].tolist())
 
 
-def footprint(grid: Grid) -> shapely.Geometry | None:
+def footprint(grid: GeoBox) -> shapely.Geometry | None:
     """Return a polygon in degrees that holds a grid; None where the grid has no place on Earth."""
     if grid.transform is None or grid.crs is None:
         return None

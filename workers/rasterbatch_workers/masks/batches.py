@@ -8,23 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.arrays import Ints, group_starts, ragged_range
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow, cell_shape
 from rasterbatch_workers.masks.runs import Runs
 
-_MIN_CELL_SIDE = 64
 # So few take no memory to speak of, and longer to work out than to use.
 _FEW_SEGMENTS = 16
 _FIRST = np.zeros(1, np.int64)
-
-
-def cell_shape(block_shape: tuple[int, int], max_pixels: int) -> tuple[int, int]:
-    """Return a shape of whole blocks worth a Python call; of part of one, where blocks are huge."""
-    height, width = block_shape
-    width = min(width * -(-_MIN_CELL_SIDE // width), max_pixels)
-    fitting = max_pixels // width
-    if height > fitting:
-        return fitting, width
-    return height * min(-(-_MIN_CELL_SIDE // height), fitting // height), width
 
 
 @dataclass(slots=True)
@@ -69,26 +58,26 @@ class Batch:
 
 
 class Batching(NamedTuple):
-    patches: list[Rect]
+    patches: list[PixelWindow]
     """In block order, unless few. None needs a block that no window needs, give or take a cell."""
     batches: list[Batch]
     pixels: int
 
 
-def batch_whole(grid: Grid, block_shape: tuple[int, int], max_pixels: int) -> Batching:
+def batch_whole(grid: GeoBox, block_shape: tuple[int, int], max_pixels: int) -> Batching:
     """Return the batching of one window that is the whole grid."""
     height, width = cell_shape(block_shape, max_pixels)
     width = min(grid.width, width * max(1, max_pixels // (height * width)))
     height *= max(1, max_pixels // (height * width))
     patches = [
-        Rect(left, top, width, height).meet(grid.rect)
+        PixelWindow(left, top, width, height).intersection(grid.rect)
         for top in range(0, grid.height, height)
         for left in range(0, grid.width, width)
     ]
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
 
 
-def are_scattered(rects: list[Rect], block_shape: tuple[int, int], max_pixels: int) -> bool:
+def are_scattered(rects: list[PixelWindow], block_shape: tuple[int, int], max_pixels: int) -> bool:
     """Return whether `batch_runs` would make each rectangle a patch, and all of them one batch."""
     height, width = cell_shape(block_shape, max_pixels)
     cells = {(rect.row_off // height, rect.col_off // width) for rect in rects}
@@ -102,7 +91,7 @@ def are_scattered(rects: list[Rect], block_shape: tuple[int, int], max_pixels: i
     )
 
 
-def batch_rects(rects: list[Rect]) -> Batching:
+def batch_rects(rects: list[PixelWindow]) -> Batching:
     """Return one batch in which each rectangle is a window, and a patch."""
     *starts, pixels = accumulate((rect.area for rect in rects), initial=0)
     gathers = [Gather(number) for number in range(len(rects))]
@@ -124,7 +113,7 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
     left, top = np.minimum.reduceat(runs.start, firsts), np.minimum.reduceat(runs.row, firsts)
     widths = np.maximum.reduceat(runs.stop, firsts) - left
     heights = np.maximum.reduceat(runs.row, firsts) + 1 - top
-    patches = [Rect(*row) for row in np.column_stack([left, top, widths, heights]).tolist()]
+    patches = [PixelWindow(*row) for row in np.column_stack([left, top, widths, heights]).tolist()]
 
     lengths = runs.stop - runs.start
     places = (runs.row - top[patch]) * widths[patch] + runs.start - left[patch]

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.masks import batches
 from rasterbatch_workers.masks.batches import Batching
-from rasterbatch_workers.masks.window_masks import Placement
+from rasterbatch_workers.masks.window_masks import WindowMasks
 
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
@@ -20,7 +20,7 @@ _INDEX_BYTES = 8
 _FEW_RECTS = 16
 
 
-class Placer:
+class WindowMaskCache:
     """A cache of placements that stays within `memory_bytes`, shared by a worker's threads."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Placer:
         self._windows, self._subsets, self._memory_bytes = windows, subsets, memory_bytes
         # One at a time, since threads mostly want the same grid.
         self._lock = threading.Lock()
-        self._placements: OrderedDict[Hashable, tuple[Placement, int]] = OrderedDict()
+        self._masks: OrderedDict[Hashable, tuple[WindowMasks, int]] = OrderedDict()
         self._used_bytes = 0
         if windows.are_fields:
             from rasterbatch_workers.masks.fields import Fields
@@ -41,63 +41,70 @@ class Placer:
             # A placement that is still under way has been abandoned.
             self._fields.close(wait=not self._lock.locked())
 
-    def place(self, uri: str, grid: Grid, unit: Unit) -> Placement:
+    def place(self, uri: str, grid: GeoBox, unit: Unit) -> WindowMasks:
         """Return the placement of a unit's windows on one of its grids."""
         windows = unit.windows
         shape = grid if self._windows.are_fields else grid[:2]
         key = shape, windows.tobytes() if isinstance(windows, np.ndarray) else windows
         with self._lock:
-            if key in self._placements:
-                self._placements.move_to_end(key)
-                return self._placements[key][0]
+            if key in self._masks:
+                self._masks.move_to_end(key)
+                return self._masks[key][0]
             rows = self._subsets[windows] if isinstance(windows, int) else windows
-            placement = self._place(uri, grid, rows, unit.footprint)
-            size_bytes = self._size_bytes(placement)
-            self._placements[key] = placement, size_bytes
+            window_masks = self._place(uri, grid, rows, unit.footprint)
+            size_bytes = self._size_bytes(window_masks)
+            self._masks[key] = window_masks, size_bytes
             self._used_bytes += size_bytes
-            while self._used_bytes > self._memory_bytes and len(self._placements) > 1:
-                self._used_bytes -= self._placements.popitem(last=False)[1][1]
-            return placement
+            while self._used_bytes > self._memory_bytes and len(self._masks) > 1:
+                self._used_bytes -= self._masks.popitem(last=False)[1][1]
+            return window_masks
 
     def batching(
-        self, placement: Placement, grid: Grid, block_shape: tuple[int, int], max_pixels: int
+        self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
     ) -> Batching:
         """Return how to read and reduce a placement."""
         key = block_shape, max_pixels
         with self._lock:
-            if key not in placement.batching:
-                placement.batching[key] = self._batch(placement, grid, block_shape, max_pixels)
-            return placement.batching[key]
+            if key not in window_masks.batching:
+                window_masks.batching[key] = self._batch(
+                    window_masks, grid, block_shape, max_pixels
+                )
+            return window_masks.batching[key]
 
     def _batch(
-        self, placement: Placement, grid: Grid, block_shape: tuple[int, int], max_pixels: int
+        self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
     ) -> Batching:
         if self._windows.are_whole_rasters:
             return batches.batch_whole(grid, block_shape, max_pixels)
-        if placement.runs is None and len(placement.frames) <= _FEW_RECTS:
-            rects = [Rect(*frame).meet(grid.rect) for frame in placement.frames.tolist()]
+        if window_masks.runs is None and len(window_masks.frames) <= _FEW_RECTS:
+            rects = [
+                PixelWindow(*frame).intersection(grid.rect)
+                for frame in window_masks.frames.tolist()
+            ]
             if batches.are_scattered(rects, block_shape, max_pixels):
                 return batches.batch_rects(rects)
-        return batches.batch_runs(placement.pixels(grid), block_shape, max_pixels)
+        return batches.batch_runs(window_masks.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:
         """Return whether the place of every pixel is worth remembering for the next date."""
         return pixels * _INDEX_BYTES <= self._memory_bytes / 4
 
-    def _place(self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None) -> Placement:
+    def _place(
+        self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None
+    ) -> WindowMasks:
         windows = self._windows
         if windows.are_fields:
             return self._fields.place(uri, grid, rows, footprint)
         if windows.rects is not None:
             rows = np.arange(len(windows)) if rows is None else rows
-            return Placement.of_rects(windows.rects[rows], rows, grid)
-        return Placement.tiling(*windows.grid, grid) if windows.grid else Placement.whole(grid)
+            return WindowMasks.of_rects(windows.rects[rows], rows, grid)
+        return WindowMasks.tiling(*windows.grid, grid) if windows.grid else WindowMasks.whole(grid)
 
-    def _size_bytes(self, placement: Placement) -> int:
+    def _size_bytes(self, window_masks: WindowMasks) -> int:
         if self._windows.are_whole_rasters:
             return _ENTRY_BYTES
-        runs = placement.runs
-        pixels = float((runs.stop - runs.start).sum() if runs else placement.sizes.sum())
-        run_bytes = 2 * runs.nbytes if runs else 16 * int(placement.frames[:, 3].sum())
+        runs = window_masks.runs
+        pixels = float((runs.stop - runs.start).sum() if runs else window_masks.sizes.sum())
+        run_bytes = 2 * runs.nbytes if runs else 16 * int(window_masks.frames[:, 3].sum())
         index_bytes = int(pixels) * _INDEX_BYTES if self.keeps_index(pixels) else 0
-        return _ENTRY_BYTES + run_bytes + index_bytes + _GEOMETRY_BYTES * len(placement.windows)
+        return _ENTRY_BYTES + run_bytes + index_bytes + _GEOMETRY_BYTES * len(window_masks.windows)

@@ -9,7 +9,7 @@ import shapely
 
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Rule, Windows
 from rasterbatch_workers.geometry import antimeridian, projection
 from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
@@ -20,7 +20,7 @@ from rasterbatch_workers.masks import irregular, rasterize
 from rasterbatch_workers.masks.mesh import mesh_of
 from rasterbatch_workers.masks.runs import Runs
 from rasterbatch_workers.masks.tracing import TOLERANCE_PIXELS
-from rasterbatch_workers.masks.window_masks import Placement, clip_rects
+from rasterbatch_workers.masks.window_masks import WindowMasks, clip_rects
 
 _COMPACT_PIXELS = 2**18
 
@@ -57,24 +57,24 @@ class Fields:
         return BoxIndex(self._bounds, degrees=projection.axes(self._windows.crs).turn is not None)
 
     def place(
-        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None = None
-    ) -> Placement:
+        self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None = None
+    ) -> WindowMasks:
         """Return those of `rows`, or of all fields, that touch the grid.
 
         `footprint` is the raster's row in the planner's join.
         """
         projected = self._projector.submit(self._project, uri, grid, rows, footprint).result()
         rule = self._windows.rule
-        placements = [_rasterise(projected.geometries, projected.rows, grid, rule)]
+        all_masks = [_rasterise(projected.geometries, projected.rows, grid, rule)]
         for row, located in projected.located.items():
             if claimed := irregular.claim(located, grid, rule):
-                placements.append(_place_claimed(claimed, row, grid))
-        placement = _joined(placements)
-        placement.extent = projected.extent
-        return placement
+                all_masks.append(_place_claimed(claimed, row, grid))
+        window_masks = _joined(all_masks)
+        window_masks.extent = projected.extent
+        return window_masks
 
     def _project(
-        self, uri: str, grid: Grid, rows: Rows | None, footprint: int | None
+        self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None
     ) -> _Projected:
         source = self._windows.crs
         self._check(uri, grid)
@@ -95,7 +95,7 @@ class Fields:
                     located[rows[index]] = irregular.locate(given[index], mesh, self._windows.rule)
         return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
 
-    def _check(self, uri: str, grid: Grid) -> None:
+    def _check(self, uri: str, grid: GeoBox) -> None:
         source = self._windows.crs
         if source is None and grid.crs and not self._windows.use_raster_crs:
             raise InputError(
@@ -116,7 +116,7 @@ class Fields:
         raise ObjectError(uri, Reason.UNSUITABLE, problem)
 
     def _near(
-        self, grid: Grid, extent: Extent | None, foreign: bool, footprint: int | None
+        self, grid: GeoBox, extent: Extent | None, foreign: bool, footprint: int | None
     ) -> Rows:
         # An index wraps longitudes in degrees only, and a few systems count them in grads.
         comparable = not foreign and projection.axes(self._windows.crs).turn in (None, TURN_DEGREES)
@@ -125,13 +125,13 @@ class Fields:
         return self._lonlat_index.near(extent, footprint)
 
 
-def describe(grid: Grid) -> str:
+def describe(grid: GeoBox) -> str:
     """Return a grid's extent and CRS in words."""
     extent = ", ".join(f"{value:.7g}" for value in projection.native_extent(grid))
     return f"({extent}) in {projection.crs_label(grid.crs)}"
 
 
-def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, rule: Rule) -> Placement:
+def _rasterise(geometries: Geometries, rows: Rows, grid: GeoBox, rule: Rule) -> WindowMasks:
     """Return the placement of geometries in the grid's CRS."""
     geometries, owner = _in_grid_longitudes(geometries, grid)
     shapes = shapely.transform(geometries, lambda points: projection.to_pixels(points, grid))
@@ -144,7 +144,7 @@ def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, rule: Rule) -> Pl
     owner = owner[origin]
     runs, sizes = rasterize.burn(shapes, grid, rule)
     frames, frame_owner, runs = _visible_frames(shapes, owner, runs, grid)
-    return Placement(
+    return WindowMasks(
         windows=rows[touched],
         sizes=np.bincount(owner, sizes, len(touched)) / copies,
         frames=frames,
@@ -154,7 +154,7 @@ def _rasterise(geometries: Geometries, rows: Rows, grid: Grid, rule: Rule) -> Pl
     )
 
 
-def _in_grid_longitudes(geometries: Geometries, grid: Grid) -> tuple[Geometries, Ints]:
+def _in_grid_longitudes(geometries: Geometries, grid: GeoBox) -> tuple[Geometries, Ints]:
     """Return a copy of each geometry for every turn at which it may meet the grid, and its origin.
 
     A geographic grid may count longitude from 0 to 360, and a field may run on past 180.
@@ -184,7 +184,7 @@ def _in_grid_longitudes(geometries: Geometries, grid: Grid) -> tuple[Geometries,
     return np.concatenate([geometries[:0], *copies]), np.concatenate(origins)
 
 
-def _place_claimed(claimed: irregular.Claimed, row: int, grid: Grid) -> Placement:
+def _place_claimed(claimed: irregular.Claimed, row: int, grid: GeoBox) -> WindowMasks:
     """Return the placement of one field whose pixels are already known."""
     shape = _gathered(claimed.parts)
     clusters, owner = _split_far_parts(np.array([shape]))
@@ -195,7 +195,7 @@ def _place_claimed(claimed: irregular.Claimed, row: int, grid: Grid) -> Placemen
         runs = runs._replace(owner=cluster[shapely.STRtree(parts).nearest(centres)])
         runs = runs.take(np.argsort(runs.owner, kind="stable"))
     frames, frame_owner, runs = _visible_frames(clusters, owner, runs, grid)
-    return Placement(
+    return WindowMasks(
         windows=np.array([row]),
         sizes=np.array([claimed.size]),
         frames=frames,
@@ -217,13 +217,13 @@ def _gathered(parts: Geometries) -> shapely.Geometry:
     )
 
 
-def _joined(placements: list[Placement]) -> Placement:
+def _joined(all_masks: list[WindowMasks]) -> WindowMasks:
     """Return placements of different fields as one, in the order of their rows."""
-    if len(placements) == 1:
-        return placements[0]
+    if len(all_masks) == 1:
+        return all_masks[0]
     owners, all_runs, geometries = [], [], []
     window_count = frame_count = 0
-    for each in placements:
+    for each in all_masks:
         assert each.runs is not None
         assert each.geometries is not None
         owners.append(each.frame_owner + window_count)
@@ -231,16 +231,16 @@ def _joined(placements: list[Placement]) -> Placement:
         if len(each.runs.row):  # A set without runs has no weights to join.
             all_runs.append(each.runs._replace(owner=each.runs.owner + frame_count))
         window_count, frame_count = window_count + len(each.windows), frame_count + len(each.frames)
-    windows = np.concatenate([each.windows for each in placements])
+    windows = np.concatenate([each.windows for each in all_masks])
     window_order = np.argsort(windows)
     frame_owner = np.argsort(window_order)[np.concatenate(owners)]
     frame_order = np.argsort(frame_owner, kind="stable")
     runs = Runs.join(all_runs)
     runs = runs._replace(owner=np.argsort(frame_order)[runs.owner])
-    return Placement(
+    return WindowMasks(
         windows=windows[window_order],
-        sizes=np.concatenate([each.sizes for each in placements])[window_order],
-        frames=np.concatenate([each.frames for each in placements])[frame_order],
+        sizes=np.concatenate([each.sizes for each in all_masks])[window_order],
+        frames=np.concatenate([each.frames for each in all_masks])[frame_order],
         frame_owner=frame_owner[frame_order],
         runs=runs.take(np.argsort(runs.owner, kind="stable")),
         geometries=np.concatenate(geometries)[window_order],
@@ -248,7 +248,7 @@ def _joined(placements: list[Placement]) -> Placement:
 
 
 def _visible_frames(
-    shapes: Geometries, owner: Ints, runs: Runs, grid: Grid
+    shapes: Geometries, owner: Ints, runs: Runs, grid: GeoBox
 ) -> tuple[Ints, Ints, Runs]:
     """Return the frames that reach into the grid, their owners, and the runs owned by them."""
     frames = _frames(shapes, runs, grid)
@@ -256,7 +256,7 @@ def _visible_frames(
     return frames[visible], owner[visible], runs._replace(owner=np.cumsum(visible)[runs.owner] - 1)
 
 
-def _frames(shapes: Geometries, runs: Runs, grid: Grid) -> Ints:
+def _frames(shapes: Geometries, runs: Runs, grid: GeoBox) -> Ints:
     """Return the rectangle of the grid that holds each shape and its runs."""
     boxes = rasterize.pixel_boxes(shapes)
     # GDAL's all-touched rule can claim a pixel that a shape only borders on.

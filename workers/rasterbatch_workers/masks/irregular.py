@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 
 from rasterbatch_workers.core.arrays import group_starts
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.geometry import shapes
 from rasterbatch_workers.geometry.shapes import Geometries
@@ -57,7 +57,7 @@ def locate(geometry: shapely.Geometry, mesh: Mesh, rule: Rule) -> Located:
     )
 
 
-def claim(located: Located, grid: Grid, rule: Rule) -> Claimed | None:
+def claim(located: Located, grid: GeoBox, rule: Rule) -> Claimed | None:
     """Return the pixels of a field, or None if the field does not touch the grid."""
     rings = located.rings[shapely.intersects(located.rings, rasterize.core(grid))]
     solid = _union([located.interior], rule)
@@ -79,7 +79,7 @@ def claim(located: Located, grid: Grid, rule: Rule) -> Claimed | None:
     )
 
 
-def _burn_together(parts: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, float]:
+def _burn_together(parts: Geometries, grid: GeoBox, rule: Rule) -> tuple[Runs, float]:
     """Return the runs of lines and points, which may overlap, and their pixels off the grid."""
     runs, sizes = rasterize.burn(parts, grid, rule)
     return runs, max(0.0, float(sizes.sum() - runs.sizes(len(parts)).sum()))

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.geometry import antimeridian, projection, shapes
 from rasterbatch_workers.geometry.conversion import SMOOTHNESS_SAMPLES, Conversion
 from rasterbatch_workers.geometry.shapes import Extent, Flags, Floats, Geometries
@@ -37,7 +37,7 @@ class Mesh:
     `LEAF_SIDE`. The work therefore follows the length of those lines, not the area of the grid.
     """
 
-    def __init__(self, grid: Grid, way: Conversion) -> None:
+    def __init__(self, grid: GeoBox, way: Conversion) -> None:
         self.grid, self.way = grid, way
         self._size = np.array([grid.width, grid.height], np.float64)
         self._middle_x = float(projection.from_pixels(self._size / 2, grid)[0])
@@ -138,7 +138,7 @@ class Mesh:
 
 
 @functools.lru_cache(maxsize=4)
-def mesh_of(grid: Grid, crs: str) -> Mesh:
+def mesh_of(grid: GeoBox, crs: str) -> Mesh:
     """Return the mesh of a grid for fields in `crs`, which objects on the same grid share."""
     way = projection.conversion(crs, grid.crs)
     assert way is not None

@@ -16,7 +16,7 @@ from rasterio.features import rasterize
 from rasterio.io import DatasetWriter
 
 from rasterbatch_workers.core.arrays import Ints, group_starts
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.geometry.shapes import Flags, Geometries, simple_parts
 from rasterbatch_workers.masks.runs import Runs
@@ -38,13 +38,13 @@ def pixel_boxes(shapes: Geometries) -> Ints:
     return boxes
 
 
-def core(grid: Grid) -> shapely.Polygon:
+def core(grid: GeoBox) -> shapely.Polygon:
     """Return the box, in pixels, that a polygon must reach into in order to touch the grid."""
     # Rounding in a reprojection must not make a neighbour's shared edge count.
     return shapely.box(1e-6, 1e-6, grid.width - 1e-6, grid.height - 1e-6)
 
 
-def touch(shapes: Geometries, grid: Grid) -> Flags:
+def touch(shapes: Geometries, grid: GeoBox) -> Flags:
     """Return which shapes, given in pixels, reach into the grid."""
     left, top, right, bottom = shapely.bounds(shapes).T
     inside = (left >= 0) & (top >= 0) & (right < grid.width) & (bottom < grid.height)
@@ -57,7 +57,7 @@ def touch(shapes: Geometries, grid: Grid) -> Flags:
     return np.asarray(inside)
 
 
-def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
+def burn(shapes: Geometries, grid: GeoBox, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
     """Return the runs of shapes given in pixels, and each shape's size with its off-grid part."""
     a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
     # GDAL breaks ties by winding direction, so the canvas must be mirrored as the grid is.
@@ -69,7 +69,7 @@ def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.f
     beyond = np.zeros(len(shapes))
     for index in np.flatnonzero(large).tolist():
         left, top, right, bottom = boxes[index].tolist()
-        rect = Rect(left, top, right - left, bottom - top).meet(grid.rect)
+        rect = PixelWindow(left, top, right - left, bottom - top).intersection(grid.rect)
         parts += _burn_large(shapes[index], index, rect, rule, y_sign)
         beyond[index] = _pixels_beyond(shapes[index], grid)
     runs = Runs.join(parts)
@@ -78,7 +78,7 @@ def burn(shapes: Geometries, grid: Grid, rule: Rule) -> tuple[Runs, NDArray[np.f
     return runs.take(np.argsort(runs.owner, kind="stable")), sizes
 
 
-def _pixels_beyond(shape: shapely.Geometry, grid: Grid) -> int:
+def _pixels_beyond(shape: shapely.Geometry, grid: GeoBox) -> int:
     """Return about how many pixels a shape has off the grid, without rasterising them."""
     by_dimension = shapely.get_num_coordinates, shapely.length, shapely.area
     measure = by_dimension[shapely.get_dimensions(shape)]
@@ -111,7 +111,7 @@ def _burn_small(
 
 
 def _burn_large(
-    shape: shapely.Geometry, owner: int, rect: Rect, rule: Rule, y_sign: int
+    shape: shapely.Geometry, owner: int, rect: PixelWindow, rule: Rule, y_sign: int
 ) -> Iterator[Runs]:
     if not rect.area:
         return

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.arrays import Ints, ragged_range
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.windows import NO_WINDOW, Rows
 from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.masks.runs import Runs
 
 
 @dataclass(slots=True, kw_only=True)
-class Placement:
+class WindowMasks:
     """The windows that touch a grid, each as one frame, or several if its parts lie far apart."""
 
     windows: Rows
@@ -32,7 +32,7 @@ class Placement:
     """Plans for reading it, kept here so that they are dropped with it."""
 
     @classmethod
-    def whole(cls, grid: Grid) -> "Placement":
+    def whole(cls, grid: GeoBox) -> "WindowMasks":
         return cls(
             windows=np.array([NO_WINDOW]),
             sizes=np.array([float(grid.rect.area)]),
@@ -41,7 +41,7 @@ class Placement:
         )
 
     @classmethod
-    def of_rects(cls, rects: Ints, rows: Rows, grid: Grid) -> "Placement":
+    def of_rects(cls, rects: Ints, rows: Rows, grid: GeoBox) -> "WindowMasks":
         corner = rects[:, :2]
         touching = ((corner < grid[:2]) & (corner + rects[:, 2:] > 0)).all(axis=1)
         rects = rects[touching]
@@ -53,7 +53,7 @@ class Placement:
         )
 
     @classmethod
-    def tiling(cls, size: int, overlap: int, grid: Grid) -> "Placement":
+    def tiling(cls, size: int, overlap: int, grid: GeoBox) -> "WindowMasks":
         """Return squares that cover the grid, numbered row by row."""
         step = size - overlap
         cols, rows = (np.arange(0, max(1, length - overlap), step) for length in grid[:2])
@@ -61,7 +61,7 @@ class Placement:
         rects = np.column_stack([left, top, np.full((len(left), 2), size)])
         return cls.of_rects(rects, np.arange(len(rects)), grid)
 
-    def pixels(self, grid: Grid) -> Runs:
+    def pixels(self, grid: GeoBox) -> Runs:
         """Return the runs on the grid, owned by position in `windows`."""
         runs = self.runs or Runs.of_rects(clip_rects(self.frames, grid))
         return runs._replace(owner=self.frame_owner[runs.owner])
@@ -70,16 +70,16 @@ class Placement:
         """Return which pixels of a frame are its window's; None where all are."""
         if self.runs is None:
             return None
-        rect = Rect(*self.frames[frame].tolist())
+        rect = PixelWindow(*self.frames[frame].tolist())
         runs = self.runs.take(slice(*np.searchsorted(self.runs.owner, (frame, frame + 1))))
         firsts = (runs.row - rect.row_off) * rect.width + runs.start - rect.col_off
         inside = np.zeros(rect.area, bool)
         inside[ragged_range(firsts, runs.stop - runs.start)] = True
         return inside.reshape(rect.height, rect.width)
 
-    def rects(self, order: list[int], grid: Grid) -> list[Rect]:
+    def rects(self, order: list[int], grid: GeoBox) -> list[PixelWindow]:
         """Return the part on the grid of each frame in `order`."""
-        return [Rect(*row) for row in clip_rects(self.frames[order], grid).tolist()]
+        return [PixelWindow(*row) for row in clip_rects(self.frames[order], grid).tolist()]
 
     def in_block_order(self, block_shape: tuple[int, int]) -> list[int]:
         """Return the frames in the order in which their first blocks are stored."""
@@ -87,7 +87,7 @@ class Placement:
         return list(np.lexsort((left, top)).tolist())
 
 
-def clip_rects(rects: Ints, grid: Grid) -> Ints:
+def clip_rects(rects: Ints, grid: GeoBox) -> Ints:
     """Return the part of each rectangle that lies on the grid."""
     corner = np.maximum(rects[:, :2], 0)
     far_corner = np.minimum(rects[:, :2] + rects[:, 2:], (grid.width, grid.height))

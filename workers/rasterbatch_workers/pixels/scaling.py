@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
-from rasterbatch_workers.core.raster import Info, Pixels
+from rasterbatch_workers.core.raster import Pixels, RasterMetadata
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.pixels import products
-from rasterbatch_workers.pixels.selection import ALL_ASSETS, Recipe
+from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 
 Mask = NDArray[np.bool_]
 # GDAL takes a float for nodata if they differ by less than this share of their sum.
@@ -21,7 +21,7 @@ _NODATA_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
 _SAME_SCALE = 1e-6
 
 
-class Calibration(NamedTuple):
+class ScaleOffsetNodata(NamedTuple):
     """How the stored numbers of some bands become physical values; one entry per band."""
 
     nodata: tuple[float | None, ...]
@@ -30,15 +30,20 @@ class Calibration(NamedTuple):
 
     @classmethod
     def resolve(
-        cls, info: Info, asset: Asset, recipe: Recipe, bands: Sequence[int]
-    ) -> "Calibration":
+        cls, info: RasterMetadata, asset: Asset, band_selection: BandSelection, bands: Sequence[int]
+    ) -> "ScaleOffsetNodata":
         """Take what the user states, else what the file or the catalogue declares.
 
         Raises ObjectError where those two disagree, or where the offset cannot be told.
         """
-        asset = _with_product_scaling(info, asset, recipe)
+        asset = _with_product_scaling(info, asset, band_selection)
         declared_elsewhere = asset.nodata or asset.scale or asset.offset
-        overridden = recipe.nodata or recipe.scale or recipe.offset or recipe.raw
+        overridden = (
+            band_selection.nodata
+            or band_selection.scale
+            or band_selection.offset
+            or band_selection.raw
+        )
         uniform = len({*info.nodata}) == len({*info.scales}) == len({*info.offsets}) == 1
         if uniform and not declared_elsewhere and not overridden:  # The usual case, kept cheap.
             count = len(bands)
@@ -46,7 +51,10 @@ class Calibration(NamedTuple):
                 (_file_nodata(info, 0),) * count, info.scales[:1] * count, info.offsets[:1] * count
             )
         rows = [
-            (_nodata(info, asset, recipe, band - 1), *_scaling(info, asset, recipe, band - 1))
+            (
+                _nodata(info, asset, band_selection, band - 1),
+                *_scaling(info, asset, band_selection, band - 1),
+            )
             for band in bands
         ]
         return cls(*zip(*rows, strict=True))
@@ -60,14 +68,14 @@ class Calibration(NamedTuple):
 
     def mask(self, stored: Pixels) -> Pixels:
         """Return the pixels with nodata hidden."""
-        values, hidden = stored
+        values, mask = stored
         if len(set(self.nodata)) == 1:
-            return Pixels(values, either(hidden, _is_nodata(values, self.nodata[0])))
+            return Pixels(values, union_masks(mask, _is_nodata(values, self.nodata[0])))
         found = [_is_nodata(band, value) for band, value in zip(values, self.nodata, strict=True)]
         if any(band is not None for band in found):
             clear = np.zeros(values.shape[1:], bool)
-            hidden = either(hidden, np.stack([clear if band is None else band for band in found]))
-        return Pixels(values, hidden)
+            mask = union_masks(mask, np.stack([clear if band is None else band for band in found]))
+        return Pixels(values, mask)
 
     def rescale(self, masked: Pixels) -> Pixels:
         if not self.rescales:
@@ -75,11 +83,11 @@ class Calibration(NamedTuple):
         per_band = (-1,) + (1,) * (masked.values.ndim - 1)
         values = np.multiply(masked.values, np.reshape(self.scales, per_band), dtype=np.float64)
         values += np.reshape(self.offsets, per_band)
-        return Pixels(values, masked.hidden)
+        return Pixels(values, masked.mask)
 
 
 @functools.lru_cache(maxsize=256)
-def describe(asset: str, calibration: Calibration) -> str:
+def describe(asset: str, calibration: ScaleOffsetNodata) -> str:
     """Return a calibration in words, for the record."""
     words = [
         f"{name}=" + ",".join("none" if v is None else f"{v:.10g}" for v in _distinct(values))
@@ -88,24 +96,28 @@ def describe(asset: str, calibration: Calibration) -> str:
     return " ".join([f"{asset}:", *words] if asset else words)
 
 
-def alpha_band(info: Info, asset: Asset, recipe: Recipe) -> int | None:
+def alpha_band(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> int | None:
     """Return the band whose zeros hide the others. A band that a formula uses is data instead.
 
     GDAL tags the last of four byte bands as alpha by default, also where it is near infrared.
     """
-    return info.alpha if info.alpha and info.alpha not in recipe.named_bands(asset.name) else None
+    return (
+        info.alpha
+        if info.alpha and info.alpha not in band_selection.named_bands(asset.name)
+        else None
+    )
 
 
-def marks_no_pixel(info: Info, asset: Asset, recipe: Recipe) -> bool:
+def marks_no_pixel(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> bool:
     """Return whether some band has no nodata, mask or alpha, from any source that is known."""
-    if info.has_mask or alpha_band(info, asset, recipe):
+    if info.has_mask or alpha_band(info, asset, band_selection):
         return False
     if _is_as_delivered(info) and products.scaling_of(asset.uri):
         return False
-    return any(_nodata(info, asset, recipe, index) is None for index in range(info.bands))
+    return any(_nodata(info, asset, band_selection, index) is None for index in range(info.bands))
 
 
-def either(one: Mask | None, other: Mask | None) -> Mask | None:
+def union_masks(one: Mask | None, other: Mask | None) -> Mask | None:
     if one is None or other is None:
         return other if one is None else one
     return one | other
@@ -115,7 +127,7 @@ def _distinct(values: tuple[float | None, ...]) -> tuple[float | None, ...]:
     return values[:1] if len(set(map(str, values))) == 1 else values
 
 
-def _file_nodata(info: Info, index: int) -> float | None:
+def _file_nodata(info: RasterMetadata, index: int) -> float | None:
     """Return a band's nodata as GDAL's mask takes it: for integers, without its fraction."""
     nodata = info.nodata[index]
     if nodata is not None and "int" in info.dtype and math.isfinite(nodata):
@@ -123,22 +135,26 @@ def _file_nodata(info: Info, index: int) -> float | None:
     return nodata
 
 
-def _nodata(info: Info, asset: Asset, recipe: Recipe, index: int) -> float | None:
-    by_user = recipe.nodata.get(asset.name, recipe.nodata.get(ALL_ASSETS))
+def _nodata(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection, index: int
+) -> float | None:
+    by_user = band_selection.nodata.get(asset.name, band_selection.nodata.get(ALL_ASSETS))
     candidates = by_user, _file_nodata(info, index), _of_band(asset.nodata, index)
     return next((value for value in candidates if value is not None), None)
 
 
-def _scaling(info: Info, asset: Asset, recipe: Recipe, index: int) -> tuple[float, float]:
+def _scaling(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection, index: int
+) -> tuple[float, float]:
     """Return the scale and offset of one band."""
     in_file = info.scales[index], info.offsets[index]
     # GDAL cannot tell a file that declares nothing from one that declares 1 and 0.
     file_declares = in_file != (1, 0)
     settled = []
     for name, own, neutral in zip(("scale", "offset"), in_file, (1.0, 0.0), strict=True):
-        by_user = recipe.stated(getattr(recipe, name), asset.name)
+        by_user = band_selection.stated(getattr(band_selection, name), asset.name)
         listed = _of_band(getattr(asset, name), index)
-        if by_user is not None or recipe.raw:
+        if by_user is not None or band_selection.raw:
             settled.append(neutral if by_user is None else by_user)
         elif not file_declares:
             settled.append(listed or neutral)
@@ -152,19 +168,21 @@ def _scaling(info: Info, asset: Asset, recipe: Recipe, index: int) -> tuple[floa
     return settled[0], settled[1]
 
 
-def _with_product_scaling(info: Info, asset: Asset, recipe: Recipe) -> Asset:
+def _with_product_scaling(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection
+) -> Asset:
     """Return the asset with what its key tells of its product, where no catalogue tells it."""
     if asset.scale or asset.offset or not _is_as_delivered(info):
         return asset
-    scale = recipe.stated(recipe.scale, asset.name)
-    offset = recipe.stated(recipe.offset, asset.name)
+    scale = band_selection.stated(band_selection.scale, asset.name)
+    offset = band_selection.stated(band_selection.offset, asset.name)
     if (known := products.scaling_of(asset.uri)) is None:
         shifted = (products.baseline_in(asset.uri) or 0) >= products.FIRST_SHIFTED_BASELINE
-        if shifted and info.bands > 1 and offset is None and not recipe.raw:
+        if shifted and info.bands > 1 and offset is None and not band_selection.raw:
             problem = "its key names a Sentinel-2 product whose reflectance has an offset of 1000"
             raise _unsettled(asset, "offset", f"{problem}, but not which bands it holds")
         return asset
-    if scale is None and offset is not None and offset <= -1 and not recipe.raw:
+    if scale is None and offset is not None and offset <= -1 and not band_selection.raw:
         problem = (
             f"its product has the scale {known.scale:g}, which an offset of {offset:g} cannot fit"
         )
@@ -174,7 +192,7 @@ def _with_product_scaling(info: Info, asset: Asset, recipe: Recipe) -> Asset:
     return asset._replace(scale=(known.scale,), offset=(shift,), nodata=asset.nodata or (0.0,))
 
 
-def _is_as_delivered(info: Info) -> bool:
+def _is_as_delivered(info: RasterMetadata) -> bool:
     """Return whether a file is stored as Sentinel-2 and Landsat deliver their bands."""
     return info.dtype == "uint16" and not any(info.offsets)
 

@@ -9,7 +9,7 @@ ALL_ASSETS = "*"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Recipe:
+class BandSelection:
     """Which values a task gets. The overrides are by asset name, or under ALL_ASSETS."""
 
     bands: tuple[int, ...] = ()

@@ -9,11 +9,10 @@ import diskcache
 import numpy as np
 
 from rasterbatch_workers.core.errors import InputError, overwritten
-from rasterbatch_workers.core.grid import Rect
-from rasterbatch_workers.core.raster import Info, Pixels, Raster, ReadCost, Version
+from rasterbatch_workers.core.grid import PixelWindow, cell_shape
+from rasterbatch_workers.core.raster import Pixels, Raster, RasterMetadata, ReadCost, Version
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.masks.batches import cell_shape
-from rasterbatch_workers.readers.tiff.assembly import Cell, Mosaic
+from rasterbatch_workers.readers.tiff.assembly import BlockAssembler, Cell
 from rasterbatch_workers.readers.tiff.layout import FORMAT_VERSION, info_from_json
 
 _CELL_PIXELS = 2**20
@@ -56,7 +55,7 @@ class CachedRaster:
         self._opener, self._notes = opener, notes
         self._key = json.dumps([FORMAT_VERSION, redact(uri), version])
         if stored := cache.get(self._key):
-            self.info: Info = info_from_json(json.loads(stored))
+            self.info: RasterMetadata = info_from_json(json.loads(stored))
         else:
             self.info = self._source.info
             cache.set(self._key, json.dumps(self.info))
@@ -68,22 +67,22 @@ class CachedRaster:
             raise overwritten(self._uri)
         return source
 
-    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+    def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
         shape = cell_shape(self.info.block_shape, _CELL_PIXELS)
-        mosaic = Mosaic(rects, shape)
+        assembler = BlockAssembler(rects, shape)
 
-        def extent(cell: Cell) -> Rect:
-            whole = Rect(cell[1] * shape[1], cell[0] * shape[0], shape[1], shape[0])
-            return whole.meet(self.info.grid.rect)
+        def extent(cell: Cell) -> PixelWindow:
+            whole = PixelWindow(cell[1] * shape[1], cell[0] * shape[0], shape[1], shape[0])
+            return whole.intersection(self.info.grid.rect)
 
         def cells() -> Iterator[Pixels]:
-            keys = {cell: f"{self._key}{list(bands)}{shape}{cell}" for cell in mosaic.rows}
+            keys = {cell: f"{self._key}{list(bands)}{shape}{cell}" for cell in assembler.rows}
             lacking = dict.fromkeys(cell for cell, key in keys.items() if key not in self._cache)
             if lacking:
                 fresh = self._source.read([extent(cell) for cell in lacking], bands)
             else:
                 self._notes.setdefault(("read", self._uri), "cache")
-            for cell, rows in mosaic.rows.items():
+            for cell, rows in assembler.rows.items():
                 if cell in lacking:
                     pixels = next(fresh)
                     self._keep(keys[cell], pixels)
@@ -92,12 +91,12 @@ class CachedRaster:
                 else:  # Evicted a moment ago.
                     pixels = next(self._source.read([extent(cell)], bands))
                 wanted = slice(rows.start, rows.stop)
-                hidden = None if pixels.hidden is None else pixels.hidden[:, wanted]
-                yield Pixels(pixels.values[:, wanted], hidden)
+                mask = None if pixels.mask is None else pixels.mask[:, wanted]
+                yield Pixels(pixels.values[:, wanted], mask)
 
-        return mosaic.assemble(cells())
+        return assembler.assemble(cells())
 
-    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+    def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
         return self._source.cost(rects, bands)
 
     def _keep(self, key: str, pixels: Pixels) -> None:

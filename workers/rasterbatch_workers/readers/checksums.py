@@ -17,10 +17,10 @@ import numpy as np
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
-from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.gdal import capi
 from rasterbatch_workers.readers.tiff import codecs, headers
-from rasterbatch_workers.readers.tiff.layout import Undecodable
+from rasterbatch_workers.readers.tiff.layout import NeedsGdal
 from rasterbatch_workers.readers.tiff.parsing import parsed
 
 _COMPRESSIONS = {8: "DEFLATE", 32946: "DEFLATE", 34925: "LZMA", 50000: "ZSTD"}
@@ -52,7 +52,7 @@ class Checksums:
         while self._files:
             self._files.popitem()[1][1].close()
 
-    def check(self, rect: Rect, bands: Sequence[int]) -> None:
+    def check(self, rect: PixelWindow, bands: Sequence[int]) -> None:
         """Raise DamagedBlock, or one of GDAL's errors, unless the blocks under `rect` are sound."""
         dataset = self._dataset
         if dataset.driver == "GTiff":
@@ -98,7 +98,7 @@ class _Tiff:
                     _Page(path, file, page) for page in used if page.compression in _COMPRESSIONS
                 ]
 
-    def check(self, rect: Rect, bands: Sequence[int]) -> None:
+    def check(self, rect: PixelWindow, bands: Sequence[int]) -> None:
         for page in self._pages:
             page.check(rect, bands)
 
@@ -114,7 +114,7 @@ class _Page:
         self._compression = _COMPRESSIONS[page.compression]
         self._reversed = page.fillorder == _REVERSED_BITS
         self._offsets, self._sizes = page.dataoffsets, page.databytecounts
-        self._extent = Rect(0, 0, page.imagewidth, page.imagelength)
+        self._extent = PixelWindow(0, 0, page.imagewidth, page.imagelength)
         self._height = page.tilelength or page.rowsperstrip
         self._width = page.tilewidth or page.imagewidth
         self._planes = page.samplesperpixel if page.planarconfig == _SEPARATE_PLANES else 1
@@ -122,14 +122,14 @@ class _Page:
         self._block_bytes = self._height * math.ceil(row_bits / 8)
         self._checked: set[int] = set()
 
-    def check(self, rect: Rect, bands: Sequence[int]) -> None:
-        part = rect.meet(self._extent)
+    def check(self, rect: PixelWindow, bands: Sequence[int]) -> None:
+        part = rect.intersection(self._extent)
         for block in self._blocks(part, bands) if part.area else ():
             if block not in self._checked and block < len(self._sizes) and self._sizes[block]:
                 self._check_block(self._offsets[block], self._sizes[block])
                 self._checked.add(block)
 
-    def _blocks(self, rect: Rect, bands: Sequence[int]) -> Iterator[int]:
+    def _blocks(self, rect: PixelWindow, bands: Sequence[int]) -> Iterator[int]:
         across = math.ceil(self._extent.width / self._width)
         down = math.ceil(self._extent.height / self._height)
         planes = sorted({min(band, self._planes) - 1 for band in bands})
@@ -144,8 +144,8 @@ class _Page:
         if self._reversed:
             data = imagecodecs.bitorder_decode(data)
         try:
-            codecs.expand(memoryview(data), self._compression, self._block_bytes)
-        except (codecs.Garbled, Undecodable):
+            codecs.decompress(memoryview(data), self._compression, self._block_bytes)
+        except (codecs.CorruptBlock, NeedsGdal):
             raise DamagedBlock(f"the block at byte {offset} of {self._name} is damaged") from None
 
 
@@ -158,7 +158,7 @@ class _Source(NamedTuple):
     taken: list[float]
     shown: list[float]
 
-    def under(self, rect: Rect) -> Rect:
+    def under(self, rect: PixelWindow) -> PixelWindow:
         """Return the pixels of the file that lie under a rectangle that meets `shown`."""
         edges = []
         for axis in (0, 1):
@@ -169,7 +169,7 @@ class _Source(NamedTuple):
             first = math.floor(self.taken[axis] + (start - origin) * scale)
             edges.append((first, math.ceil(self.taken[axis] + (stop - origin) * scale) - first))
         (left, width), (top, height) = edges
-        return Rect(left, top, width, height)
+        return PixelWindow(left, top, width, height)
 
 
 def _vrt_sources(dataset: Any) -> list[_Source]:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Version
-from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.readers.size_hints import Hunches
+from rasterbatch_workers.readers.size_hints import SizeHints
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.store import Store, unless_missing
@@ -33,8 +33,8 @@ class Fetcher:
     `for_user` says that a user's function gets the dataset, and so may need any of its sidecars.
     """
 
-    def __init__(self, reading: Reading, size_hints: Hunches, *, for_user: bool) -> None:
-        self._reading, self._size_hints, self._for_user = reading, size_hints, for_user
+    def __init__(self, read_options: ReadOptions, size_hints: SizeHints, *, for_user: bool) -> None:
+        self._read_options, self._size_hints, self._for_user = read_options, size_hints, for_user
 
     async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
         return await self.prefetch(await self._with_sidecars(asset, store), store, by_gdal)
@@ -46,7 +46,7 @@ class Fetcher:
         await store.authorize(uri)
         if settings.vsi_path(uri) is None:
             return Fetched(asset, await self.copy_all(asset, store))
-        if self._reading.cache and name:
+        if self._read_options.cache and name:
             entries = [await store.stat(file) for file in (uri, *(asset.sidecars or ()))]
             size, etag = entries[0].size or 0, entries[0].etag
             if etag:
@@ -64,11 +64,11 @@ class Fetcher:
 
     async def _with_sidecars(self, asset: Asset, store: Store) -> Asset:
         named = asset.sidecars
-        if self._reading.sidecars != "listed":
+        if self._read_options.sidecars != "listed":
             is_free = named is None and not scheme(asset.uri)
             # No listing or sample has looked for the header of a format that cannot do without.
             is_needed = not named and sidecars.companions(asset.uri)
-            if self._reading.sidecars == "probe" or is_free or is_needed:
+            if self._read_options.sidecars == "probe" or is_free or is_needed:
                 named = await sidecars.existing(store, sidecars.overriding(asset.uri))
             elif named:
                 # A manifest may name a sidecar that has since been removed.
@@ -81,7 +81,7 @@ class Fetcher:
 
     async def copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
         size = asset.size or (await store.stat(asset.uri)).size or 0
-        if size > self._reading.memory_bytes // 4:
+        if size > self._read_options.memory_bytes // 4:
             detail = f"GDAL cannot read it where it is, and {size:,} bytes are too many to copy"
             raise ObjectError(asset.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
         bodies = {name: await unless_missing(store.read(name)) for name in asset.sidecars or ()}

@@ -15,9 +15,9 @@ from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from rasterbatch_workers.core.errors import BatchError, ObjectError, Reason, overwritten
-from rasterbatch_workers.core.grid import Grid, Rect
-from rasterbatch_workers.core.raster import Info, Pixels, ReadCost, Version
-from rasterbatch_workers.core.read_options import Reading
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
+from rasterbatch_workers.core.raster import Pixels, RasterMetadata, ReadCost, Version
+from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import is_web, scheme
@@ -28,13 +28,13 @@ from rasterbatch_workers.readers import staging
 from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
 from rasterbatch_workers.readers.gdal_cost import gdal_cost
 from rasterbatch_workers.readers.tiff import headers, layout
-from rasterbatch_workers.readers.tiff.header_cache import Answers, Precedents
+from rasterbatch_workers.readers.tiff.header_cache import CachedMetadata, HeaderCache
 from rasterbatch_workers.readers.tiff.headers import Header
 from rasterbatch_workers.readers.tiff.layout import Block, Encoding
 from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file, stat_file
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 
 T = TypeVar("T")
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, CRSError)
@@ -51,7 +51,7 @@ _ARCHIVES = {
 # Another run in this process may refill GDAL's cache between our clearing it and our open.
 _PROBES = 30
 _LOCAL_HEAD_BYTES = 2**15
-_DEFAULT_READING = Reading()
+_DEFAULT_OPTIONS = ReadOptions()
 
 
 class NeedsCopy(Exception):
@@ -76,7 +76,7 @@ class _WithoutCrs(DatasetReader):  # type: ignore[misc]
 class _Watched(DatasetReader):  # type: ignore[misc]
     """Notes what a user's function reads at full resolution, so that it can be verified."""
 
-    full_resolution_reads: list[tuple[Rect, Sequence[int]]] | None = None
+    full_resolution_reads: list[tuple[PixelWindow, Sequence[int]]] | None = None
 
     def read(self, indexes: Any = None, *arguments: Any, **options: Any) -> Any:
         values = super().read(indexes, *arguments, **options)
@@ -88,7 +88,9 @@ class _Watched(DatasetReader):  # type: ignore[misc]
             left, top = math.floor(left or 0), math.floor(top or 0)
             right, bottom = math.ceil(right or self.width), math.ceil(bottom or self.height)
             bands = self.indexes if indexes is None else np.atleast_1d(indexes).tolist()
-            self.full_resolution_reads.append((Rect(left, top, right - left, bottom - top), bands))
+            self.full_resolution_reads.append(
+                (PixelWindow(left, top, right - left, bottom - top), bands)
+            )
         return values
 
 
@@ -102,34 +104,39 @@ class GdalRaster:
         self,
         asset: Asset,
         copies: Mapping[str, Body],
-        bridge: Bridge,
+        unit_io: UnitIO,
         *,
         with_crs: bool,
         first_read_bytes: int,
-        precedents: Precedents | None = None,
-        reading: Reading = _DEFAULT_READING,
+        header_cache: HeaderCache | None = None,
+        read_options: ReadOptions = _DEFAULT_OPTIONS,
     ) -> None:
-        self.asset, self._copies, self._bridge, self._reading = asset, copies, bridge, reading
+        self.asset, self._copies, self._unit_io, self._read_options = (
+            asset,
+            copies,
+            unit_io,
+            read_options,
+        )
         self._with_crs, self._first_read_bytes = with_crs, first_read_bytes
-        self._precedents = None if asset.sidecars else precedents
-        self._trace = Trace(asset.uri, bridge.store.meter, bridge.stopping.is_set)
+        self._header_cache = None if asset.sidecars else header_cache
+        self._trace = Trace(asset.uri, unit_io.store.meter, unit_io.stopping.is_set)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
         self._checksums: Checksums | None = None
         self._decoded_bytes = 0
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
-        self.authorization = Authorization(asset.uri, bridge, remote=self.remote)
+        self.authorization = Authorization(asset.uri, unit_io, remote=self.remote)
         self.head = b""
         """The first bytes of the object, as far as they are at hand."""
         self.version = Version(0, None)
         self.header: Header | None = None
-        self._known = Answers()
+        self._known = CachedMetadata()
         self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._known))
-        answers = Answers(self.info.grid.crs, self.info.has_mask)
+        metadata = CachedMetadata(self.info.grid.crs, self.info.has_mask)
         # Only now is it sure that no request failed, and that GDAL answered for this very header.
-        if self._precedents and self.header and answers != self._known:
+        if self._header_cache and self.header and metadata != self._known:
             self.confirm_version()
-            self._precedents.keep_answers(self.header, answers)
+            self._header_cache.keep_metadata(self.header, metadata)
 
     def __enter__(self) -> Self:
         return self
@@ -144,18 +151,18 @@ class GdalRaster:
     def call(self, use: Callable[[Any], T]) -> T:
         """Return `use(dataset)`, repeating it on a fresh dataset as the retry policy allows."""
         for attempts in itertools.count(1):
-            self._bridge.check()
+            self._unit_io.check()
             try:
                 return self._attempt(use)
             except ObjectError as error:
                 self.close()  # GDAL has cached the failure, or the short answer.
                 failure = self.authorization.explain(_without_query(error, self.asset.uri))
-                self._bridge.back_off(failure, attempts)
+                self._unit_io.back_off(failure, attempts)
                 self.authorization.renew()
                 if self.remote and self.asset.uri.startswith("s3://"):
                     # The scheduler may have sent new keys in the meantime.
-                    s3 = self._bridge.store.connections.s3
-                    self._bridge.wait(partial(s3.access, self.asset.uri))
+                    s3 = self._unit_io.store.connections.s3
+                    self._unit_io.wait(partial(s3.access, self.asset.uri))
             except BaseException:
                 self.close()
                 raise
@@ -168,7 +175,7 @@ class GdalRaster:
             if quiet:
                 return use(self._dataset or self._open())
             waits = self._dataset is None or len(self.head) < self.version.size
-            waiting = self._bridge.waiting() if waits else contextlib.nullcontext()
+            waiting = self._unit_io.waiting() if waits else contextlib.nullcontext()
             with waiting, self.authorization.applied(), self._trace:
                 return use(self._dataset or self._open())
         except (*GDAL_ERRORS, DamagedBlock) as error:
@@ -187,26 +194,26 @@ class GdalRaster:
             detail += f"; its format may need {companions[0]} beside it, which is missing"
         return ObjectError(uri, Reason.CORRUPT, detail)
 
-    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
-        self._bridge.notes["read", self.asset.uri] = "gdal"
+    def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
+        self._unit_io.notes["read", self.asset.uri] = "gdal"
         for rect in rects:
             pixels = self.call(partial(self._read, rect, list(bands)))
             self.confirm_version()
             self._release_blocks(pixels.values.nbytes)
             yield pixels
 
-    def _read(self, rect: Rect, bands: list[int], dataset: Any) -> Pixels:
+    def _read(self, rect: PixelWindow, bands: list[int], dataset: Any) -> Pixels:
         window = None if rect == self.info.grid.rect else Window(*rect)
         values = dataset.read(bands, window=window)
-        hidden = dataset.read_masks(bands, window=window) == 0 if self.info.has_mask else None
+        mask = dataset.read_masks(bands, window=window) == 0 if self.info.has_mask else None
         self._check_blocks(rect, bands)
-        return Pixels(values, hidden)
+        return Pixels(values, mask)
 
-    def lend(self, use: Callable[[Any], T]) -> T:
+    def call_user_function(self, use: Callable[[Any], T]) -> T:
         """As `call`, for a user's function. The blocks that it has read are verified afterwards."""
 
         def verified(dataset: Any) -> T:
-            reads: list[tuple[Rect, Sequence[int]]] = []
+            reads: list[tuple[PixelWindow, Sequence[int]]] = []
             dataset.full_resolution_reads = reads
             result = use(dataset)
             for rect, bands in reads:
@@ -215,9 +222,9 @@ class GdalRaster:
 
         return self.call(verified)
 
-    def _check_blocks(self, rect: Rect, bands: Sequence[int]) -> None:
+    def _check_blocks(self, rect: PixelWindow, bands: Sequence[int]) -> None:
         """Within `call`, verify the blocks under `rect`, unless the user asked for GDAL alone."""
-        if self._reading.reader == "gdal":
+        if self._read_options.reader == "gdal":
             return
         if self._checksums is None:
             dataset, beside = self._dataset, self.info.has_mask and self.asset.sidecars
@@ -236,11 +243,11 @@ class GdalRaster:
         Closing a dataset is the only way to drop its blocks alone. The next read opens it again.
         """
         self._decoded_bytes += decoded_bytes
-        share_bytes = self._reading.block_cache_bytes
+        share_bytes = self._read_options.block_cache_bytes
         if self._decoded_bytes > share_bytes and capi.block_cache_used_bytes() > share_bytes:
             self.close()
 
-    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
+    def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
         if not rects or not self.remote or len(self.head) == self.version.size:
             return ReadCost(0, 0)
         return gdal_cost(self, rects, bands)
@@ -262,7 +269,7 @@ class GdalRaster:
     def _open(self) -> Any:
         uri, names = self.asset.uri, self.asset.sidecars or ()
         if uri.startswith("s3://") and self.remote:
-            access = self._bridge.store.connections.s3.latest_access(uri)
+            access = self._unit_io.store.connections.s3.latest_access(uri)
             capi.set_options(settings.s3_options(access))
         first = self._first_bytes(uri, self._first_read_bytes)
         condition = self._trace.condition
@@ -302,11 +309,11 @@ class GdalRaster:
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
         if is_tiff:
             header = Header.of(self.head)
-            if header.form.is_volume:  # GDAL ignores ImageDepth, and misreads the blocks.
+            if header.tag_layout.is_volume:  # GDAL ignores ImageDepth, and misreads the blocks.
                 detail = "it is a volume (ImageDepth above 1); store its slices as bands"
                 raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
-            if self._precedents:
-                self.header, self._known = header, self._precedents.answers(header)
+            if self._header_cache:
+                self.header, self._known = header, self._header_cache.metadata(header)
         reader = _Watched if self._with_crs and self._known.crs is None else _WithoutCrs
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
@@ -334,13 +341,13 @@ class GdalRaster:
         )
 
 
-def gdal_finds(uri: str, bridge: Bridge) -> bool:
+def gdal_finds(uri: str, unit_io: UnitIO) -> bool:
     """Return whether a remote file exists, asking through GDAL and with its credentials."""
-    trace = Trace(uri, bridge.store.meter, bridge.stopping.is_set)
-    authorization = Authorization(uri, bridge, remote=True)
+    trace = Trace(uri, unit_io.store.meter, unit_io.stopping.is_set)
+    authorization = Authorization(uri, unit_io, remote=True)
     path = authorization.path(uri)
     try:
-        with bridge.waiting(), authorization.applied(), trace, capi.Handle(path) as file:
+        with unit_io.waiting(), authorization.applied(), trace, capi.Handle(path) as file:
             return bool(file)
     except ObjectError as error:
         if error.means_absent:
@@ -366,7 +373,7 @@ def _without_query(error: ObjectError, uri: str) -> ObjectError:
     return error
 
 
-def _describe(uri: str, dataset: Any, known: Answers) -> Info:
+def _describe(uri: str, dataset: Any, known: CachedMetadata) -> RasterMetadata:
     dtypes = set(dataset.dtypes)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
@@ -376,8 +383,8 @@ def _describe(uri: str, dataset: Any, known: Answers) -> Info:
     transform = a, b, c, d, e, f
     crs = known.crs if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
-    return Info(
-        Grid(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
+    return RasterMetadata(
+        GeoBox(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
         dtype,
         dataset.block_shapes[0],
         dataset.nodatavals,

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.aio import gather_all
 from rasterbatch_workers.core.errors import overwritten
 from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 
 # Receiving this much costs about the CPU of one more request, and far less than its wait.
 MAX_GAP_BYTES = 2**17
-WAVE_BYTES = 2**23
+PREFETCH_BYTES = 2**23
 
 
 def coalesce(spans: Iterable[Span], *, max_gap_bytes: int) -> list[Span]:
@@ -30,27 +30,27 @@ def coalesce(spans: Iterable[Span], *, max_gap_bytes: int) -> list[Span]:
     return joined
 
 
-def waves(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
+def prefetch_batches(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
     """Cut `spans`, in order, into the groups that are fetched together."""
     first = total = 0
     for number, span in enumerate(spans):
         total += span.stop - span.start
-        if total >= WAVE_BYTES or number == len(spans) - 1:
+        if total >= PREFETCH_BYTES or number == len(spans) - 1:
             yield spans[first : number + 1]
             first, total = number + 1, 0
 
 
-def requests_for(wave: Iterable[Span], head_bytes: int) -> list[Span]:
+def requests_for(batch: Iterable[Span], head_bytes: int) -> list[Span]:
     """Return the ranges to ask for, given that the first `head_bytes` are at hand."""
-    lacking = (span for span in wave if span.stop > max(head_bytes, span.start))
+    lacking = (span for span in batch if span.stop > max(head_bytes, span.start))
     return coalesce(lacking, max_gap_bytes=MAX_GAP_BYTES)
 
 
 class RangeReader:
     """Reads one version of one object."""
 
-    def __init__(self, uri: str, version: Version, head: bytes, bridge: Bridge) -> None:
-        self.uri, self.version, self._head, self._bridge = uri, version, head, bridge
+    def __init__(self, uri: str, version: Version, head: bytes, unit_io: UnitIO) -> None:
+        self.uri, self.version, self._head, self._unit_io = uri, version, head, unit_io
 
     def read(self, spans: Sequence[Span]) -> Iterator[memoryview]:
         """Yield the bytes of each span in turn, with the next wave already on its way."""
@@ -58,9 +58,9 @@ class RangeReader:
             yield from map(self._read_at_hand, spans)
             return
         started: deque[Iterator[memoryview]] = deque()
-        for wave in waves(spans):
-            requests = requests_for(wave, len(self._head))
-            started.append(self._slices(wave, requests, self._start(requests)))
+        for batch in prefetch_batches(spans):
+            requests = requests_for(batch, len(self._head))
+            started.append(self._slices(batch, requests, self._start(requests)))
             if len(started) > 1:
                 yield from started.popleft()
         for slices in started:
@@ -68,24 +68,24 @@ class RangeReader:
 
     def requests(self, spans: Sequence[Span]) -> list[Span]:
         """Return the ranges that `read` would ask a remote store for."""
-        groups = waves(spans) if scheme(self.uri) else ()
-        return [span for wave in groups for span in requests_for(wave, len(self._head))]
+        groups = prefetch_batches(spans) if scheme(self.uri) else ()
+        return [span for batch in groups for span in requests_for(batch, len(self._head))]
 
     def _start(self, requests: list[Span]) -> Future[list[Body]] | None:
         """Hand a whole wave to the event loop at once, since each hand-over switches threads."""
-        read = partial(self._bridge.store.read, self.uri, etag=self.version.etag)
+        read = partial(self._unit_io.store.read, self.uri, etag=self.version.etag)
         return (
-            self._bridge.start(lambda: to_the_end([read(span) for span in requests]))
+            self._unit_io.start(lambda: gather_all([read(span) for span in requests]))
             if requests
             else None
         )
 
     def _slices(
-        self, wave: Sequence[Span], requests: list[Span], fetching: Future[list[Body]] | None
+        self, batch: Sequence[Span], requests: list[Span], fetching: Future[list[Body]] | None
     ) -> Iterator[memoryview]:
         starts = [request.start for request in requests]
-        bodies = self._bridge.result(fetching) if fetching else []
-        for start, stop in wave:
+        bodies = self._unit_io.result(fetching) if fetching else []
+        for start, stop in batch:
             if stop <= max(len(self._head), start):
                 yield memoryview(self._head)[start:stop]
             else:
@@ -96,7 +96,7 @@ class RangeReader:
     def _read_at_hand(self, span: Span) -> memoryview:
         if span.stop <= len(self._head):
             return memoryview(self._head)[span.start : span.stop]
-        self._bridge.check()
+        self._unit_io.check()
         body = read_file(self.uri, span)
         if body.etag != self.version.etag:
             raise overwritten(self.uri)

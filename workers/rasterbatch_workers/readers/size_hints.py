@@ -20,7 +20,7 @@ class _Seen(NamedTuple):
     """The longest of those headers."""
 
 
-class Hunches:
+class SizeHints:
     """A worker's threads share it."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Order, Outcome, Report, Stop
+from rasterbatch_workers.runtime.messages import FromWorker, Stop, ToWorker, UnitResult
 from rasterbatch_workers.runtime.service import Mailbox, serve
 
 _LONGEST_WAIT_S = 0.25
@@ -15,14 +15,14 @@ _STOP_WAIT_S = 1.5
 _ORPHANED_S = 60
 
 
-class _Guest:
+class DaskWorker:
     """Keeps connections, threads and placed fields alive between the batches of one run."""
 
     def __init__(self, token: str) -> None:
         self._token = token
         self._mailbox = Mailbox()
         self._changed = threading.Condition()
-        self._reports: list[Report] = []
+        self._reports: list[FromWorker] = []
         self._running = 0
         self._ended = False
         self._heard_at = time.monotonic()
@@ -35,7 +35,7 @@ class _Guest:
                 self._loop.call_later(_ORPHANED_S, self._end_if_orphaned)
                 runner.run(serve(self._mailbox.take, self._report))
         finally:
-            _guests.pop(self._token, None)
+            _workers.pop(self._token, None)
             with self._changed:
                 self._ended = True
                 self._changed.notify_all()
@@ -45,14 +45,14 @@ class _Guest:
             self._mailbox.put(Stop())
         self._loop.call_later(_ORPHANED_S, self._end_if_orphaned)
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: FromWorker) -> None:
         with self._changed:
             self._reports.append(report)
-            self._running -= isinstance(report, Outcome)
+            self._running -= isinstance(report, UnitResult)
             if len(self._reports) >= self._running:
                 self._changed.notify_all()
 
-    def exchange(self, orders: list[Order]) -> list[Report]:
+    def exchange(self, orders: list[ToWorker]) -> list[FromWorker]:
         self._heard_at = time.monotonic()
         stopping = any(isinstance(order, Stop) for order in orders)
 
@@ -69,7 +69,7 @@ class _Guest:
         return reports
 
 
-_guests: dict[str, _Guest] = {}
+_workers: dict[str, DaskWorker] = {}
 
 
 def exchange(token: str, orders: bytes, first: bool) -> bytes:
@@ -78,5 +78,5 @@ def exchange(token: str, orders: bytes, first: bool) -> bytes:
     They travel as bytes so that Dask neither searches them for futures nor logs them.
     """
     if first:
-        _guests[token] = _Guest(token)
-    return pickle.dumps(_guests[token].exchange(pickle.loads(orders)))
+        _workers[token] = DaskWorker(token)
+    return pickle.dumps(_workers[token].exchange(pickle.loads(orders)))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rasterbatch_workers.core.errors import BatchError
 from rasterbatch_workers.core.meter import Prices, Usage
-from rasterbatch_workers.core.read_options import Reading
-from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.core.read_options import ReadOptions
+from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.storage.clouds.access import CloudOptions
 from rasterbatch_workers.storage.s3.access import SharedAccess
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class WorkerConfig:
     """All that is the same for every unit."""
 
     task: "Task[Any]"
@@ -27,18 +27,18 @@ class Job:
     subsets: tuple[Rows, ...] = ()
     """Sets of windows that many units share."""
     join: FieldJoin | None = None
-    reading: Reading = field(default_factory=Reading)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     clouds: CloudOptions = field(default_factory=CloudOptions)
     prices: Prices = field(default_factory=Prices)
 
 
-class Outcome(NamedTuple):
+class UnitResult(NamedTuple):
     """How one attempt at a unit ended: with a product or with an error."""
 
     number: int
     usage: Usage
     seconds: float
-    product: Product[Any] | None = None
+    output: TaskOutput[Any] | None = None
     error: BatchError | None = None
     etags: tuple[str | None, ...] = ()
     """Of every file that the result depends on, sidecars included."""
@@ -67,6 +67,6 @@ class Stop:
 
 MAX_UNITS = 512
 """The most units that one worker takes at a time."""
-Order = Job | bytes | Unit | SharedAccess | Stop
+ToWorker = WorkerConfig | bytes | Unit | SharedAccess | Stop
 """Bytes are a pickled job, whose task may need more than plain pickle."""
-Report = Outcome | Throttled | Ready | BatchError
+FromWorker = UnitResult | Throttled | Ready | BatchError

@@ -9,15 +9,22 @@ import rasterio
 from rasterbatch_workers.core.aio import task_group
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import Job, Order, Ready, Report, Stop, Throttled
+from rasterbatch_workers.runtime.messages import (
+    FromWorker,
+    Ready,
+    Stop,
+    Throttled,
+    ToWorker,
+    WorkerConfig,
+)
 from rasterbatch_workers.runtime.worker import Worker
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
 
 async def serve(
-    receive: Callable[[], Awaitable[list[Order]]],
-    send: Callable[[Report], None],
-    on_job: Callable[[Job], None] = lambda job: None,
+    receive: Callable[[], Awaitable[list[ToWorker]]],
+    send: Callable[[FromWorker], None],
+    on_job: Callable[[WorkerConfig], None] = lambda config: None,
 ) -> None:
     """Load the job that comes first, then answer every unit with an outcome.
 
@@ -27,10 +34,10 @@ async def serve(
     if isinstance(first, Stop):
         return
     try:
-        job = pickle.loads(first) if isinstance(first, bytes) else first
-        assert isinstance(job, Job)
-        worker = Worker(job, lambda number: send(Throttled(number)))
-        on_job(job)
+        config = pickle.loads(first) if isinstance(first, bytes) else first
+        assert isinstance(config, WorkerConfig)
+        worker = Worker(config, lambda number: send(Throttled(number)))
+        on_job(config)
     except Exception as error:
         known = isinstance(error, InputError)
         send(InputError(str(error) if known else f"a worker cannot load the job: {error!r}"))
@@ -61,14 +68,14 @@ class Mailbox:
     """Orders for a worker on the same event loop; bounded by the units that it may run."""
 
     def __init__(self) -> None:
-        self._orders: list[Order] = []
+        self._orders: list[ToWorker] = []
         self._arrived = asyncio.Event()
 
-    def put(self, *orders: Order) -> None:
+    def put(self, *orders: ToWorker) -> None:
         self._orders += orders
         self._arrived.set()
 
-    async def take(self) -> list[Order]:
+    async def take(self) -> list[ToWorker]:
         while not self._orders:
             self._arrived.clear()
             await self._arrived.wait()

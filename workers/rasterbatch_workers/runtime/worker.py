@@ -10,20 +10,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
-from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.aio import gather_all
 from rasterbatch_workers.core.cpus import allowed_cpus
 from rasterbatch_workers.core.errors import BatchError, InputError, ObjectError, Reason
 from rasterbatch_workers.core.meter import Meter
 from rasterbatch_workers.core.raster import Version
-from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.readers.fetching import Fetched
 from rasterbatch_workers.readers.opening import Opener
-from rasterbatch_workers.readers.tiff.layout import Undecodable
-from rasterbatch_workers.runtime.messages import MAX_UNITS, Job, Outcome
+from rasterbatch_workers.readers.tiff.layout import NeedsGdal
+from rasterbatch_workers.runtime.messages import MAX_UNITS, UnitResult, WorkerConfig
 from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.store import Connections, Store
-from rasterbatch_workers.storage.unit_io import Abandoned, Bridge
+from rasterbatch_workers.storage.unit_io import Abandoned, UnitIO
 from rasterbatch_workers.tasks.unit import OpenUnit, Workspace
 
 _READS_OF_A_CHANGING_OBJECT = 4
@@ -33,26 +33,28 @@ _THREAD_EXIT_S = 1.0
 class Worker:
     """Runs on one event loop. The scheduler keeps `access` current and bounds the units."""
 
-    def __init__(self, job: Job, on_throttle: Callable[[int], None]) -> None:
+    def __init__(self, config: WorkerConfig, on_throttle: Callable[[int], None]) -> None:
         self.access = SharedAccess()
-        self._job, self._on_throttle = job, on_throttle
-        self._connections = Connections(self._current_access, job.clouds)
+        self._config, self._on_throttle = config, on_throttle
+        self._connections = Connections(self._current_access, config.clouds)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
         # On a single CPU the kernel has threads take turns, and does it more cheaply.
         self._cores = threading.Semaphore(
-            MAX_UNITS if len(allowed_cpus()) == 1 else job.reading.cores
+            MAX_UNITS if len(allowed_cpus()) == 1 else config.read_options.cores
         )
-        self._workspace = Workspace(job.windows, job.subsets, job.join, job.reading)
+        self._workspace = Workspace(
+            config.windows, config.subsets, config.join, config.read_options
+        )
         self._opener = Opener(
-            job.reading,
-            job.task.recipe,
-            with_crs=job.task.needs_crs or job.windows.are_fields,
-            for_user=job.task.access == "dataset",
+            config.read_options,
+            config.task.band_selection,
+            with_crs=config.task.needs_crs or config.windows.are_fields,
+            for_user=config.task.access == "dataset",
         )
         self._waiting = GdalThreads(MAX_UNITS)
         # Work that never waits gains nothing from more threads than cores, and loses to switching.
-        self._computing = GdalThreads(job.reading.cores)
+        self._computing = GdalThreads(config.read_options.cores)
 
     async def __aenter__(self) -> Self:
         return self
@@ -74,24 +76,24 @@ class Worker:
             raise InputError(f"this job was not set up for the bucket {bucket}")
         return self.access.buckets[bucket]
 
-    async def run(self, unit: Unit) -> Outcome:
+    async def run(self, unit: Unit) -> UnitResult:
         """Return the unit's outcome, also when cancelled, so that its requests are counted."""
         started = time.perf_counter()
-        meter = Meter(unit.limit, self._job.prices)
+        meter = Meter(unit.limit, self._config.prices)
 
         def on_failure(error: ObjectError) -> None:
             if error.reason is Reason.THROTTLED:
                 # GDAL's failures arrive on its own threads.
                 self._loop.call_soon_threadsafe(self._on_throttle, unit.number)
 
-        bridge = Bridge(Store(self._connections, meter, on_failure), self._stopping, self._cores)
+        unit_io = UnitIO(Store(self._connections, meter, on_failure), self._stopping, self._cores)
         try:
             try:
-                product, versions = await self._read(unit, bridge)
+                output, versions = await self._read(unit, unit_io)
             finally:
-                await bridge.drain()
+                await unit_io.drain()
         except (Exception, asyncio.CancelledError) as error:
-            return Outcome(
+            return UnitResult(
                 unit.number,
                 meter.usage,
                 time.perf_counter() - started,
@@ -104,36 +106,36 @@ class Worker:
             if asset.size not in (None, version.size) or (
                 comparable and asset.etag != version.etag
             ):
-                bridge.notes["stale", asset.uri] = asset.uri
-        return Outcome(
+                unit_io.notes["stale", asset.uri] = asset.uri
+        return UnitResult(
             unit.number,
             meter.usage,
             time.perf_counter() - started,
-            product,
+            output,
             etags=tuple(etag for v in versions for etag in (v.etag, *v.sidecar_etags)),
             size=sum(version.size for version in versions),
-            notes=tuple((topic, note) for (topic, _), note in bridge.notes.items()),
+            notes=tuple((topic, note) for (topic, _), note in unit_io.notes.items()),
         )
 
-    async def _read(self, unit: Unit, bridge: Bridge) -> tuple[Product[Any], list[Version]]:
+    async def _read(self, unit: Unit, unit_io: UnitIO) -> tuple[TaskOutput[Any], list[Version]]:
         """Do the unit, from the start again if an object changes or defeats the block reader."""
-        job, assets = self._job, unit.assets
-        by_gdal = job.reading.reader == "gdal" or job.task.access == "dataset"
+        config, assets = self._config, unit.assets
+        by_gdal = config.read_options.reader == "gdal" or config.task.access == "dataset"
         for reads in itertools.count(1):
-            bridge.notes.clear()
+            unit_io.notes.clear()
             try:
                 fetches = [
-                    self._opener.fetch(asset, bridge.store, by_gdal=by_gdal) for asset in assets
+                    self._opener.fetch(asset, unit_io.store, by_gdal=by_gdal) for asset in assets
                 ]
-                fetched = await to_the_end(fetches)
-                at_hand = job.task.only_computes and all(map(self._opener.at_hand, fetched))
-                threads = self._computing if at_hand else self._waiting
-                return await threads.run(partial(self._perform, unit, fetched, bridge, by_gdal))
-            except Undecodable:
+                fetched = await gather_all(fetches)
+                in_memory = config.task.only_computes and all(map(self._opener.in_memory, fetched))
+                threads = self._computing if in_memory else self._waiting
+                return await threads.run(partial(self._perform, unit, fetched, unit_io, by_gdal))
+            except NeedsGdal:
                 by_gdal = True
             except ObjectError as error:
                 if error.reason is Reason.CHANGED and reads < _READS_OF_A_CHANGING_OBJECT:
-                    bridge.store.meter.note(retries=1)
+                    unit_io.store.meter.note(retries=1)
                     assets = tuple(asset._replace(layout=None) for asset in assets)
                 elif (
                     error.reason is Reason.DENIED
@@ -143,18 +145,18 @@ class Worker:
                     by_gdal = True  # It may have a token or other login that only it knows of.
                 else:
                     raise
-            await bridge.drain()
+            await unit_io.drain()
         raise AssertionError("unreachable")
 
     def _perform(
-        self, unit: Unit, fetched: Sequence[Fetched], bridge: Bridge, by_gdal: bool
-    ) -> tuple[Product[Any], list[Version]]:
-        task = self._job.task
+        self, unit: Unit, fetched: Sequence[Fetched], unit_io: UnitIO, by_gdal: bool
+    ) -> tuple[TaskOutput[Any], list[Version]]:
+        task = self._config.task
         by_gdal = by_gdal or task.access == "header"
         with contextlib.ExitStack() as files:
-            rasters = [self._opener.open(each, bridge, files, by_gdal=by_gdal) for each in fetched]
-            product = task.run(OpenUnit(unit, rasters, bridge, self._workspace))
-            return product, [raster.version for raster in rasters]
+            rasters = [self._opener.open(each, unit_io, files, by_gdal=by_gdal) for each in fetched]
+            output = task.run(OpenUnit(unit, rasters, unit_io, self._workspace))
+            return output, [raster.version for raster in rasters]
 
 
 def _explained(unit: Unit, error: BaseException) -> BatchError:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rasterbatch_workers.core.aio import to_the_end
+from rasterbatch_workers.core.aio import gather_all
 from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.uris import is_web
 from rasterbatch_workers.storage.store import Store
@@ -76,7 +76,7 @@ async def existing(store: Store, uris: Iterable[str]) -> tuple[str, ...]:
     """Return those of `uris` that exist, for one request each."""
     # A signed URL is good for one object only, so no other name can be derived from it.
     asked = [uri for uri in uris if not (is_web(uri) and "?" in uri)]
-    found = await to_the_end([_exists(store, uri) for uri in asked])
+    found = await gather_all([_exists(store, uri) for uri in asked])
     return tuple(uri for uri, exists in zip(asked, found, strict=True) if exists)
 
 

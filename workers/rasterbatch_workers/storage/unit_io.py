@@ -17,7 +17,7 @@ class Abandoned(BatchError):
     """The worker is stopping, and nobody waits for this unit any more."""
 
 
-class Bridge:
+class UnitIO:
     """Made on the event loop, used from one thread, and closed on the loop again."""
 
     def __init__(self, store: Store, stopping: threading.Event, cores: threading.Semaphore) -> None:

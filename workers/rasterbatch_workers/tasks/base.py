@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike
 
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.grid import Rect
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.grid import PixelWindow
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Labels, Rule
 from rasterbatch_workers.pixels.scene import Form
-from rasterbatch_workers.pixels.selection import Recipe
+from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ R = TypeVar("R")
 class TaskOptions(NamedTuple):
     """The options of a job that say what to compute."""
 
-    recipe: Recipe
+    band_selection: BandSelection
     statistics: tuple[str, ...]
     """As the user typed them."""
     rule: Rule
@@ -64,7 +64,7 @@ class Columns(NamedTuple):
 class Task(ABC, Generic[R]):
     """What a worker does with one unit. An instance is pickled, and shared by many threads."""
 
-    recipe: Recipe = field(default_factory=Recipe)
+    band_selection: BandSelection = field(default_factory=BandSelection)
     files_uri: str | None = None
     """Where to store `files`; with None they are made and discarded."""
 
@@ -100,7 +100,7 @@ class Task(ABC, Generic[R]):
         """Import what `run` needs, once, as a worker process starts."""
 
     @abstractmethod
-    def run(self, unit: OpenUnit) -> Product[R]:
+    def run(self, unit: OpenUnit) -> TaskOutput[R]:
         """Do the task, on the thread that opened the unit's rasters."""
 
 
@@ -116,13 +116,13 @@ class WindowTask(Task[R]):
     def from_options(cls, options: TaskOptions) -> Self:
         """Return the task, or raise InputError for an option that it cannot use."""
         refuse_statistics(options)
-        return cls(recipe=options.recipe)
+        return cls(band_selection=options.band_selection)
 
     @property
     def reads_scenes(self) -> bool:
         """Whether the assets of a scene are one unit, rather than a unit each."""
-        if self.recipe.formulas or self.recipe.where:
-            return bool(self.recipe.formula_assets)
+        if self.band_selection.formulas or self.band_selection.where:
+            return bool(self.band_selection.formula_assets)
         return self.form != "bands"
 
     @property
@@ -132,16 +132,16 @@ class WindowTask(Task[R]):
 
     def identity(self) -> dict[str, Any]:
         """Return what a later run must agree in to add to this run's results. It is stored."""
-        recipe = self.recipe
+        band_selection = self.band_selection
         return {
             "task": self.name,
-            "bands": list(recipe.bands),
-            "assets": list(recipe.assets) if self.reads_scenes else None,
-            "expr": {name: formula.text for name, formula in recipe.formulas.items()},
-            "where": recipe.where and recipe.where.text,
-            "raw": recipe.raw,
+            "bands": list(band_selection.bands),
+            "assets": list(band_selection.assets) if self.reads_scenes else None,
+            "expr": {name: formula.text for name, formula in band_selection.formulas.items()},
+            "where": band_selection.where and band_selection.where.text,
+            "raw": band_selection.raw,
             **{
-                name: {asset: repr(value) for asset, value in getattr(recipe, name).items()}
+                name: {asset: repr(value) for asset, value in getattr(band_selection, name).items()}
                 for name in ("nodata", "scale", "offset")
             },
         }
@@ -150,18 +150,18 @@ class WindowTask(Task[R]):
         """Return text whose change makes a later run do every unit again."""
         return None
 
-    def place(self, unit: OpenUnit) -> tuple[list[Placed], Product[Any]]:
+    def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
         """Return the scenes that windows touch, and the unit's product without any rows."""
-        return unit.place(self.recipe, self.form)
+        return unit.place(self.band_selection, self.form)
 
-    def run(self, unit: OpenUnit) -> Product[R]:
-        placed, product = self.place(unit)
+    def run(self, unit: OpenUnit) -> TaskOutput[R]:
+        placed, output = self.place(unit)
         if not placed:
-            return product
+            return output
         rows, has_data = self.compute(unit, placed)
         results = np.size(has_data)
         empty = results - int(np.count_nonzero(has_data))
-        return product._replace(rows=rows, results=results, results_without_data=empty)
+        return output._replace(rows=rows, results=results, results_without_data=empty)
 
     @abstractmethod
     def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[R | None, ArrayLike]:
@@ -170,10 +170,10 @@ class WindowTask(Task[R]):
         `placed` has one scene, unless `form` is "bands".
         """
 
-    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[Rect]:
+    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[PixelWindow]:
         """Return the rectangles that `compute` reads, in its order, so that `plan` can price it."""
-        scene, placement = placed
-        return placement.rects(placement.in_block_order(scene.block_shape), scene.grid)
+        scene, window_masks = placed
+        return window_masks.rects(window_masks.in_block_order(scene.block_shape), scene.grid)
 
     @abstractmethod
     def tabulate(self, units: Sequence[R]) -> Columns:

@@ -15,10 +15,10 @@ import numpy as np
 
 from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.uris import join, scheme
-from rasterbatch_workers.pixels.scaling import Calibration, either
-from rasterbatch_workers.pixels.scene import Scene, hide
+from rasterbatch_workers.pixels.scaling import ScaleOffsetNodata, union_masks
+from rasterbatch_workers.pixels.scene import Scene, apply_mask
 from rasterbatch_workers.storage.local import write_file
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.base import OutputFiles
 from rasterbatch_workers.tasks.rows import RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, Placed
@@ -52,18 +52,18 @@ class ChipsTask(RowTask):
     def compute(
         self, unit: OpenUnit, placed: Sequence[Placed]
     ) -> tuple[RowBatch | None, list[bool]]:
-        scene, placement = placed[0]
+        scene, window_masks = placed[0]
         rows, has_data = RowCollector(scene.uri), []
         repeats: Counter[Any] = Counter()
         writes: deque[Future[Any]] = deque()
-        with unit.images(placed[0]) as images, unit.bridge.computing():
+        with unit.images(placed[0]) as images, unit.unit_io.computing():
             for row, frame, stored in images:
                 data, valid = encode(frame, scene, stored)
                 uri = join(self.files_uri or "", chip_name(frame, repeats[frame.id]))
                 repeats[frame.id] += 1
                 if self.files_uri:
-                    _store(uri, data, writes, unit.bridge)
-                whole = placement.sizes[np.searchsorted(placement.windows, row)]
+                    _store(uri, data, writes, unit.unit_io)
+                whole = window_masks.sizes[np.searchsorted(window_masks.windows, row)]
                 counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
                 rows.add(row, {"chip": uri, "size": len(data), **frame.window.todict(), **counts})
                 has_data.append(valid > 0)
@@ -72,14 +72,14 @@ class ChipsTask(RowTask):
         return rows.batch(), has_data
 
 
-def _store(uri: str, data: bytes, writes: deque[Future[Any]], bridge: Bridge) -> None:
+def _store(uri: str, data: bytes, writes: deque[Future[Any]], unit_io: UnitIO) -> None:
     """Write a local chip, or add a remote one to the `writes` that are under way."""
     if not scheme(uri):
         write_file(Path(uri), data, durable=False)  # Syncing would cost more than the chip.
         return
-    writes.append(bridge.start(partial(bridge.store.write, uri, data)))
+    writes.append(unit_io.start(partial(unit_io.store.write, uri, data)))
     while len(writes) > (0 if len(data) > _LARGEST_WAITING_BYTES else _WRITES_IN_FLIGHT):
-        bridge.result(writes.popleft())
+        unit_io.result(writes.popleft())
 
 
 def chip_name(frame: Frame, repeat: int) -> str:
@@ -109,34 +109,35 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
 
     plain = scene.plain_layer()
     physical = scene.physical(stored)
-    excluded = either(~frame.inside, scene.excluded(physical))
-    calibration: Calibration | None = None
+    excluded = union_masks(~frame.inside, scene.excluded(physical))
+    calibration: ScaleOffsetNodata | None = None
     nodata: float | None
     if plain is None:
-        values, hidden = scene.outputs(physical, excluded)
+        values, mask = scene.outputs(physical, excluded)
         values, nodata = values.astype(np.float32), math.nan
     else:
         calibration = scene.layers[plain].calibration
-        values, hidden = hide(
-            scene.shown(plain, Pixels(stored[plain].values, physical[plain].hidden)), excluded
+        values, mask = apply_mask(
+            scene.output_bands(plain, Pixels(stored[plain].values, physical[plain].mask)), excluded
         )
         nodata = _shared_nodata(calibration, values.dtype)
-    assert hidden is not None
+    assert mask is not None
     if values.dtype.kind == "f":
-        hidden = hidden | np.isnan(values)
-    values = np.where(hidden, values.dtype.type(nodata or 0), values)
-    valid = ~hidden.any(axis=0)
+        mask = mask | np.isnan(values)
+    values = np.where(mask, values.dtype.type(nodata or 0), values)
+    valid = ~mask.any(axis=0)
     profile = geotiffs.Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
     if calibration and calibration.rescales:
         count = len(values)
         profile = profile._replace(
             scales=calibration.scales[:count], offsets=calibration.offsets[:count]
         )
-    mask = valid if nodata is None and not valid.all() else None
-    return geotiffs.encode(profile, frame.transform, values, mask), int(np.count_nonzero(valid))
+    mask_band = valid if nodata is None and not valid.all() else None
+    data = geotiffs.encode(profile, frame.transform, values, mask_band)
+    return data, int(np.count_nonzero(valid))
 
 
-def _shared_nodata(calibration: Calibration, dtype: np.dtype[Any]) -> float | None:
+def _shared_nodata(calibration: ScaleOffsetNodata, dtype: np.dtype[Any]) -> float | None:
     """Return the one value that can mark every hidden pixel, if there is such a value."""
     if dtype.kind == "f":
         return math.nan

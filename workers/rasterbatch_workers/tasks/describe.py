@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.core.grid import Grid
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.tasks.base import Task
 from rasterbatch_workers.tasks.unit import OpenUnit
 
@@ -39,20 +39,20 @@ class DescribeTask(Task[Description]):
     def access(self) -> Literal["header"]:
         return "header"
 
-    def run(self, unit: OpenUnit) -> Product[Description]:
+    def run(self, unit: OpenUnit) -> TaskOutput[Description]:
         from rasterbatch_workers.geometry import projection
 
         raster = unit.gdal_raster
         grid, sidecars = raster.info.grid, raster.asset.sidecars
         stored = _layout(raster) if self.with_index and not sidecars else None
         crs, etag = projection.crs_name(grid.crs), raster.version.etag
-        return Product(
+        return TaskOutput(
             np.empty(0, np.int64), Description(_footprint(grid), crs, stored, etag, sidecars)
         )
 
 
 @functools.lru_cache(maxsize=4096)
-def _footprint(grid: Grid) -> bytes | None:
+def _footprint(grid: GeoBox) -> bytes | None:
     from rasterbatch_workers.geometry import projection
 
     shape = projection.footprint(grid)
@@ -71,7 +71,7 @@ def _layout(raster: "GdalRaster") -> bytes | None:
     planes, rows, cols = map(range, counts)
     try:
         spans = raster.locate(list(itertools.product(planes, rows, cols)))
-    except layout.Undecodable:
+    except layout.NeedsGdal:
         return None
     places = np.array([(start, stop - start) for start, stop in spans]).reshape(*counts, 2)
     return layout.Layout(raster.info, raster.version, encoding, places).to_bytes()

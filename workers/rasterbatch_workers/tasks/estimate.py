@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.masks.window_masks import clip_rects
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.tasks.base import Task, WindowTask
@@ -32,21 +32,21 @@ class EstimateTask(Task[Estimate]):
     def needs_crs(self) -> bool:
         return self.priced.needs_crs
 
-    def run(self, unit: OpenUnit) -> Product[Estimate]:
-        placed, product = self.priced.place(unit)
+    def run(self, unit: OpenUnit) -> TaskOutput[Estimate]:
+        placed, output = self.priced.place(unit)
         estimates = [self._estimate(unit, each) for each in placed]
         total = Estimate(*map(sum, zip(*estimates, strict=True))) if placed else None
-        return product._replace(rows=total)
+        return output._replace(rows=total)
 
     def _estimate(self, unit: OpenUnit, placed: Placed) -> Estimate:
-        (scene, placement), rects = placed, self.priced.rects_to_read(unit, placed)
+        (scene, window_masks), rects = placed, self.priced.rects_to_read(unit, placed)
         costs = [
             layer.raster.cost(
                 alignment.source_rects(layer.raster.info.grid, scene.grid, rects), layer.bands
             )
             for layer in scene.layers
         ]
-        frames = clip_rects(placement.frames, scene.grid)
+        frames = clip_rects(window_masks.frames, scene.grid)
         # GDAL fetches a window's tiles row by row, and its strips in one go.
         height, width = scene.block_shape
         rows = (frames[:, 1] + frames[:, 3] - 1) // height - frames[:, 1] // height + 1

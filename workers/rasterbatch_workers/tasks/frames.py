@@ -10,12 +10,12 @@ import rasterio.windows
 from affine import Affine
 from rasterio.crs import CRS
 
-from rasterbatch_workers.core.grid import Grid, Rect
+from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.windows import Windows
-from rasterbatch_workers.masks.window_masks import Placement
-from rasterbatch_workers.pixels.scaling import either
-from rasterbatch_workers.pixels.scene import Scene, hide
+from rasterbatch_workers.masks.window_masks import WindowMasks
+from rasterbatch_workers.pixels.scaling import union_masks
+from rasterbatch_workers.pixels.scene import Scene, apply_mask
 from rasterbatch_workers.tasks.window import Frame, Window
 
 _FRAME_FIELDS = tuple(field.name for field in fields(Frame))
@@ -28,21 +28,21 @@ def parse_crs(wkt: str | None) -> CRS | None:
 
 def frames_of(
     uri: str,
-    grid: Grid,
-    placement: Placement,
+    grid: GeoBox,
+    window_masks: WindowMasks,
     order: list[int],
     windows: Windows,
     metadata: Mapping[str, Any],
 ) -> Iterator[tuple[int, Frame]]:
     """Yield the row of each frame's window, and the frame."""
     a, b, c, d, e, f = grid.transform or (1, 0, 0, 0, 1, 0)
-    owners = placement.frame_owner
+    owners = window_masks.frame_owner
     parts = (np.arange(len(owners)) - np.searchsorted(owners, owners)).tolist()
-    rows, described = placement.windows.tolist(), windows.labels(placement.windows)
+    rows, described = window_masks.windows.tolist(), windows.labels(window_masks.windows)
     for number in order:
         owner = owners[number]
-        left, top, width, height = placement.frames[number].tolist()
-        inside = placement.inside(number)
+        left, top, width, height = window_masks.frames[number].tolist()
+        inside = window_masks.inside(number)
         attributes = dict(described[owner])
         yield (
             rows[owner],
@@ -54,36 +54,40 @@ def frames_of(
                 transform=Affine(a, b, c + a * left + b * top, d, e, f + d * left + e * top),
                 crs=parse_crs(grid.crs),
                 inside=np.ones((height, width), bool) if inside is None else inside,
-                geometry=None if placement.geometries is None else placement.geometries[owner],
+                geometry=None
+                if window_masks.geometries is None
+                else window_masks.geometries[owner],
                 attributes=attributes,
                 metadata=metadata,
             ),
         )
 
 
-def read_frames(scene: Scene, placement: Placement, order: list[int]) -> Iterator[list[Pixels]]:
+def read_frames(
+    scene: Scene, window_masks: WindowMasks, order: list[int]
+) -> Iterator[list[Pixels]]:
     """Yield the stored values of each frame, padded with hidden pixels past the raster's edge."""
-    frames, rects = placement.frames[order], placement.rects(order, scene.grid)
+    frames, rects = window_masks.frames[order], window_masks.rects(order, scene.grid)
     for frame, rect, layers in zip(frames.tolist(), rects, scene.read(rects), strict=True):
-        yield [_padded(layer, rect, Rect(*frame)) for layer in layers]
+        yield [_padded(layer, rect, PixelWindow(*frame)) for layer in layers]
 
 
-def _padded(pixels: Pixels, rect: Rect, frame: Rect) -> Pixels:
+def _padded(pixels: Pixels, rect: PixelWindow, frame: PixelWindow) -> Pixels:
     if rect == frame:
         return pixels
     shape = (len(pixels.values), frame.height, frame.width)
-    values, hidden = np.zeros(shape, pixels.values.dtype), np.ones(shape, bool)
+    values, mask = np.zeros(shape, pixels.values.dtype), np.ones(shape, bool)
     values[rect.within(frame)] = pixels.values
-    hidden[rect.within(frame)] = False if pixels.hidden is None else pixels.hidden
-    return Pixels(values, hidden)
+    mask[rect.within(frame)] = False if pixels.mask is None else pixels.mask
+    return Pixels(values, mask)
 
 
 def with_pixels(frame: Frame, scene: Scene, stored: list[Pixels]) -> Window:
     """Return the window that a user's function gets."""
     physical = scene.physical(stored)
-    excluded = either(~frame.inside, scene.excluded(physical))
+    excluded = union_masks(~frame.inside, scene.excluded(physical))
     assets = {
-        layer.asset.name: masked(hide(scene.shown(number, physical[number]), excluded))
+        layer.asset.name: masked(apply_mask(scene.output_bands(number, physical[number]), excluded))
         for number, layer in enumerate(scene.layers)
     }
     plain = scene.plain_layer()
@@ -100,7 +104,7 @@ def with_pixels(frame: Frame, scene: Scene, stored: list[Pixels]) -> Window:
 def masked(pixels: Pixels) -> np.ma.MaskedArray[Any, Any]:
     """Return a copy that its receiver may change, with NaN masked too."""
     values = np.array(pixels.values, order="C")
-    hidden = either(pixels.hidden, np.isnan(values) if values.dtype.kind == "f" else None)
+    mask = union_masks(pixels.mask, np.isnan(values) if values.dtype.kind == "f" else None)
     return np.ma.MaskedArray(
-        values, np.zeros(values.shape, bool) if hidden is None else np.array(hidden)
+        values, np.zeros(values.shape, bool) if mask is None else np.array(mask)
     )

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
-from rasterbatch_workers.core.units import Product
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
 from rasterbatch_workers.pixels.scene import Form
-from rasterbatch_workers.pixels.selection import Recipe
+from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
@@ -27,13 +27,13 @@ def function_task(stated: str | Callable[..., Any], options: TaskOptions) -> "Fu
     refuse_statistics(options)
     function = introspection.resolve(stated)
     if not introspection.takes_dataset(function):
-        return FunctionTask(recipe=options.recipe, called=function)
-    if replace(options.recipe, assets=()) != Recipe():
+        return FunctionTask(band_selection=options.band_selection, called=function)
+    if replace(options.band_selection, assets=()) != BandSelection():
         raise InputError(
             "a function of (dataset, windows) reads for itself, so it cannot be combined with "
             "--bands, --expr, --where, --nodata, --scale, --offset or --raw"
         )
-    return DatasetTask(recipe=options.recipe, called=function)
+    return DatasetTask(band_selection=options.band_selection, called=function)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +98,9 @@ class DatasetTask(FunctionTask):
     def access(self) -> Literal["dataset"]:
         return "dataset"
 
-    def place(self, unit: OpenUnit) -> tuple[list[Placed], Product[Any]]:
+    def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
         # The function gets stored numbers, so no scale or offset can be in doubt.
-        return unit.place(Recipe(raw=True), self.form)
+        return unit.place(BandSelection(raw=True), self.form)
 
     def compute(
         self, unit: OpenUnit, placed: Sequence[Placed]
@@ -108,7 +108,9 @@ class DatasetTask(FunctionTask):
         uri, described = placed[0].scene.uri, list(unit.frames(placed[0]))
         rows, row_of = RowCollector(uri), {frame.id: row for row, frame in described}
         frames = [frame for _, frame in described]
-        for result in unit.gdal_raster.lend(lambda dataset: self._call(uri, "", dataset, frames)):
+        for result in unit.gdal_raster.call_user_function(
+            lambda dataset: self._call(uri, "", dataset, frames)
+        ):
             if result.get("id") is not None and result["id"] not in row_of:
                 detail = f"a row has the id {result['id']!r}, which none of its windows has"
                 raise ObjectError(uri, Reason.TASK_ERROR, detail)

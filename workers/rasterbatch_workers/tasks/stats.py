@@ -8,7 +8,7 @@ import numpy as np
 
 from rasterbatch_workers.core.arrays import Ints, ragged_range
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.tasks import statistic_names, summary
 from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
@@ -41,30 +41,34 @@ class StatisticsTask(WindowTask[list[Statistics]]):
             names = statistic_names.columns(options.statistics or statistic_names.DEFAULT)
         except InputError as error:
             raise InputError(f"--stats: {error}") from error
-        return cls(recipe=options.recipe, statistics=names, weighted=options.rule == "coverage")
+        return cls(
+            band_selection=options.band_selection,
+            statistics=names,
+            weighted=options.rule == "coverage",
+        )
 
     @property
     def needs_crs(self) -> bool:
         # Assets are put on one grid only if their CRSs agree.
-        return bool(self.recipe.formulas or self.recipe.where)
+        return bool(self.band_selection.formulas or self.band_selection.where)
 
     @property
     def columns(self) -> tuple[str, ...]:
         return "band", *self.statistics
 
     def identity(self) -> dict[str, Any]:
-        own = {"stats": list(self.statistics), "bands": sorted(self.recipe.bands)}
+        own = {"stats": list(self.statistics), "bands": sorted(self.band_selection.bands)}
         return super().identity() | own
 
     def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[list[Statistics], Floats]:
         tables = [self._summarise(unit, each) for each in placed]
         return tables, np.concatenate([table.numbers[:, 0] for table in tables])
 
-    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[Rect]:
+    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[PixelWindow]:
         return _batching(unit, placed).patches
 
     def _summarise(self, unit: OpenUnit, placed: Placed) -> Statistics:
-        (scene, placement), batching = placed, _batching(unit, placed)
+        (scene, window_masks), batching = placed, _batching(unit, placed)
         areas = [patch.area for patch in batching.patches] or [0]
         block = scene.block_shape[0] * scene.block_shape[1]
         pixels = batching.pixels or sum(areas)
@@ -77,9 +81,9 @@ class StatisticsTask(WindowTask[list[Statistics]]):
             pixels_held=max(areas),
             working_bytes=working_bytes,
         )
-        keep_index = unit.workspace.placer.keeps_index(batching.pixels)
-        with reading, unit.bridge.computing(), np.errstate(all="ignore"):
-            totals = Summary(scene, placement, self.statistics, unit.workspace.memory_bytes // 2)
+        keep_index = unit.workspace.mask_cache.keeps_index(batching.pixels)
+        with reading, unit.unit_io.computing(), np.errstate(all="ignore"):
+            totals = Summary(scene, window_masks, self.statistics, unit.workspace.memory_bytes // 2)
             for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
                 totals.add(batch, output)
             return totals.result()
@@ -115,9 +119,11 @@ class StatisticsTask(WindowTask[list[Statistics]]):
 
 
 def _batching(unit: OpenUnit, placed: Placed) -> Batching:
-    scene, placement = placed
+    scene, window_masks = placed
     max_pixels = max(2**14, _PATCH_VALUES // scene.depth)
-    return unit.workspace.placer.batching(placement, scene.grid, scene.block_shape, max_pixels)
+    return unit.workspace.mask_cache.batching(
+        window_masks, scene.grid, scene.block_shape, max_pixels
+    )
 
 
 def _band_names(tables: list[Statistics]) -> tuple[list[str], Ints]:

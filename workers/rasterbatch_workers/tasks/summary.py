@@ -11,8 +11,8 @@ from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.windows import Rows
 from rasterbatch_workers.masks.batches import Batch, Batching
-from rasterbatch_workers.masks.window_masks import Placement
-from rasterbatch_workers.pixels.scaling import Mask, either
+from rasterbatch_workers.masks.window_masks import WindowMasks
+from rasterbatch_workers.pixels.scaling import Mask, union_masks
 from rasterbatch_workers.pixels.scene import Scene, concatenate
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
@@ -50,17 +50,15 @@ def gathered(
 
 
 def _flattened(pixels: Pixels) -> Pixels:
-    values, hidden = pixels
+    values, mask = pixels
     # Pixel-interleaved blocks would otherwise be walked with a stride at every later step.
     values = np.ascontiguousarray(values).reshape(len(values), -1)
-    return Pixels(values, None if hidden is None else hidden.reshape(values.shape))
+    return Pixels(values, None if mask is None else mask.reshape(values.shape))
 
 
 def _take(pixels: Pixels, index: Ints) -> Pixels:
-    values, hidden = pixels
-    return Pixels(
-        values.take(index, axis=1), None if hidden is None else hidden.take(index, axis=1)
-    )
+    values, mask = pixels
+    return Pixels(values.take(index, axis=1), None if mask is None else mask.take(index, axis=1))
 
 
 @functools.cache
@@ -72,21 +70,21 @@ class Summary:
     """Running statistics by group, where a group is one band of one window."""
 
     def __init__(
-        self, scene: Scene, placement: Placement, names: tuple[str, ...], memory_bytes: int
+        self, scene: Scene, window_masks: WindowMasks, names: tuple[str, ...], memory_bytes: int
     ) -> None:
-        self._scene, self._placement, self._names = scene, placement, names
-        self._groups = len(placement.windows) * len(scene.names)
+        self._scene, self._placement, self._names = scene, window_masks, names
+        self._groups = len(window_masks.windows) * len(scene.names)
         self._moments: list[Moments] = []
         self._distributions: list[Distribution] | None = [] if needs_distribution(names) else None
         self._max_values = memory_bytes // MERGE_BYTES_PER_VALUE
         self._counts = {name: np.zeros(self._groups) for name in ("nodata", "nan") if name in names}
-        self._weighted = placement.runs is not None and placement.runs.weight is not None
+        self._weighted = window_masks.runs is not None and window_masks.runs.weight is not None
 
     def add(self, batch: Batch, pixels: Pixels) -> None:
         bands, size = pixels.values.shape
         groups, starts, lengths = batch.segments(bands, size)
         values = pixels.values.ravel()
-        hidden = None if pixels.hidden is None else pixels.hidden.ravel()
+        mask = None if pixels.mask is None else pixels.mask.ravel()
         weights = None
         if batch.weights:
             weights = np.tile(np.repeat(*batch.weights).astype(np.float64), bands)
@@ -94,10 +92,10 @@ class Summary:
         if unknown is not None and not unknown.any():
             unknown = None
         if self._counts:
-            self._count("nodata", hidden, weights, groups, starts)
-            only_nan = unknown if unknown is None or hidden is None else unknown & ~hidden
+            self._count("nodata", mask, weights, groups, starts)
+            only_nan = unknown if unknown is None or mask is None else unknown & ~mask
             self._count("nan", only_nan, weights, groups, starts)
-        invalid = either(hidden, unknown)
+        invalid = union_masks(mask, unknown)
         valid = None if invalid is None else ~invalid
         segments = Segments(values, weights, groups, starts, lengths, valid)
         if self._distributions is not None:

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
-from rasterbatch_workers.core.grid import Grid
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.memory import ByteBudget
 from rasterbatch_workers.core.raster import Pixels, Raster
-from rasterbatch_workers.core.read_options import Reading
-from rasterbatch_workers.core.units import Product, Unit
+from rasterbatch_workers.core.read_options import ReadOptions
+from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
-from rasterbatch_workers.masks.cache import Placer
-from rasterbatch_workers.masks.window_masks import Placement
+from rasterbatch_workers.masks.cache import WindowMaskCache
+from rasterbatch_workers.masks.window_masks import WindowMasks
 from rasterbatch_workers.pixels import scaling
 from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
-from rasterbatch_workers.pixels.selection import Recipe
+from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.readers import ranges
-from rasterbatch_workers.storage.unit_io import Bridge
+from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.window import Frame
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Placed(NamedTuple):
     """A scene, and the windows that touch its grid."""
 
     scene: Scene
-    placement: Placement
+    window_masks: WindowMasks
 
 
 class Image(NamedTuple):
@@ -49,15 +49,19 @@ class Workspace:
     """What all the units of one worker share. Many threads use it at once."""
 
     def __init__(
-        self, windows: Windows, subsets: Sequence[Rows], join: FieldJoin | None, reading: Reading
+        self,
+        windows: Windows,
+        subsets: Sequence[Rows],
+        join: FieldJoin | None,
+        options: ReadOptions,
     ) -> None:
-        self.windows, self.memory_bytes = windows, reading.memory_bytes
-        self.placer = Placer(windows, subsets, join, self.memory_bytes // 4)
-        useful_bytes = _USEFUL_BYTES_PER_CORE * reading.cores
+        self.windows, self.memory_bytes = windows, options.memory_bytes
+        self.mask_cache = WindowMaskCache(windows, subsets, join, self.memory_bytes // 4)
+        useful_bytes = _USEFUL_BYTES_PER_CORE * options.cores
         self.budget = ByteBudget(min(self.memory_bytes // 2, useful_bytes))
 
     def close(self) -> None:
-        self.placer.close()
+        self.mask_cache.close()
 
 
 class OpenUnit(NamedTuple):
@@ -65,7 +69,7 @@ class OpenUnit(NamedTuple):
 
     unit: Unit
     rasters: Sequence[Raster]
-    bridge: Bridge
+    unit_io: UnitIO
     workspace: Workspace
 
     @property
@@ -77,17 +81,19 @@ class OpenUnit(NamedTuple):
         assert isinstance(raster, GdalRaster)
         return raster
 
-    def place(self, recipe: Recipe, form: Form) -> tuple[list[Placed], Product[Any]]:
+    def place(
+        self, band_selection: BandSelection, form: Form
+    ) -> tuple[list[Placed], TaskOutput[Any]]:
         """Return the scenes that windows touch, and a product that says which windows those are."""
-        placer = self.workspace.placer
-        scenes = scenes_of(self.unit, self.rasters, recipe, form)
-        placed = [Placed(each, placer.place(each.uri, each.grid, self.unit)) for each in scenes]
-        product = _touched([each.placement for each in placed])
-        if not len(product.windows):
-            product = product._replace(grid=self._describe(scenes[0].grid))
-        return [each for each in placed if len(each.placement.windows)], product
+        mask_cache = self.workspace.mask_cache
+        scenes = scenes_of(self.unit, self.rasters, band_selection, form)
+        placed = [Placed(each, mask_cache.place(each.uri, each.grid, self.unit)) for each in scenes]
+        output = _touched([each.window_masks for each in placed])
+        if not len(output.windows):
+            output = output._replace(grid=self._describe(scenes[0].grid))
+        return [each for each in placed if len(each.window_masks.windows)], output
 
-    def _describe(self, grid: Grid) -> str:
+    def _describe(self, grid: GeoBox) -> str:
         if not self.workspace.windows.are_fields:
             return f"{grid.width} x {grid.height} pixels"
         from rasterbatch_workers.masks.fields import describe
@@ -104,9 +110,9 @@ class OpenUnit(NamedTuple):
         """
         for layer in scene.layers:
             described = scaling.describe(layer.asset.name, layer.calibration)
-            self.bridge.notes["values", layer.asset.uri] = described
+            self.unit_io.notes["values", layer.asset.uri] = described
         block = scene.block_shape[0] * scene.block_shape[1]
-        fetched_ahead = 3 * ranges.WAVE_BYTES * len(scene.layers)
+        fetched_ahead = 3 * ranges.PREFETCH_BYTES * len(scene.layers)
         needed = min(fetched_ahead, pixels_read * scene.bytes_per_pixel)
         needed += (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
         with self.workspace.budget.reserve(needed + working_bytes):
@@ -116,17 +122,19 @@ class OpenUnit(NamedTuple):
         """Yield each frame after the row of its window, in the order of the raster's blocks."""
         from rasterbatch_workers.tasks.frames import frames_of
 
-        scene, placement = placed
-        order, windows = placement.in_block_order(scene.block_shape), self.workspace.windows
-        return frames_of(scene.uri, scene.grid, placement, order, windows, self.unit.metadata or {})
+        scene, window_masks = placed
+        order, windows = window_masks.in_block_order(scene.block_shape), self.workspace.windows
+        return frames_of(
+            scene.uri, scene.grid, window_masks, order, windows, self.unit.metadata or {}
+        )
 
     @contextlib.contextmanager
     def images(self, placed: Placed) -> Iterator[Iterator[Image]]:
         """Reserve memory for a scene's frames, and yield an iterator that reads them in turn."""
         from rasterbatch_workers.tasks.frames import read_frames
 
-        scene, placement = placed
-        areas = placement.frames[:, 2].astype(np.float64) * placement.frames[:, 3]
+        scene, window_masks = placed
+        areas = window_masks.frames[:, 2].astype(np.float64) * window_masks.frames[:, 3]
         largest = int(areas.max(initial=0))
         needed = largest * (2 * scene.bytes_per_pixel + 16 * scene.depth)
         if needed > self.workspace.memory_bytes:
@@ -134,23 +142,25 @@ class OpenUnit(NamedTuple):
             raise ObjectError(scene.uri, Reason.TOO_LARGE, detail)
         block = scene.block_shape[0] * scene.block_shape[1]
         touched = min(int(areas.sum()) + 4 * block * len(areas), scene.grid.rect.area)
-        tallest = int(placement.frames[:, 3].max(initial=0))
+        tallest = int(window_masks.frames[:, 3].max(initial=0))
         # A block is held until the last frame that overlaps it, which is at most one frame lower.
         held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
 
         def read() -> Iterator[Image]:
-            pixels = read_frames(scene, placement, placement.in_block_order(scene.block_shape))
+            pixels = read_frames(
+                scene, window_masks, window_masks.in_block_order(scene.block_shape)
+            )
             for (window, frame), stored in zip(self.frames(placed), pixels, strict=True):
-                self.bridge.check()
+                self.unit_io.check()
                 yield Image(window, frame, stored)
 
         with self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed):
             yield read()
 
 
-def _touched(placements: Sequence[Placement]) -> Product[Any]:
+def _touched(all_masks: Sequence[WindowMasks]) -> TaskOutput[Any]:
     """Return a product without rows, for the windows that touch any of a unit's grids."""
-    first, *others = placements
+    first, *others = all_masks
     windows, extent = first.windows, first.extent
     for other in others:
         windows = np.union1d(windows, other.windows)
@@ -160,5 +170,5 @@ def _touched(placements: Sequence[Placement]) -> Product[Any]:
             west, south = np.fmin(extent, other.extent)[:2]
             east, north = np.fmax(extent, other.extent)[2:]
             extent = west, south, east, north
-    without_pixels = max(len(each.sizes) - np.count_nonzero(each.sizes) for each in placements)
-    return Product(windows, None, extent, without_pixels=int(without_pixels))
+    without_pixels = max(len(each.sizes) - np.count_nonzero(each.sizes) for each in all_masks)
+    return TaskOutput(windows, None, extent, without_pixels=int(without_pixels))

@@ -57,7 +57,7 @@ def _not_a_raster(source: str) -> InputError:
 
 
 async def _list(store: Store, pattern: Pattern, scope: Scope) -> Catalog:
-    sieve = _Sieve(pattern)
+    sieve = _ListingFilter(pattern)
     await scan(store, scope, sieve.add)
     return sieve.catalog()
 
@@ -73,13 +73,13 @@ async def _list_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
 
 
 async def _probe_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
-    sieve = _Sieve(pattern)
+    sieve = _ListingFilter(pattern)
     uris = [uri, *await existing(store, candidates(uri))]
     sieve.add([Entry(found, None, None, None) for found in uris])
     return sieve.catalog()
 
 
-class _Sieve:
+class _ListingFilter:
     """Keeps the matches and the sidecars among entries, so that memory follows the result."""
 
     def __init__(self, pattern: Pattern) -> None:
@@ -101,7 +101,7 @@ class _Sieve:
         if not scheme(self._pattern.root):
             _check_names(found.objects["uri"])
         objects = attach_sidecars(found.objects, pa.concat_tables(self._sidecars))
-        return Catalog(objects, found.carried)
+        return Catalog(objects, found.extra_columns)
 
     def _take_waiting(self) -> pa.Table:
         """Set the waiting sidecars aside, and return the other files."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rasterbatch.catalog.listing.splits import splits
-from rasterbatch.catalog.patterns.glob import SLASH, Shape, is_deep
+from rasterbatch.catalog.patterns.glob import SLASH, Alternative, is_deep
 from rasterbatch.catalog.patterns.template import Template
 
 LAST_CHARACTER = chr(sys.maxunicode)
@@ -19,14 +19,14 @@ class _Level:
     """What every wanted name starts with, from this level on."""
     edges: list[str]
     """The starts and stops, in turn, of the ranges in which the wanted names lie."""
-    folder: Shape | None
+    folder: Alternative | None
     """What the path up to here must fit; None for the level of the files, and for `**`."""
 
 
-class Route:
+class KeyPruner:
     """One shape, level by level as far as its first `**`. It never rules out a match's sidecar."""
 
-    def __init__(self, shape: Shape, template: Template | None) -> None:
+    def __init__(self, shape: Alternative, template: Template | None) -> None:
         self._template = template
         self._levels = list(_levels(shape, template))
         self._is_deep = is_deep(shape)
@@ -63,7 +63,7 @@ class Route:
                 return beyond(parent)
         return name
 
-    def _admits(self, shape: Shape, folder: str) -> bool:
+    def _admits(self, shape: Alternative, folder: str) -> bool:
         if self._template:
             return self._template.admits(shape, folder)
         return any(splits(shape, folder, None))
@@ -82,7 +82,7 @@ def common_start(texts: list[str]) -> str:
     return "".join(pair[0] for pair in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
 
-def _levels(shape: Shape, template: Template | None) -> Iterator[_Level]:
+def _levels(shape: Alternative, template: Template | None) -> Iterator[_Level]:
     stops = [index + 1 for index, part in enumerate(shape) if part == SLASH]
     for start, stop in itertools.pairwise([0, *stops, len(shape)]):
         parts = shape[start:stop]
@@ -94,7 +94,7 @@ def _levels(shape: Shape, template: Template | None) -> Iterator[_Level]:
             heads = sorted(head[: head.rfind(".") + 1] or head for head in heads)
         edges = _edges(heads)
         capture = rest[0].name if rest and in_stem and len(heads) == 1 else None
-        if template and capture and (capture,) == template.clock[:1]:
+        if template and capture and (capture,) == template.date_fields[:1]:
             gaps = template.times.unwanted(capture)
             edges[1:1] = [heads[0] + edge for gap in gaps for edge in gap]
         head = common_start(heads)
@@ -103,7 +103,7 @@ def _levels(shape: Shape, template: Template | None) -> Iterator[_Level]:
             return
 
 
-def _heads(parts: Shape, template: Template | None) -> tuple[list[str], Shape]:
+def _heads(parts: Alternative, template: Template | None) -> tuple[list[str], Alternative]:
     """Return the texts that `parts` can start with, sorted, and the parts that follow them."""
     heads = [""]
     for index, part in enumerate(parts):

@@ -11,13 +11,13 @@ from rasterbatch_workers.storage.backend import Entry, Page
 from rasterbatch_workers.storage.local import list_folder
 from rasterbatch_workers.storage.store import Store, lists_flat, lists_in_order
 
-Sink = Callable[[list[Entry]], None]
+PageHandler = Callable[[list[Entry]], None]
 
 _MAX_FOLDERS_AT_ONCE = 32
 _DISK_FOLDERS_PER_CALL = 100  # Handing one folder to a thread costs more than reading it.
 
 
-async def scan(store: Store, scope: Scope, sink: Sink) -> None:
+async def scan(store: Store, scope: Scope, sink: PageHandler) -> None:
     """Give `sink` every object in `scope` once, in any order, and perhaps some others."""
     if lists_in_order(scope.root):
         await _scan_ranges(store, scope, sink)
@@ -33,7 +33,7 @@ async def scan(store: Store, scope: Scope, sink: Sink) -> None:
         await _walk_disk(scope, sink)
 
 
-async def _scan_ranges(store: Store, scope: Scope, sink: Sink) -> None:
+async def _scan_ranges(store: Store, scope: Scope, sink: PageHandler) -> None:
     plan, ends = RangePlan(scope.prefix, scope.skip), DoubtfulEnds()
 
     async def fetch(after: str, token: str | None) -> Page:
@@ -79,7 +79,7 @@ def _wants_every_folder(scope: Scope) -> bool:
     return not scope.patterns and not scope.excluded.startswith(scope.root)
 
 
-async def _scan_pages(store: Store, scope: Scope, sink: Sink) -> None:
+async def _scan_pages(store: Store, scope: Scope, sink: PageHandler) -> None:
     """List a prefix from end to end, where no subfolder has to be looked at or can be left out."""
     token: str | None = None
     while True:
@@ -91,7 +91,7 @@ async def _scan_pages(store: Store, scope: Scope, sink: Sink) -> None:
             return
 
 
-async def _scan_flat(store: Store, scope: Scope, sink: Sink) -> None:
+async def _scan_flat(store: Store, scope: Scope, sink: PageHandler) -> None:
     """List the few wanted subfolders where others can be left out, or else all in one go."""
     page = await store.children(scope.folder)
     folders = [folder for folder in page.folders if scope.enters(folder)]
@@ -108,7 +108,7 @@ async def _scan_flat(store: Store, scope: Scope, sink: Sink) -> None:
             group.create_task(descend(folder))
 
 
-async def _walk(store: Store, scope: Scope, sink: Sink) -> None:
+async def _walk(store: Store, scope: Scope, sink: PageHandler) -> None:
     slots = asyncio.Semaphore(_MAX_FOLDERS_AT_ONCE)
 
     async def visit(folder: str) -> None:
@@ -122,7 +122,7 @@ async def _walk(store: Store, scope: Scope, sink: Sink) -> None:
         await visit(scope.folder)
 
 
-async def _walk_disk(scope: Scope, sink: Sink) -> None:
+async def _walk_disk(scope: Scope, sink: PageHandler) -> None:
     def read(folders: list[str]) -> list[Page]:
         return [list_folder(folder) for folder in folders]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, Route, beyond, common_start
+from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, KeyPruner, beyond, common_start
 from rasterbatch.catalog.patterns.glob import literal
 from rasterbatch.catalog.patterns.pattern import Pattern
 
@@ -14,7 +14,7 @@ class Scope:
     """Rules out keys and folders that hold neither a match nor a match's sidecar."""
 
     root: str
-    patterns: list[list[Route]]
+    patterns: list[list[KeyPruner]]
     """A wanted key follows one route of each pattern."""
     excluded: str = ""
 
@@ -22,20 +22,20 @@ class Scope:
     def of(cls, pattern: Pattern) -> "Scope":
         patterns = []
         if pattern.glob:
-            patterns.append([Route(shape, None) for shape in pattern.glob])
+            patterns.append([KeyPruner(shape, None) for shape in pattern.glob])
         if template := pattern.template:
-            patterns.append([Route(shape, template) for shape in template.shapes])
+            patterns.append([KeyPruner(shape, template) for shape in template.shapes])
         return cls(pattern.root, patterns, pattern.excluded)
 
     @classmethod
     def of_object(cls, uri: str) -> "Scope":
         folder, slash, name = uri.rpartition("/")
-        return cls(folder + slash, [[Route((literal(name),), None)]])
+        return cls(folder + slash, [[KeyPruner((literal(name),), None)]])
 
     @property
     def prefix(self) -> str:
         """What every wanted URI starts with."""
-        prefixes = (common_start([route.prefix for route in routes]) for routes in self.patterns)
+        prefixes = (common_start([pruner.prefix for pruner in routes]) for routes in self.patterns)
         return self.root + max(prefixes, key=len, default="")
 
     @property
@@ -47,7 +47,7 @@ class Scope:
     def is_shallow(self) -> bool:
         """Whether every wanted URI lies directly in `folder`."""
         depth = self.folder.removeprefix(self.root).count("/")
-        return any(all(route.depth == depth for route in routes) for routes in self.patterns)
+        return any(all(pruner.depth == depth for pruner in routes) for routes in self.patterns)
 
     def enters(self, folder: str) -> bool:
         """Return whether a folder under the root may hold something wanted."""
@@ -71,7 +71,7 @@ class Scope:
                 return None
             name = furthest = uri.removeprefix(self.root)
             for routes in self.patterns:
-                ahead = [found for route in routes if (found := route.advance(name)) is not None]
+                ahead = [found for pruner in routes if (found := pruner.advance(name)) is not None]
                 if not ahead:
                     return None
                 furthest = max(furthest, min(ahead))

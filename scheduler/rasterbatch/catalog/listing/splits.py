@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Set
 
-from rasterbatch.catalog.patterns.glob import Part, Shape
+from rasterbatch.catalog.patterns.glob import Alternative, Token
 from rasterbatch_workers.core.errors import InputError
 
 _MAX_STEPS = 250_000
@@ -12,7 +12,7 @@ _MAX_STEPS = 250_000
 _MEANINGFUL = ("id", "date", "year", "month", "day")
 
 
-def splits(shape: Shape, name: str, ids: Set[str] | None) -> Iterator[list[str]]:
+def splits(shape: Alternative, name: str, ids: Set[str] | None) -> Iterator[list[str]]:
     """Yield each way to give every part its piece of `name`, the one RE2 prefers first.
 
     Parts of the same name take the same text, and `{id}` takes one of `ids`. Ways that agree in
@@ -48,7 +48,7 @@ def splits(shape: Shape, name: str, ids: Set[str] | None) -> Iterator[list[str]]
     return extend([], 0, {})
 
 
-def _pieces(part: Part, known: str | None, rest: str, following: str) -> list[str]:
+def _pieces(part: Token, known: str | None, rest: str, following: str) -> list[str]:
     if known is not None:
         return [known] if rest.startswith(known) else []
     fits = re.compile(part.regex, re.DOTALL).fullmatch

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rasterbatch.catalog.manifests import tabular
 from rasterbatch.catalog.model import Catalog
 from rasterbatch.inputs import columns, tables
-from rasterbatch.inputs.delimited import Header
+from rasterbatch.inputs.delimited import TableHeader
 from rasterbatch.inputs.files import gunzip, reading
 from rasterbatch_workers.core import uris
 from rasterbatch_workers.core.aio import task_group
@@ -26,7 +26,7 @@ _WANTED = ("bucket", "key", "size", "etag", "last_modified_date")
 @dataclass(frozen=True, slots=True)
 class Inventory:
     files: list[str]
-    header: Header | None
+    header: TableHeader | None
     """The columns of CSV files; None for Parquet."""
 
 
@@ -41,7 +41,7 @@ def parse_inventory(document: Mapping[str, Any]) -> Inventory:
         match document["fileFormat"].upper():
             case "CSV":
                 names = [name.strip() for name in document["fileSchema"].split(",")]
-                return Inventory(files, Header(names))
+                return Inventory(files, TableHeader(names))
             case "PARQUET":
                 return Inventory(files, None)
             case other:
@@ -66,7 +66,7 @@ async def read_inventory(store: Store, inventory: Inventory, source: str | None)
     return Catalog(pa.concat_tables(parts, promote_options="default"), {})
 
 
-def _objects(data: bytes, header: Header | None, source: str | None) -> pa.Table:
+def _objects(data: bytes, header: TableHeader | None, source: str | None) -> pa.Table:
     if header:
         table = tabular.with_decoded_keys(tables.from_delimited(gunzip(data), header)).arrow
     else:

@@ -7,7 +7,7 @@ import numpy as np
 from rasterbatch.catalog.model import Catalog, KeyReading
 from rasterbatch_workers.core.arrays import Flags
 
-LACKING = -1
+MISSING_ASSET_SIZE = -1
 """The `size` of a row that stands for an asset which its STAC Item does not have."""
 
 
@@ -35,8 +35,8 @@ class Manifest:
         return self.is_listing or self.outputs
 
 
-def lacking_rows(catalog: Catalog) -> Flags:
+def missing_assets(catalog: Catalog) -> Flags:
     """Return which rows stand for a lacking asset, and so name no object."""
     if (sizes := catalog.column("size")) is None:
         return np.zeros(len(catalog), bool)
-    return np.asarray(sizes.to_numpy() == LACKING)
+    return np.asarray(sizes.to_numpy() == MISSING_ASSET_SIZE)

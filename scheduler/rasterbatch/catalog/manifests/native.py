@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.catalog.manifests.manifest import Manifest, lacking_rows
+from rasterbatch.catalog.manifests.manifest import Manifest, missing_assets
 from rasterbatch.catalog.model import COLUMNS, Catalog
 from rasterbatch.inputs.documents import check_depth, parse_json
 from rasterbatch.inputs.files import decode, path_of
@@ -57,12 +57,12 @@ def encode_manifest(
     }
     if level == "keys":
         # Without its size, the row of a lacking asset would pass for an object.
-        catalog = catalog.filter(~lacking_rows(catalog))
+        catalog = catalog.filter(~missing_assets(catalog))
     optional = ["sidecars"] if level == "keys" else list(COLUMNS)
     known = [name for name in optional if catalog.column(name) is not None]
     stored = {name: catalog.objects[name].cast(COLUMNS[name]) for name in ["uri", *known]}
     if level != "keys":
-        stored |= {_CARRIED + name: column for name, column in catalog.carried.items()}
+        stored |= {_CARRIED + name: column for name, column in catalog.extra_columns.items()}
     encode = _to_json if path_of(uri).lower().endswith(".json") else _to_parquet
     return encode(pa.table(stored), header)
 
@@ -111,9 +111,9 @@ def _manifest(table: pa.Table, header: Mapping[str, Any]) -> Manifest:
     if "uri" not in names or table["uri"].null_count:
         raise InputError("it is damaged (an object has no uri); build it again")
     objects = pa.table({name: table[name].cast(COLUMNS[name]) for name in COLUMNS if name in names})
-    carried = {n.removeprefix(_CARRIED): table[n] for n in names if n.startswith(_CARRIED)}
+    extra_columns = {n.removeprefix(_CARRIED): table[n] for n in names if n.startswith(_CARRIED)}
     return Manifest(
-        catalog=Catalog(objects, carried),
+        catalog=Catalog(objects, extra_columns),
         format=NAME,
         level=header.get("level"),
         source=header.get("source"),

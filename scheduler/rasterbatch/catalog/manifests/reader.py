@@ -20,7 +20,7 @@ from rasterbatch.catalog.manifests.inventory import (
     read_inventory,
 )
 from rasterbatch.catalog.manifests.keys import read_keys, repeats
-from rasterbatch.catalog.manifests.manifest import Manifest, lacking_rows
+from rasterbatch.catalog.manifests.manifest import Manifest, missing_assets
 from rasterbatch.catalog.model import Catalog
 from rasterbatch.catalog.patterns.pattern import has_raster_extension
 from rasterbatch.catalog.selection import Selection
@@ -166,7 +166,7 @@ def _finished(manifest: Manifest) -> Manifest:
     if manifest.format != native.NAME:
         catalog = _with_sidecars(catalog, is_listing=manifest.is_listing)
     known = [n for n in catalog.objects.column_names if n == "uri" or catalog.column(n) is not None]
-    catalog = Catalog(catalog.objects.select(known), catalog.carried)
+    catalog = Catalog(catalog.objects.select(known), catalog.extra_columns)
     return replace(manifest, catalog=catalog, duplicates=int(repeated.sum()))
 
 
@@ -180,19 +180,19 @@ def _with_shared_assets(catalog: Catalog, repeated: Flags, encoding: str) -> tup
         shared = pc.is_in(objects["uri"], objects["uri"].filter(repeated & ~placed))
         outlines = pc.if_else(shared, None, objects["geometry"])
         objects = objects.drop_columns("geometry").append_column("geometry", outlines)
-    return Catalog(objects, catalog.carried), placed
+    return Catalog(objects, catalog.extra_columns), placed
 
 
 def _with_full_uris(manifest: Manifest, source: str | None) -> Manifest:
     objects = manifest.catalog.objects
-    lacking = lacking_rows(manifest.catalog)
+    lacking = missing_assets(manifest.catalog)
     keys = objects["uri"]
     if lacking.any():
         located, key_reading = read_keys(pc.if_else(lacking, None, keys), source)
         located = pc.coalesce(located, keys)
     else:
         located, key_reading = read_keys(keys, source)
-    catalog = Catalog(objects.set_column(0, "uri", located), manifest.catalog.carried)
+    catalog = Catalog(objects.set_column(0, "uri", located), manifest.catalog.extra_columns)
     return replace(manifest, catalog=catalog, key_reading=key_reading)
 
 
@@ -203,4 +203,4 @@ def _with_sidecars(catalog: Catalog, *, is_listing: bool) -> Catalog:
     if not (is_listing or sidecars.any()):
         return rasters
     objects = attach_sidecars(rasters.objects, catalog.objects.filter(sidecars))
-    return Catalog(objects, rasters.carried)
+    return Catalog(objects, rasters.extra_columns)

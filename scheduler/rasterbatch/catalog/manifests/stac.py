@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.catalog.footprints import footprints
 from rasterbatch.catalog.manifests import stac_assets
-from rasterbatch.catalog.manifests.manifest import LACKING
+from rasterbatch.catalog.manifests.manifest import MISSING_ASSET_SIZE
 from rasterbatch.catalog.manifests.stac_assets import Item
 from rasterbatch.catalog.manifests.stac_radiometry import radiometry
 from rasterbatch.catalog.model import COLUMNS, Catalog
@@ -99,7 +99,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     return Catalog(objects, {"datetime": pc.coalesce(dates, starts).take(table["item"])})
 
 
-def _identity(item: Item, rasters: Mapping[str, stac_assets.Asset]) -> _Identity:
+def _identity(item: Item, rasters: Mapping[str, stac_assets.StacAsset]) -> _Identity:
     hrefs = (stac_assets.location_of(asset, _self_link(item)) for asset in rasters.values())
     return _Identity(item.get("collection"), str(item["id"]), redact(min(hrefs, default="")))
 
@@ -115,7 +115,7 @@ def _self_link(item: Item) -> str | None:
 
 
 def _rows(
-    item: Item, rasters: Mapping[str, stac_assets.Asset], selection: Selection, lone: bool
+    item: Item, rasters: Mapping[str, stac_assets.StacAsset], selection: Selection, lone: bool
 ) -> list[dict[str, Any]]:
     file = selection.manifest if isinstance(selection.manifest, str) else None
     # A copied Item keeps its old self link, but its assets are copied with it.
@@ -124,7 +124,7 @@ def _rows(
     rows = []
     for name, key in stac_assets.choose(rasters, selection.assets).items():
         if key is None:
-            row: dict[str, Any] = {"size": LACKING}
+            row: dict[str, Any] = {"size": MISSING_ASSET_SIZE}
         else:
             row = {"uri": stac_assets.location_of(rasters[key], document), **radiometry(item, key)}
         rows.append(row | {"asset": name, "signer": signer})

@@ -12,7 +12,7 @@ from rasterbatch_workers.core import uris
 from rasterbatch_workers.core.errors import InputError
 
 Item = Mapping[str, Any]
-Asset = Mapping[str, Any]
+StacAsset = Mapping[str, Any]
 
 _RASTER_TYPE = re.compile(r"(?i)tiff|jp2")
 _NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"})
@@ -20,22 +20,22 @@ _NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"}
 _STAND_INS = {"nir": "nir08"}
 
 
-def bands_of(asset: Asset, extension: str) -> list[Mapping[str, Any]]:
+def bands_of(asset: StacAsset, extension: str) -> list[Mapping[str, Any]]:
     """Return the bands that an extension lists, or those of STAC 1.1."""
     bands = asset.get(extension) or asset.get("bands") or []
     return [band if isinstance(band, Mapping) else {} for band in bands]
 
 
-def common_name(asset: Asset) -> str | None:
+def common_name(asset: StacAsset) -> str | None:
     """Return the common name of an asset that has a single band."""
     band, *others = bands_of(asset, "eo:bands") or [asset]
     name = band.get("common_name") or band.get("eo:common_name")
     return name.lower() if name and not others else None
 
 
-def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, Asset]:
+def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, StacAsset]:
     """Return the raster assets, each with the address that the job reads as its `href`."""
-    rasters: dict[str, Asset] = {}
+    rasters: dict[str, StacAsset] = {}
     for key, asset in item["assets"].items():
         # In stac-geoparquet, an asset that only other Items have is null.
         href = _href(asset, prefer_s3) if asset else None
@@ -46,7 +46,7 @@ def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, Asset]:
     return rasters
 
 
-def choose(rasters: Mapping[str, Asset], wanted: tuple[str, ...]) -> dict[str, str | None]:
+def choose(rasters: Mapping[str, StacAsset], wanted: tuple[str, ...]) -> dict[str, str | None]:
     """Return the asset key for each wanted name, or all data assets where none is wanted."""
     if not wanted:
         return {key: key for key, asset in rasters.items() if _is_data(key, asset)}
@@ -58,12 +58,12 @@ def choose(rasters: Mapping[str, Asset], wanted: tuple[str, ...]) -> dict[str, s
     return chosen
 
 
-def _is_data(key: str, asset: Asset) -> bool:
+def _is_data(key: str, asset: StacAsset) -> bool:
     roles = set(asset.get("roles") or [key.lower()])
     return "data" in roles or not roles & _NOT_DATA
 
 
-def _key(rasters: Mapping[str, Asset], name: str) -> str | None:
+def _key(rasters: Mapping[str, StacAsset], name: str) -> str | None:
     if name in rasters:
         return name
     keys = {key: key.lower() for key in rasters}
@@ -78,13 +78,13 @@ def _key(rasters: Mapping[str, Asset], name: str) -> str | None:
     return None
 
 
-def _href(asset: Asset, prefer_s3: bool) -> str | None:
+def _href(asset: StacAsset, prefer_s3: bool) -> str | None:
     main: str | None = asset.get("href")
     on_s3: str | None = ((asset.get("alternate") or {}).get("s3") or {}).get("href")
     return on_s3 or main if prefer_s3 else main or on_s3
 
 
-def location_of(asset: Asset, document: str | None) -> str:
+def location_of(asset: StacAsset, document: str | None) -> str:
     """Return an asset's href, resolved against the URI of the `document` that holds its Item."""
     href: str = asset["href"]
     if uris.scheme(href) or document is None:

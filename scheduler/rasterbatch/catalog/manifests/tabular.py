@@ -11,7 +11,7 @@ from rasterbatch.catalog.acquisition import DATE_COLUMNS
 from rasterbatch.catalog.model import COLUMNS, RESULT_COLUMNS, Catalog
 from rasterbatch.catalog.patterns.pattern import has_raster_extension
 from rasterbatch.inputs import columns, tables
-from rasterbatch.inputs.delimited import SEPARATORS, Header, first_lines
+from rasterbatch.inputs.delimited import SEPARATORS, TableHeader, first_lines
 from rasterbatch.inputs.documents import line_batches
 from rasterbatch.inputs.locations import redacted, rewrite
 from rasterbatch.inputs.times import times
@@ -52,10 +52,10 @@ def from_table(table: tables.Table) -> Catalog:
         used.append(found)
     if b"geo" in (arrow.schema.metadata or {}):
         used += _add_footprints(arrow, objects)
-    carried = {name: redacted(column) for name, column in table.others(used).items()}
-    if dated := columns.find_column(carried, *DATE_COLUMNS):
-        carried[dated] = times(arrow[dated], dated)
-    return Catalog(pa.table(objects), _beside_results(carried))
+    extra_columns = {name: redacted(column) for name, column in table.others(used).items()}
+    if dated := columns.find_column(extra_columns, *DATE_COLUMNS):
+        extra_columns[dated] = times(arrow[dated], dated)
+    return Catalog(pa.table(objects), _beside_results(extra_columns))
 
 
 def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
@@ -98,12 +98,12 @@ def _add_footprints(table: pa.Table, objects: dict[str, pa.ChunkedArray]) -> lis
     return [column.name] if column else []
 
 
-def _beside_results(carried: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+def _beside_results(extra_columns: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
     renamed = {}
-    for name, column in carried.items():
+    for name, column in extra_columns.items():
         # DuckDB takes `ID` and `id` for one column.
         free = name
-        while free.lower() in RESULT_COLUMNS or (free != name and free in carried):
+        while free.lower() in RESULT_COLUMNS or (free != name and free in extra_columns):
             free = f"manifest_{free}"
         renamed[free] = column
     return renamed
@@ -131,7 +131,7 @@ def batch_operations(data: bytes) -> tables.Table | None:
         return None
     # A column without a name is left out, as the version is: only the current one can be read.
     names = ["bucket", "key", ""] if rows[above]["version"] else ["bucket", "key"]
-    table = tables.from_delimited(data, Header(names, rows[above]["separator"], above))
+    table = tables.from_delimited(data, TableHeader(names, rows[above]["separator"], above))
     buckets = table.arrow["bucket"]
     unfit = columns.flags(pc.invert(pc.match_substring_regex(buckets, f"^{_BUCKET}$")))
     columns.refuse_rows(unfit, buckets, "the bucket", "write each row as bucket,key")

@@ -18,7 +18,7 @@ _TOKEN = re.compile(r"(?s)\*\*+/?|\[[!^]?+.[^]]*]|\{[^\W\d]\w*}|.")
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Token:
     """One step of a pattern."""
 
     regex: str
@@ -31,17 +31,17 @@ class Part:
     """Whether the part takes as little as it can, rather than as much."""
 
 
-Shape = tuple[Part, ...]
+Alternative = tuple[Token, ...]
 """One alternative of a pattern."""
 
-SLASH = Part("/", "/")
+SLASH = Token("/", "/")
 ANY_TEXT = "[^/]+"
-ANY_FOLDERS = Part("(?:.*/)?")
-_ANY_PATH = Part(".*")
-_WILDCARDS = {"*": Part("[^/]*"), "?": Part("[^/]")}
+ANY_FOLDERS = Token("(?:.*/)?")
+_ANY_PATH = Token(".*")
+_WILDCARDS = {"*": Token("[^/]*"), "?": Token("[^/]")}
 
 
-def parse(pattern: str) -> list[Shape]:
+def parse(pattern: str) -> list[Alternative]:
     """Return one shape for each way of choosing among the pattern's `{a,b}` alternatives."""
     tokens = iter(_TOKEN.findall(pattern))
     try:
@@ -56,20 +56,20 @@ def parse(pattern: str) -> list[Shape]:
     return shapes
 
 
-def literal(text: str) -> Part:
+def literal(text: str) -> Token:
     """Return the part that matches `text` and nothing else."""
-    return Part(re.escape(text), text)
+    return Token(re.escape(text), text)
 
 
-def is_deep(shape: Shape) -> bool:
+def is_deep(shape: Alternative) -> bool:
     """Return whether a part of `shape` can span folders."""
     return any(part.regex in (ANY_FOLDERS.regex, _ANY_PATH.regex) for part in shape)
 
 
-def regex(shapes: list[Shape], *, groups: bool = False) -> str:
+def regex(shapes: list[Alternative], *, groups: bool = False) -> str:
     """Return the RE2 expression for whole names; with `groups`, one per part not literal."""
 
-    def of_part(index: int, part: Part) -> str:
+    def of_part(index: int, part: Token) -> str:
         inner = f"(?U:{part.regex})" if part.lazy else part.regex
         return f"(?P<p{index}>{inner})" if groups and part.text is None else inner
 
@@ -77,15 +77,17 @@ def regex(shapes: list[Shape], *, groups: bool = False) -> str:
     return f"(?s)^(?:{'|'.join(options)})$"
 
 
-def _sequence(tokens: Iterator[str], *, depth: int) -> tuple[list[Shape], str | None]:
+def _sequence(tokens: Iterator[str], *, depth: int) -> tuple[list[Alternative], str | None]:
     """Read up to the end of the pattern or of one alternative, and return what ended it."""
-    shapes: list[Shape] = [()]
+    shapes: list[Alternative] = [()]
     for token in tokens:
         if depth and token in (",", "}"):
             return shapes, token
         if token == "}":
             raise ValueError("a } has no {; write [}] for the character itself")
-        options: list[Shape] = _choice(tokens, depth + 1) if token == "{" else [(_part(token),)]
+        options: list[Alternative] = (
+            _choice(tokens, depth + 1) if token == "{" else [(_part(token),)]
+        )
         _check_size(shapes, options)
         shapes = [shape + option for shape in shapes for option in options]
     if depth:
@@ -93,7 +95,7 @@ def _sequence(tokens: Iterator[str], *, depth: int) -> tuple[list[Shape], str | 
     return shapes, None
 
 
-def _choice(tokens: Iterator[str], depth: int) -> list[Shape]:
+def _choice(tokens: Iterator[str], depth: int) -> list[Alternative]:
     if depth > _MAX_NESTING:
         raise ValueError(f"its braces nest deeper than the limit of {_MAX_NESTING}; flatten them")
     options, end = _sequence(tokens, depth=depth)
@@ -107,7 +109,7 @@ def _choice(tokens: Iterator[str], depth: int) -> list[Shape]:
     return options
 
 
-def _check_size(starts: list[Shape], ends: list[Shape]) -> None:
+def _check_size(starts: list[Alternative], ends: list[Alternative]) -> None:
     """Refuse to join every start to every end if the result would pass a limit."""
     if len(starts) * len(ends) > _MAX_SHAPES:
         raise ValueError(_TOO_MANY_SHAPES)
@@ -123,17 +125,17 @@ def _check_size(starts: list[Shape], ends: list[Shape]) -> None:
         )
 
 
-def _part(token: str) -> Part:
+def _part(token: str) -> Token:
     if len(token) == 1:
         return _WILDCARDS.get(token) or literal(token)
     if token.startswith("*"):
         return ANY_FOLDERS if token.endswith("/") else _ANY_PATH
     if token.startswith("{"):
-        return Part(ANY_TEXT, name=token[1:-1])
+        return Token(ANY_TEXT, name=token[1:-1])
     return _character_set(token[1:-1])
 
 
-def _character_set(body: str) -> Part:
+def _character_set(body: str) -> Token:
     if "/" in body:
         raise ValueError(f"[{body}] cannot match a /")
     if len(body) == 1:
@@ -145,12 +147,12 @@ def _character_set(body: str) -> Part:
             raise ValueError(f"the range {first}-{last} runs backwards")
         runs = [(first, "."), ("0", last)] if first < "/" < last else [(first, last or first)]
         members += "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in runs)
-    return Part(f"[^/{members}]" if negated else f"[{members}]")
+    return Token(f"[^/{members}]" if negated else f"[{members}]")
 
 
-def _joined(shape: Shape) -> Shape:
+def _joined(shape: Alternative) -> Alternative:
     """Return the shape with one part for each run of literal characters between slashes."""
-    parts: list[Part] = []
+    parts: list[Token] = []
     for part in shape:
         before = parts[-1] if parts else SLASH
         if part == before == ANY_FOLDERS:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.catalog.model import Catalog
 from rasterbatch.catalog.patterns.dates import TimeRange
-from rasterbatch.catalog.patterns.glob import ANY_FOLDERS, Shape, parse, regex
+from rasterbatch.catalog.patterns.glob import ANY_FOLDERS, Alternative, parse, regex
 from rasterbatch.catalog.patterns.template import ROW, TIME, Template
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
@@ -25,7 +25,7 @@ class Pattern:
     """The glob, template, time range and excluded folder of a selection, checked and parsed."""
 
     selection: Selection
-    glob: list[Shape] | None
+    glob: list[Alternative] | None
     template: Template | None
 
     @classmethod
@@ -67,7 +67,7 @@ class Pattern:
     @property
     def has_dates(self) -> bool:
         """Whether `select` applies the time range."""
-        return self.template is not None and bool(self.template.clock)
+        return self.template is not None and bool(self.template.date_fields)
 
     def describe(self) -> str:
         """Return what is looked for and where, as a noun phrase."""
@@ -127,14 +127,20 @@ class Pattern:
         found = template.read(names)
         if len(found) < len(catalog):
             catalog = catalog.take(found[ROW])
-        carried = {name: found[name] for name in found.column_names if name != ROW}
-        columns = {"time": carried.pop(TIME)} if TIME in carried else {}
-        if "id" in carried:
-            columns["field"] = carried["id"] if template.ids is None else carried.pop("id")
-        if "asset" in carried:
-            columns["asset"] = carried.pop("asset")
-            columns["scene"] = pc.binary_join_element_wise(self.root, carried.pop("scene"), "")
-        return Catalog(catalog.with_columns(**columns).objects, catalog.carried | carried)
+        extra_columns = {name: found[name] for name in found.column_names if name != ROW}
+        columns = {"time": extra_columns.pop(TIME)} if TIME in extra_columns else {}
+        if "id" in extra_columns:
+            columns["field"] = (
+                extra_columns["id"] if template.ids is None else extra_columns.pop("id")
+            )
+        if "asset" in extra_columns:
+            columns["asset"] = extra_columns.pop("asset")
+            columns["scene"] = pc.binary_join_element_wise(
+                self.root, extra_columns.pop("scene"), ""
+            )
+        return Catalog(
+            catalog.with_columns(**columns).objects, catalog.extra_columns | extra_columns
+        )
 
 
 def has_raster_extension(uri: str) -> bool:
@@ -145,7 +151,7 @@ def _folder(location: str | None) -> str:
     return join(location, "") if location else ""
 
 
-def _parse_relative(text: str, source: str | None) -> list[Shape]:
+def _parse_relative(text: str, source: str | None) -> list[Alternative]:
     relative = text.removeprefix(_folder(source)).removeprefix("./")
     if not relative or relative.endswith("/"):
         raise InputError(f"the pattern {text!r} names no file; end it with, say, *.tif")
@@ -154,7 +160,7 @@ def _parse_relative(text: str, source: str | None) -> list[Shape]:
     return [shape if source else (ANY_FOLDERS, *shape) for shape in parse(relative)]
 
 
-def _check_compiles(shapes: list[Shape]) -> None:
+def _check_compiles(shapes: list[Alternative]) -> None:
     try:
         _matches(pa.chunked_array([[""]]), regex(shapes))
     except pa.ArrowInvalid as error:

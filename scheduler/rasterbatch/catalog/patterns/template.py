@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from rasterbatch.catalog.listing.splits import splits
 from rasterbatch.catalog.model import COLUMNS, RESULT_COLUMNS
 from rasterbatch.catalog.patterns.dates import SPELLINGS, Period, TimeRange, is_date_with_more
-from rasterbatch.catalog.patterns.glob import ANY_TEXT, SLASH, Part, Shape, is_deep, regex
+from rasterbatch.catalog.patterns.glob import ANY_TEXT, SLASH, Alternative, Token, is_deep, regex
 from rasterbatch_workers.core.errors import InputError
 
 ROW = "row number"
@@ -28,8 +28,8 @@ _RESERVED_NAMES = RESULT_COLUMNS - {"id", "asset"}
 class Template:
     """A pattern with captures, and the values that they may take."""
 
-    shapes: list[Shape]
-    clock: tuple[str, ...]
+    shapes: list[Alternative]
+    date_fields: tuple[str, ...]
     """The captures that tell the time: `date`, or `year` and perhaps `month` and `day`."""
     times: TimeRange
     ids: frozenset[str] | None
@@ -39,7 +39,7 @@ class Template:
     @classmethod
     def of(
         cls,
-        shapes: list[Shape],
+        shapes: list[Alternative],
         *,
         times: TimeRange,
         ids: tuple[str, ...] | None,
@@ -47,9 +47,9 @@ class Template:
     ) -> "Template":
         names = _capture_names(shapes)
         calendar = itertools.takewhile(names.__contains__, ("year", "month", "day"))
-        clock = ("date",) if "date" in names else tuple(calendar)
+        date_fields = ("date",) if "date" in names else tuple(calendar)
         ids = ids if "id" in names else None
-        spellings = {name: SPELLINGS[name] for name in clock}
+        spellings = {name: SPELLINGS[name] for name in date_fields}
         if ids:
             # Knowing their lengths spares most names the slow search among their splits.
             lengths = [min(max(length, 1), 100) for length in set(map(len, ids))]
@@ -57,7 +57,7 @@ class Template:
             spellings["id"] = f"[^/]{{{min(lengths)},{longest}}}"
         return cls(
             shapes=[_respelled(_first_date(shape, ids), spellings) for shape in shapes],
-            clock=clock,
+            date_fields=date_fields,
             times=times,
             ids=None if ids is None else frozenset(ids),
             id_values=None if ids is None else pa.array(ids, pa.string()),
@@ -74,33 +74,35 @@ class Template:
         found = self._captures(preferred + self.shapes, rows)
         if self.assets:
             found = self._join_scenes(found, rows)
-        if self.clock:
+        if self.date_fields:
             self._check_spelling(_without(rows, found))
             found = self._in_time_range(found, names)
         return found.sort_by(ROW)
 
-    def admits(self, shape: Shape, folder: str) -> bool:
+    def admits(self, shape: Alternative, folder: str) -> bool:
         """Return whether `read` may want or refuse a name in `folder`, which `shape` is to match.
 
         `shape` is the start of one of the template's shapes.
         """
         names = [part.name for part in shape]
-        clock = [names.index(name) for name in itertools.takewhile(names.__contains__, self.clock)]
+        date_fields = [
+            names.index(name) for name in itertools.takewhile(names.__contains__, self.date_fields)
+        ]
         periods = [
-            Period.of([pieces[index] for index in clock]) if clock else None
+            Period.of([pieces[index] for index in date_fields]) if date_fields else None
             for pieces in splits(shape, folder, self.ids)
         ]
         if periods:
             return any(period is None or self.times.overlaps(period) for period in periods)
         return any(splits(self._undated(shape), folder, self.ids))
 
-    def _undated(self, shape: Shape) -> Shape:
-        return _respelled(shape, dict.fromkeys(self.clock, ANY_TEXT))
+    def _undated(self, shape: Alternative) -> Alternative:
+        return _respelled(shape, dict.fromkeys(self.date_fields, ANY_TEXT))
 
-    def _with(self, spellings: dict[str, str]) -> list[Shape]:
+    def _with(self, spellings: dict[str, str]) -> list[Alternative]:
         return [_respelled(shape, spellings) for shape in self.shapes]
 
-    def _captures(self, shapes: list[Shape], rows: pa.Table) -> pa.Table:
+    def _captures(self, shapes: list[Alternative], rows: pa.Table) -> pa.Table:
         """Return the captures of each row under the first shape that it fits."""
         tables = []
         for shape in shapes:
@@ -109,7 +111,7 @@ class Template:
             rows = _without(rows, pieces)
         return pa.concat_tables(table.select(tables[0].column_names) for table in tables)
 
-    def _pieces(self, shape: Shape, rows: pa.Table) -> pa.Table:
+    def _pieces(self, shape: Alternative, rows: pa.Table) -> pa.Table:
         """Return ROW and the text of each part that is not literal, for the rows that fit."""
         rows = rows.filter(pc.match_substring_regex(rows["name"], regex([shape])))
         pieces = _extract(shape, rows)
@@ -130,7 +132,7 @@ class Template:
             [pieces.filter(allowed), pa.Table.from_pylist(searched, pieces.schema)]
         )
 
-    def _allowed(self, shape: Shape, pieces: pa.Table) -> pa.ChunkedArray | None:
+    def _allowed(self, shape: Alternative, pieces: pa.Table) -> pa.ChunkedArray | None:
         """Return which rows repeat their values and have a wanted id; None if all have to."""
         first: dict[str, pa.ChunkedArray] = {}
         checks = []
@@ -164,14 +166,14 @@ class Template:
     def _check_spelling(self, rest: pa.Table) -> None:
         rest = rest.filter(pc.invert(pc.match_substring_regex(rest["name"], regex(self.shapes))))
         undated = self._captures([self._undated(shape) for shape in self.shapes], rest)
-        for text in pc.unique(undated[self.clock[0]]).to_pylist():
+        for text in pc.unique(undated[self.date_fields[0]]).to_pylist():
             if not is_date_with_more(text):
-                row = undated[ROW][pc.index(undated[self.clock[0]], text).as_py()]
+                row = undated[ROW][pc.index(undated[self.date_fields[0]], text).as_py()]
                 _refuse_date(rest["name"][pc.index(rest[ROW], row).as_py()].as_py())
 
     def _in_time_range(self, found: pa.Table, names: pa.ChunkedArray) -> pa.Table:
         """Drop the rows outside the time range, and give `date` its type."""
-        texts = pc.binary_join_element_wise(*(found[name] for name in self.clock), "/")
+        texts = pc.binary_join_element_wise(*(found[name] for name in self.date_fields), "/")
         distinct = pc.unique(texts)
         periods = []
         for text in distinct.to_pylist():
@@ -181,7 +183,7 @@ class Template:
         positions = pc.index_in(texts, distinct)
         firsts = pa.array([period.first for period in periods], COLUMNS["time"])
         found = found.append_column(TIME, firsts.take(positions))
-        if self.clock == ("date",):
+        if self.date_fields == ("date",):
             dates = firsts.cast(pa.timestamp("ms", "UTC"))
             if all(p.first < p.last for p in periods if self.times.overlaps(p)):
                 dates = pa.array([period.first.date() for period in periods], pa.date32())
@@ -192,7 +194,7 @@ class Template:
         return found.filter(wanted.take(positions))
 
 
-def _capture_names(shapes: list[Shape]) -> set[str]:
+def _capture_names(shapes: list[Alternative]) -> set[str]:
     names, *others = ({part.name for part in shape if part.name} for shape in shapes)
     if any(other != names for other in others):
         raise InputError("every alternative of a template must have the same captures")
@@ -204,7 +206,7 @@ def _capture_names(shapes: list[Shape]) -> set[str]:
     return names
 
 
-def _first_date(shape: Shape, ids: tuple[str, ...] | None) -> Shape:
+def _first_date(shape: Alternative, ids: tuple[str, ...] | None) -> Alternative:
     """Make `{date}` the first date in a name, since later ones are those of processing."""
     at = next((index for index, part in enumerate(shape) if part.name == "date"), 0)
     start = max((index for index in range(at) if shape[index] == SLASH), default=0)
@@ -216,11 +218,11 @@ def _first_date(shape: Shape, ids: tuple[str, ...] | None) -> Shape:
     )
 
 
-def _is_open(part: Part) -> bool:
+def _is_open(part: Token) -> bool:
     return part.regex.endswith(("*", "+"))
 
 
-def _has_choices(shape: Shape) -> bool:
+def _has_choices(shape: Alternative) -> bool:
     """Return whether `{id}` or a repeated capture could take different parts of one name."""
     names = [part.name for part in shape if part.name]
     checked = {name for name in names if name == "id" or names.count(name) > 1}
@@ -229,7 +231,7 @@ def _has_choices(shape: Shape) -> bool:
     return is_deep(shape) or any(len(level) > 1 and checked & set(level) for level in variable)
 
 
-def _respelled(shape: Shape, spellings: dict[str, str]) -> Shape:
+def _respelled(shape: Alternative, spellings: dict[str, str]) -> Alternative:
     return tuple(replace(part, regex=spellings.get(part.name or "", part.regex)) for part in shape)
 
 
@@ -237,13 +239,13 @@ def _one_of(texts: tuple[str, ...]) -> str:
     return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})"
 
 
-def _extract(shape: Shape, rows: pa.Table) -> pa.Table:
+def _extract(shape: Alternative, rows: pa.Table) -> pa.Table:
     texts = _texts(shape, rows["name"])
     names = [f"p{index}" for index, part in enumerate(shape) if part.text is None]
     return pa.table([rows[ROW], *texts], [ROW, *names])
 
 
-def _texts(shape: Shape, names: pa.ChunkedArray) -> list[pa.ChunkedArray]:
+def _texts(shape: Alternative, names: pa.ChunkedArray) -> list[pa.ChunkedArray]:
     """Return what each part that is not literal takes from `names`, which all fit."""
     if all(part.text is not None for part in shape):
         return []
@@ -260,7 +262,7 @@ def _texts(shape: Shape, names: pa.ChunkedArray) -> list[pa.ChunkedArray]:
     return texts
 
 
-def _columns(shape: Shape, pieces: pa.Table) -> pa.Table:
+def _columns(shape: Alternative, pieces: pa.Table) -> pa.Table:
     texts = [part.text or pieces[f"p{index}"] for index, part in enumerate(shape)]
     columns = {part.name: text for part, text in zip(shape, texts, strict=True) if part.name}
     if "asset" in columns:

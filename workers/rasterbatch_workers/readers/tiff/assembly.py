@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rasterbatch_workers.core.grid import Rect
+from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.core.raster import Pixels
 
 Cell = tuple[int, int]
 
 
-class Mosaic:
+class BlockAssembler:
     """Which cells a sequence of rectangles needs, and for how long."""
 
-    def __init__(self, rects: Sequence[Rect], cell_shape: tuple[int, int]) -> None:
+    def __init__(self, rects: Sequence[PixelWindow], cell_shape: tuple[int, int]) -> None:
         self.rects, self._cell_shape = rects, cell_shape
         self._last_use: dict[Cell, int] = {}
         self.rows: dict[Cell, range] = {}
@@ -27,7 +27,7 @@ class Mosaic:
                     start, stop = min(start, known.start), max(stop, known.stop)
                 self.rows[cell], self._last_use[cell] = range(start, stop), number
 
-    def _cells(self, rect: Rect) -> list[Cell]:
+    def _cells(self, rect: PixelWindow) -> list[Cell]:
         height, width = self._cell_shape
         rows = range(rect.row_off // height, (rect.row_off + rect.height - 1) // height + 1)
         cols = range(rect.col_off // width, (rect.col_off + rect.width - 1) // width + 1)
@@ -36,29 +36,29 @@ class Mosaic:
     def assemble(self, loaded: Iterator[Pixels]) -> Iterator[Pixels]:
         """Yield each rectangle, given the wanted rows of each cell in the order of `rows`."""
         height, width = self._cell_shape
-        held: dict[Cell, tuple[Rect, Pixels]] = {}
+        held: dict[Cell, tuple[PixelWindow, Pixels]] = {}
         for number, rect in enumerate(self.rects):
             parts = []
             for cell in self._cells(rect):
                 if cell not in held:
                     rows = self.rows[cell]
-                    place = Rect(cell[1] * width, cell[0] * height + rows.start, width, len(rows))
+                    place = PixelWindow(
+                        cell[1] * width, cell[0] * height + rows.start, width, len(rows)
+                    )
                     held[cell] = place, next(loaded)
                 parts.append(held.pop(cell) if self._last_use[cell] == number else held[cell])
             yield _join(rect, parts)
 
 
-def _join(rect: Rect, parts: list[tuple[Rect, Pixels]]) -> Pixels:
-    place, (values, hidden) = parts[0]
+def _join(rect: PixelWindow, parts: list[tuple[PixelWindow, Pixels]]) -> Pixels:
+    place, (values, mask) = parts[0]
     if len(parts) == 1:
         index = rect.within(place)
-        return Pixels(values[index], None if hidden is None else hidden[index])
+        return Pixels(values[index], None if mask is None else mask[index])
     shape = (len(values), rect.height, rect.width)
-    joined = Pixels(
-        np.empty(shape, values.dtype), None if hidden is None else np.empty(shape, bool)
-    )
+    joined = Pixels(np.empty(shape, values.dtype), None if mask is None else np.empty(shape, bool))
     for place, part in parts:
-        shared = rect.meet(place)
+        shared = rect.intersection(place)
         for target, source in zip(joined, part, strict=True):
             if target is not None and source is not None:
                 target[shared.within(rect)] = source[shared.within(place)]

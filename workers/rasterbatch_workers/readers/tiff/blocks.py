@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
-from rasterbatch_workers.core.grid import Rect
-from rasterbatch_workers.core.raster import Info, Pixels, ReadCost
+from rasterbatch_workers.core.grid import PixelWindow
+from rasterbatch_workers.core.raster import Pixels, RasterMetadata, ReadCost
 from rasterbatch_workers.readers.ranges import RangeReader
 from rasterbatch_workers.readers.tiff import codecs
-from rasterbatch_workers.readers.tiff.assembly import Mosaic
-from rasterbatch_workers.readers.tiff.layout import Encoding, Locate, Undecodable, sparse_value
+from rasterbatch_workers.readers.tiff.assembly import BlockAssembler
+from rasterbatch_workers.readers.tiff.layout import Encoding, Locate, NeedsGdal, sparse_value
 from rasterbatch_workers.storage.backend import Span
 
 # Rows compress unevenly. Too small a margin costs a second request, too large a few kB.
@@ -41,7 +41,7 @@ class BlockRaster:
 
     def __init__(
         self,
-        info: Info,
+        info: RasterMetadata,
         encoding: Encoding,
         locate: Locate,
         ranges: RangeReader,
@@ -62,26 +62,26 @@ class BlockRaster:
         stack = max(1, _STACK_BYTES // (height * self._row_bytes)) if striped else 1
         self._cell_shape = height * stack, width
 
-    def read(self, rects: Sequence[Rect], bands: Sequence[int]) -> Iterator[Pixels]:
+    def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
         self._notes["read", self._ranges.uri] = "blocks"
-        mosaic = Mosaic(rects, self._cell_shape)
-        return mosaic.assemble(self._cells(self._stacks(mosaic, bands), bands))
+        assembler = BlockAssembler(rects, self._cell_shape)
+        return assembler.assemble(self._cells(self._stacks(assembler, bands), bands))
 
-    def cost(self, rects: Sequence[Rect], bands: Sequence[int]) -> ReadCost:
-        stacks = self._stacks(Mosaic(rects, self._cell_shape), bands)
+    def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
+        stacks = self._stacks(BlockAssembler(rects, self._cell_shape), bands)
         spans = self._ranges.requests([piece.wanted for stack in stacks for piece in stack])
         return ReadCost(len(spans), sum(span.stop - span.start for span in spans))
 
-    def _stacks(self, mosaic: Mosaic, bands: Sequence[int]) -> list[list[_Piece]]:
+    def _stacks(self, assembler: BlockAssembler, bands: Sequence[int]) -> list[list[_Piece]]:
         """Return the needed pieces of each plane of each cell, from top to bottom."""
         planes = [band - 1 for band in bands] if self._encoding.planar else [0]
         height = self.info.block_shape[0]
         # A stack of strips can have some between its windows that none of them needs.
         needed: set[int] = set()
-        for rect in mosaic.rects:
+        for rect in assembler.rects:
             needed.update(_block_rows(rect.row_off, rect.row_off + rect.height, height))
         cuts = []
-        for (cell_row, col), rows in mosaic.rows.items():
+        for (cell_row, col), rows in assembler.rows.items():
             top = cell_row * self._cell_shape[0]
             start, stop = top + rows.start, top + rows.stop
             block_rows = [row for row in _block_rows(start, stop, height) if row in needed]
@@ -94,7 +94,7 @@ class BlockRaster:
 
     def _piece(self, top: int, start: int, stop: int, place: Span) -> _Piece:
         if place.stop > self.version.size:
-            raise Undecodable  # The file is cut short.
+            raise NeedsGdal  # The file is cut short.
         stored_rows = min(self.info.block_shape[0], self.info.grid.height - top)
         start, stop = max(0, start - top), min(stored_rows, stop - top)
         if stop == stored_rows or not self._may_stop_early:
@@ -123,7 +123,7 @@ class BlockRaster:
         for piece, data in zip(stack, fetched, strict=False):
             if piece.place.start < piece.place.stop:
                 stored.append(piece)
-                parts.append(self._expand(piece, data))
+                parts.append(self._decompress(piece, data))
         dtype, width = self.info.dtype, self.info.block_shape[1]
         raw = parts[0] if len(parts) == 1 else b"".join(parts)
         values = codecs.pixels(raw, self._encoding, dtype, width, self._samples) if parts else None
@@ -137,23 +137,23 @@ class BlockRaster:
             filled[:, rows] = values
         return filled
 
-    def _expand(self, piece: _Piece, data: memoryview) -> memoryview:
+    def _decompress(self, piece: _Piece, data: memoryview) -> memoryview:
         """Return the decompressed rows of a piece."""
         row_bytes, compression, place = self._row_bytes, self._encoding.compression, piece.place
         try:
             if piece.stops_early:
-                raw = codecs.expand_start(data, compression, piece.stop * row_bytes)
+                raw = codecs.decompress_start(data, compression, piece.stop * row_bytes)
             else:
-                raw = codecs.expand(data, compression, self.info.block_shape[0] * row_bytes)
-        except codecs.Garbled:
+                raw = codecs.decompress(data, compression, self.info.block_shape[0] * row_bytes)
+        except codecs.CorruptBlock:
             detail = f"the block at byte {place.start} is damaged"
             raise ObjectError(self._ranges.uri, Reason.CORRUPT, detail) from None
         if len(raw) >= piece.decoded_rows * row_bytes:
             return raw[piece.start * row_bytes : piece.stop * row_bytes]
         if place.start + len(data) == place.stop:
-            raise Undecodable
+            raise NeedsGdal
         rest = next(self._ranges.read([Span(place.start + len(data), place.stop)]))
-        return self._expand(piece, memoryview(bytes(data) + rest))
+        return self._decompress(piece, memoryview(bytes(data) + rest))
 
 
 def _block_rows(start: int, stop: int, block_height: int) -> range:

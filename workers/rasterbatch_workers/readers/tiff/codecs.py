@@ -9,18 +9,18 @@ import numpy as np
 from isal import igzip_lib
 from numpy.typing import NDArray
 
-from rasterbatch_workers.readers.tiff.layout import Encoding, Undecodable
+from rasterbatch_workers.readers.tiff.layout import Encoding, NeedsGdal
 
 _ZLIB_HEADER_BYTES = 2
 _DECODERS = {name: f"{name.lower()}_decode" for name in ("DEFLATE", "LZMA", "LZW", "ZSTD")}
 """By name, since imagecodecs loads each codec's library when it is first asked for."""
 
 
-class Garbled(Exception):
+class CorruptBlock(Exception):
     """A damaged DEFLATE stream that yet fills its block, which GDAL may pass off as pixels."""
 
 
-def expand(data: memoryview, compression: str, size_bytes: int) -> memoryview:
+def decompress(data: memoryview, compression: str, size_bytes: int) -> memoryview:
     """Return up to `size_bytes` of a whole block, decompressed."""
     if compression == "NONE":
         return data
@@ -29,11 +29,11 @@ def expand(data: memoryview, compression: str, size_bytes: int) -> memoryview:
     except (RuntimeError, ValueError) as error:
         if compression == "DEFLATE":
             return _start_of_overlong(data, size_bytes)
-        raise Undecodable from error
+        raise NeedsGdal from error
 
 
-def expand_start(data: memoryview, compression: str, size_bytes: int) -> memoryview:
-    """As `expand`, for NONE or DEFLATE, where `data` may be cut short and has no checksum."""
+def decompress_start(data: memoryview, compression: str, size_bytes: int) -> memoryview:
+    """As `decompress`, for NONE or DEFLATE, where `data` may be cut short and has no checksum."""
     if compression == "NONE":
         return data
     # Without its zlib header, isal works out no checksum that nobody would read.
@@ -41,7 +41,7 @@ def expand_start(data: memoryview, compression: str, size_bytes: int) -> memoryv
     try:
         return memoryview(inflater.decompress(data[_ZLIB_HEADER_BYTES:], size_bytes))
     except cast("type[Exception]", igzip_lib.IsalError) as error:
-        raise Undecodable from error
+        raise NeedsGdal from error
 
 
 def _start_of_overlong(data: memoryview, size_bytes: int) -> memoryview:
@@ -50,14 +50,14 @@ def _start_of_overlong(data: memoryview, size_bytes: int) -> memoryview:
     try:
         block = inflater.decompress(data, size_bytes)
     except zlib.error as error:
-        raise Undecodable from error
+        raise NeedsGdal from error
     if len(block) < size_bytes:
-        raise Undecodable
+        raise NeedsGdal
     with contextlib.suppress(zlib.error):
         while inflater.decompress(inflater.unconsumed_tail, size_bytes) and not inflater.eof:
             pass
     if not inflater.eof:
-        raise Garbled
+        raise CorruptBlock
     return memoryview(block)
 
 

@@ -30,7 +30,7 @@ _MOST_PAGES = 16
 _Excerpt = Callable[[bytes], tuple[bytes, ...]]
 
 
-class Key(NamedTuple):
+class TagDigest(NamedTuple):
     """A way to digest some of a file's tags."""
 
     label: bytes
@@ -38,7 +38,7 @@ class Key(NamedTuple):
     reach: int
 
     @classmethod
-    def of(cls, tags: Iterable[Any], *, counted: Iterable[Any] = ()) -> "Key":
+    def of(cls, tags: Iterable[Any], *, counted: Iterable[Any] = ()) -> "TagDigest":
         """Cover the byte order, the values of `tags`, and only the lengths of `counted`."""
         label, values = [], [slice(2), slice(2, 4)]
         for tag in tags:
@@ -54,7 +54,7 @@ class Key(NamedTuple):
         return hashlib.blake2b(self.label + b"".join(self.excerpt(head)), digest_size=16).digest()
 
 
-class Form(NamedTuple):
+class TagLayout(NamedTuple):
     """Where the tags are in all files that have the same tables of them.
 
     A key is None where files that agree in it could still differ.
@@ -65,10 +65,10 @@ class Form(NamedTuple):
     """Takes the tables from a file, without the values that stand in them."""
     fill_order: int | None = None
     is_volume: bool = False
-    crs: Key | None = None
-    structure: Key | None = None
+    crs: TagDigest | None = None
+    structure: TagDigest | None = None
     """For all that GDAL says of a raster, except where it and its blocks are."""
-    whole: Key | None = None
+    whole: TagDigest | None = None
     """For that and where the raster is."""
     arrays: tuple[tuple[str, int], ...] = ()
     """The `struct` format and the position of the blocks' offsets and of their sizes."""
@@ -92,28 +92,28 @@ class Header(NamedTuple):
     """A file's first bytes, and where its tags are in them."""
 
     head: bytes
-    form: Form
+    tag_layout: TagLayout
 
     @classmethod
     def of(cls, head: bytes) -> "Header":
-        for form in tuple(_latest_forms):  # A copy, since other threads add to them.
-            if form.excerpt(head) == form.tables:
-                return cls(head, form)
+        for tag_layout in tuple(_latest_layouts):  # A copy, since other threads add to them.
+            if tag_layout.excerpt(head) == tag_layout.tables:
+                return cls(head, tag_layout)
         try:
-            form = _form_of(head) if head.startswith(SIGNATURES) else _UNKNOWN
+            tag_layout = _tag_layout_of(head) if head.startswith(SIGNATURES) else _UNKNOWN
         except Exception:  # GDAL will say what is wrong with the file, if anything is.
-            form = _UNKNOWN
-        if form.tables:
-            _latest_forms.appendleft(form)
-        return cls(head, form)
+            tag_layout = _UNKNOWN
+        if tag_layout.tables:
+            _latest_layouts.appendleft(tag_layout)
+        return cls(head, tag_layout)
 
 
-_UNKNOWN = Form((), lambda head: ())
-_latest_forms: deque[Form] = deque(maxlen=4)
+_UNKNOWN = TagLayout((), lambda head: ())
+_latest_layouts: deque[TagLayout] = deque(maxlen=4)
 """They spare most files the parsing."""
 
 
-def _form_of(head: bytes) -> Form:
+def _tag_layout_of(head: bytes) -> TagLayout:
     with parsed(head) as file:
         pages, sizes = list(itertools.islice(file.pages, _MOST_PAGES)), file.tiff
     fill_order, is_volume = int(pages[0].fillorder), pages[0].imagedepth > 1
@@ -125,21 +125,23 @@ def _form_of(head: bytes) -> Form:
     first, *others = (list(page.tags.values()) for page in pages)
     every = [*first, *itertools.chain(*others)]
     excerpt = itemgetter(*parts)
-    form = Form(excerpt(head), excerpt, fill_order, is_volume)
+    tag_layout = TagLayout(excerpt(head), excerpt, fill_order, is_volume)
     if geo_keys := _among(first, _GEO_KEYS):
-        form = form._replace(crs=Key.of(geo_keys, counted=_among(first, _PLACEMENT)))
+        tag_layout = tag_layout._replace(
+            crs=TagDigest.of(geo_keys, counted=_among(first, _PLACEMENT))
+        )
     blocks = [*_among(first, _BLOCK_OFFSETS), *_among(first, _BLOCK_SIZES)]
     # A page that is out of reach may be a mask.
     is_last_page = head[parts[-1]] == bytes(sizes.offsetsize)
     if not is_last_page or _among(every, _SUB_PAGES) or len(blocks) != 2:
-        return form
+        return tag_layout
     counted = _among(every, _BLOCK_OFFSETS + _BLOCK_SIZES)
     told = [tag for tag in every if tag.code not in _BLOCK_OFFSETS + _BLOCK_SIZES + _REMARKS]
-    return form._replace(
-        structure=Key.of(
+    return tag_layout._replace(
+        structure=TagDigest.of(
             (t for t in told if t.code not in _GEO_KEYS + _PLACEMENT), counted=counted
         ),
-        whole=Key.of(told, counted=counted),
+        whole=TagDigest.of(told, counted=counted),
         arrays=tuple(
             (f"{sizes.byteorder}{t.count}{t.dataformat[-1]}", t.valueoffset) for t in blocks
         ),

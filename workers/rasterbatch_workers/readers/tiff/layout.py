@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
-from rasterbatch_workers.core.grid import Grid
-from rasterbatch_workers.core.raster import Info, Version
+from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.raster import RasterMetadata, Version
 from rasterbatch_workers.gdal import capi
 from rasterbatch_workers.readers.tiff.headers import Header
 from rasterbatch_workers.storage.backend import Span
@@ -23,7 +23,7 @@ _KNOWN_STRUCTURE |= {"ZSTD_LEVEL", "OVERVIEW_RESAMPLING"}
 _SPLIT_ROWS = 2000
 
 
-class Undecodable(Exception):
+class NeedsGdal(Exception):
     """The block reader cannot vouch for a raster, so GDAL is to read it and have the last word."""
 
 
@@ -43,7 +43,7 @@ Locate = Callable[[Sequence[Block]], list[Span]]
 class Layout(NamedTuple):
     """All that is needed to read a raster without opening it."""
 
-    info: Info
+    info: RasterMetadata
     version: Version
     encoding: Encoding
     places: NDArray[np.int64]
@@ -76,23 +76,23 @@ class Layout(NamedTuple):
         return layout if format_version == FORMAT_VERSION else None
 
 
-def info_from_json(value: Any) -> Info:
+def info_from_json(value: Any) -> RasterMetadata:
     grid, *rest = _tuples(value)
-    return Info(Grid(*grid), *rest)
+    return RasterMetadata(GeoBox(*grid), *rest)
 
 
 def _tuples(values: Any) -> Any:
     return tuple([_tuples(value) if isinstance(value, list) else value for value in values])
 
 
-def block_counts(info: Info, encoding: Encoding) -> tuple[int, int, int]:
+def block_counts(info: RasterMetadata, encoding: Encoding) -> tuple[int, int, int]:
     """Return the number of planes, and of rows and columns of blocks."""
     height, width = info.block_shape
     planes = info.bands if encoding.planar else 1
     return planes, -(-info.grid.height // height), -(-info.grid.width // width)
 
 
-def encoding_of(dataset: DatasetReader, info: Info, header: Header) -> Encoding | None:
+def encoding_of(dataset: DatasetReader, info: RasterMetadata, header: Header) -> Encoding | None:
     """Return the encoding of a raster on the allow-list, else None."""
     if dataset.driver != "GTiff" or info.has_mask:
         return None
@@ -110,7 +110,8 @@ def encoding_of(dataset: DatasetReader, info: Info, header: Header) -> Encoding 
         or encoding.predictor not in ((1, 2, 3) if info.dtype.startswith("float") else (1, 2))
         or dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", 1)
         # GDAL does not say if the bits of each byte are reversed. A codec would notice.
-        or header.form.fill_order not in ((1,) if encoding.compression == "NONE" else (1, None))
+        or header.tag_layout.fill_order
+        not in ((1,) if encoding.compression == "NONE" else (1, None))
     ):
         return None
     # GDAL shows a tall file that is one strip as rows, which are not blocks in the file.
@@ -120,34 +121,34 @@ def encoding_of(dataset: DatasetReader, info: Info, header: Header) -> Encoding 
     return encoding
 
 
-def sparse_value(info: Info) -> float:
+def sparse_value(info: RasterMetadata) -> float:
     """Return what the blocks hold that a file leaves out."""
     nodata = info.nodata[0] or 0
     if nodata % 1 and "int" in info.dtype:
-        raise Undecodable
+        raise NeedsGdal
     return nodata
 
 
-def locate(dataset: DatasetReader, info: Info, blocks: Sequence[Block]) -> list[Span]:
+def locate(dataset: DatasetReader, info: RasterMetadata, blocks: Sequence[Block]) -> list[Span]:
     """Return the bytes of each block; a sparse one has none."""
-    capi.complained()
+    capi.had_error()
     places = []
     for plane, row, col in blocks:
         offset = int(dataset.get_tag_item(f"BLOCK_OFFSET_{col}_{row}", "TIFF", plane + 1) or 0)
         size = int(dataset.get_tag_item(f"BLOCK_SIZE_{col}_{row}", "TIFF", plane + 1) or 0)
         places.append(Span(offset, offset + size))
     # A failed lookup answers just as a sparse block does.
-    if capi.complained():
-        raise Undecodable
+    if capi.had_error():
+        raise NeedsGdal
     sparse = (block for block, (start, stop) in zip(blocks, places, strict=True) if start == stop)
     if block := next(sparse, None):
         _check_sparse_value(dataset, info, block)
     return places
 
 
-def _check_sparse_value(dataset: DatasetReader, info: Info, block: Block) -> None:
+def _check_sparse_value(dataset: DatasetReader, info: RasterMetadata, block: Block) -> None:
     """GDAL fills with the TIFF's own nodata, even where that is overridden or out of range."""
     (plane, row, col), (height, width) = block, info.block_shape
     pixel = dataset.read(plane + 1, window=Window(col * width, row * height, 1, 1))
     if not np.array_equal(pixel, np.full_like(pixel, sparse_value(info)), equal_nan=True):
-        raise Undecodable
+        raise NeedsGdal

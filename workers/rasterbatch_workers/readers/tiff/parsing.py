@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class _Muffler(threading.local):
+class _LogFilter(threading.local):
     active = False
 
     def filter(self, _: logging.LogRecord) -> bool:
         return not self.active
 
 
-_muffler = _Muffler()
+_muffler = _LogFilter()
 logging.getLogger("tifffile").addFilter(_muffler)
 
 

@@ -12,19 +12,21 @@ from rasterbatch_workers.readers.tiff.layout import Layout
 
 def open_blocks(source: Source) -> Raster | None:
     """Return a block reader, or None for anything but a TIFF that it is known to read right."""
-    context, bridge, uri = source.context, source.bridge, source.fetched.asset.uri
-    blocks = partial(BlockRaster, partial_blocks=context.reading.partial_blocks, notes=bridge.notes)
+    context, unit_io, uri = source.context, source.unit_io, source.fetched.asset.uri
+    blocks = partial(
+        BlockRaster, partial_blocks=context.read_options.partial_blocks, notes=unit_io.notes
+    )
     if layout := _known_layout(source):
         copy = source.fetched.copies.get(uri)
-        bridge.notes["opened", uri] = how_opened(uri, remote=False) if copy else "index"
-        ranges = RangeReader(uri, layout.version, copy.data if copy else b"", bridge)
+        unit_io.notes["opened", uri] = how_opened(uri, remote=False) if copy else "index"
+        ranges = RangeReader(uri, layout.version, copy.data if copy else b"", unit_io)
         return blocks(layout.info, layout.encoding, layout.locate, ranges)
     raster = source.gdal
     if not (encoding := raster.encoding()):
         return None
     if source.fetched.copies and raster.header and not source.lacks_georeferencing(raster):
-        context.precedents.keep_layout(raster.header, raster.info, encoding, raster.locate)
-    ranges = RangeReader(uri, raster.version, raster.head, bridge)
+        context.header_cache.keep_layout(raster.header, raster.info, encoding, raster.locate)
+    ranges = RangeReader(uri, raster.version, raster.head, unit_io)
     return blocks(raster.info, encoding, raster.locate, ranges)
 
 
@@ -38,4 +40,4 @@ def _known_layout(source: Source) -> Layout | None:
         return layout
     if not copy or asset.sidecars:
         return None
-    return source.context.precedents.layout(Header.of(copy.data), Version(copy.size, copy.etag))
+    return source.context.header_cache.layout(Header.of(copy.data), Version(copy.size, copy.etag))
