@@ -80,7 +80,7 @@ def test_windows_whose_id_and_place_repeat_all_arrive(bucket):
 def test_a_stream_never_mixes_two_versions_of_an_object(
     bucket, tmp_path, monkeypatch, reader, remote
 ):
-    monkeypatch.setattr("rasterbatch_workers.readers.ranges.WAVE_BYTES", 2**16)
+    monkeypatch.setattr("rasterbatch_workers.readers.ranges.PREFETCH_BYTES", 2**16)
     put = bucket.put if remote else lambda key, data: (tmp_path / key).write_bytes(data)
     put("a.tif", geotiff(large(1), **TILED))
     stream = rasterbatch.iter_windows(bucket.uri() if remote else tmp_path, grid=64, reader=reader)

@@ -35,7 +35,7 @@ def described(data):
 
 
 def key_of(data):
-    form = Header.of(data).form
+    form = Header.of(data).tag_layout
     return form.whole and form.whole.digest(data)
 
 
@@ -48,14 +48,14 @@ def test_the_dates_of_a_field_share_a_key_but_not_their_blocks(layout):
 
     assert key_of(files[0])
     assert len({key_of(data) for data in files}) == 1
-    assert len({Header.of(data).form.listed_blocks(data).tobytes() for data in files}) == 3
+    assert len({Header.of(data).tag_layout.listed_blocks(data).tobytes() for data in files}) == 3
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "overviews"])
 def test_no_change_to_a_header_keeps_the_key_and_alters_the_raster(layout):
     cog = geotiff(noise(0, (1, 300, 300)), driver="COG", blocksize=128)
     data = image(1, **LAYOUTS[layout]) if layout in LAYOUTS else cog
-    key, expected, size_bytes = key_of(data), described(data), Header.of(data).form.size_bytes
+    key, expected, size_bytes = key_of(data), described(data), Header.of(data).tag_layout.size_bytes
     unnoticed = 0
 
     for position in range(size_bytes):
@@ -72,13 +72,13 @@ def test_a_head_that_may_hide_a_further_page_has_no_key():
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         mask_at = file.pages[1].offset
 
-    assert Header.of(data).form.structure
-    assert Header.of(data[:mask_at]).form.structure is None
+    assert Header.of(data).tag_layout.structure
+    assert Header.of(data[:mask_at]).tag_layout.structure is None
 
 
 def test_a_head_that_is_cut_short_has_no_key():
     data = image(1, **LAYOUTS["one tile"])
-    size_bytes = Header.of(data).form.size_bytes
+    size_bytes = Header.of(data).tag_layout.size_bytes
 
     keyed = [size for size in range(size_bytes + 1) if key_of(data[:size])]
 

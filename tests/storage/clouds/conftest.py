@@ -58,3 +58,8 @@ def azure_identity(clouds, monkeypatch):
 @pytest.fixture(params=["gs://box", "az://box"])
 def root(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def short_waits():
+    """Keep the real waits, which must outlast the time for which a failed token is remembered."""
