@@ -1,4 +1,4 @@
-"""When objects were acquired: filling the catalog's time columns, and selecting by them."""
+"""Acquisition times: filling the catalog's time columns, and filtering by a time range."""
 
 from datetime import timedelta
 
@@ -15,7 +15,7 @@ from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.redaction import redact
 
 DATE_COLUMNS = ("datetime", "date", "acquired", "acquisition_date", "start_datetime", "timestamp")
-"""The first of these that a manifest has gives its objects their time."""
+"""The first of these columns that a manifest has gives the acquisition time."""
 NO_DATES = (
     "a time range needs dates, and these objects have none; "
     "use a template with {date}, or a manifest with a date column"
@@ -24,9 +24,10 @@ _REST_OF_DAY = timedelta(days=1, microseconds=-1)
 
 
 def with_time(catalog: Catalog, *, required: bool) -> Catalog:
-    """Return the catalog with `time`, `start` and `end`, from the columns that it carries.
+    """Return the catalog with `time`, `start` and `end` filled from its extra columns.
 
-    Text is parsed, and may be refused, only where a time range makes the times `required`.
+    Text columns are parsed only if `required` is true, so that an unreadable date raises InputError
+    only when a time range needs it.
     """
 
     def parsed(*names: str) -> pa.ChunkedArray | None:
@@ -42,7 +43,7 @@ def with_time(catalog: Catalog, *, required: bool) -> Catalog:
     candidates = {
         "time": [dates],
         "start": [catalog.column("start"), starts],
-        "end": [catalog.column("end"), *map(_last_moments, (ends, whole_days))],
+        "end": [catalog.column("end"), *map(_inclusive_ends, (ends, whole_days))],
     }
     known = {
         name: [column.cast(TIMESTAMP) for column in columns if column is not None]
@@ -53,8 +54,8 @@ def with_time(catalog: Catalog, *, required: bool) -> Catalog:
     )
 
 
-def _last_moments(ends: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
-    """A date stands for its whole day, as it does in a template."""
+def _inclusive_ends(ends: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
+    """Return inclusive end times; a plain date covers its whole day, as in a template."""
     if ends is None or not pa.types.is_date(ends.type):
         return ends
     return pc.add(ends.cast(TIMESTAMP), _REST_OF_DAY)
@@ -62,20 +63,20 @@ def _last_moments(ends: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
 
 def in_time_range(catalog: Catalog, selection: Selection) -> Flags:
     """Return which objects overlap the time range; raise InputError if any has no time."""
-    if (moments := catalog.column("time")) is None:
+    if (acquired := catalog.column("time")) is None:
         raise InputError(NO_DATES)
-    if moments.null_count:
+    if acquired.null_count:
         name = find_column(catalog.extra_columns, *DATE_COLUMNS) or "the time"
-        example = redact(catalog.objects["uri"].filter(moments.is_null())[0].as_py())
+        example = redact(catalog.objects["uri"].filter(acquired.is_null())[0].as_py())
         raise InputError(
-            f"a time range needs dates, and {name} is empty for {moments.null_count:,} object(s) "
+            f"a time range needs dates, and {name} is empty for {acquired.null_count:,} object(s) "
             f"of the manifest, such as {example}; fill it in, or leave them out with --glob"
         )
     keep = np.ones(len(catalog), bool)
     tests = ("end", pc.greater_equal, selection.start), ("start", pc.less, selection.stop)
-    for name, holds, bound in tests:
+    for name, compare, bound in tests:
         if bound:
             edges = catalog.column(name)
-            edges = moments if edges is None else pc.coalesce(edges, moments)
-            keep &= flags(holds(edges, pa.scalar(bound, TIMESTAMP)))
+            edges = acquired if edges is None else pc.coalesce(edges, acquired)
+            keep &= flags(compare(edges, pa.scalar(bound, TIMESTAMP)))
     return keep

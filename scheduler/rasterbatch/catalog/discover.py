@@ -21,10 +21,10 @@ _IN_ARCHIVE = r"^(/vsi(zip|gzip|tar|7z|rar)/|(zip|tar|gzip|libarchive)(\+\w+)?:/
 
 
 async def discover(store: Store, selection: Selection) -> Discovery:
-    """Return the selected objects; finding none is an InputError.
+    """Return the selected objects, or raise InputError if there are none.
 
-    A manifest is authoritative and costs no LIST. Only one that does not exist is replaced by a
-    listing, and the result then says why.
+    A manifest is authoritative and costs no LIST request. The source is listed instead only if the
+    manifest does not exist, and `fallback_reason` then records why.
     """
     pattern = Pattern.of(selection)
     _refuse_archives(pa.chunked_array([[selection.source]], pa.string()))
@@ -98,20 +98,20 @@ def _needs_date_column(pattern: Pattern) -> bool:
 
 
 def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
-    """Return the rows that match; an asset that is lacking shares the fate of its scene."""
+    """Return the matching rows, plus the missing-asset rows of the scenes that matched."""
     catalog = manifest.catalog
-    lacking = missing_assets(catalog)
-    if pattern.is_default or not lacking.any():
+    is_missing = missing_assets(catalog)
+    if pattern.is_default or not is_missing.any():
         return pattern.select(catalog, rasters_only=manifest.rasters_only)
-    kept = pattern.select(catalog.filter(~lacking), rasters_only=False)
-    gaps = catalog.filter(
-        lacking & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
+    kept = pattern.select(catalog.filter(~is_missing), rasters_only=False)
+    missing_rows = catalog.filter(
+        is_missing & flags(pc.is_in(catalog.objects["scene"], kept.objects["scene"]))
     )
     objects, extra_columns = (
         pa.concat_tables(parts, promote_options="default")
         for parts in (
-            [kept.objects, gaps.objects],
-            [pa.table(kept.extra_columns), pa.table(gaps.extra_columns)],
+            [kept.objects, missing_rows.objects],
+            [pa.table(kept.extra_columns), pa.table(missing_rows.extra_columns)],
         )
     )
     return Catalog(objects, {name: extra_columns[name] for name in extra_columns.column_names})

@@ -1,4 +1,4 @@
-"""The footprints that a manifest gives, in the catalog's form."""
+"""Converting a manifest's footprints to the catalog's `geometry` column."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ from rasterbatch_workers.geometry.shapes import Geometries, simple_parts
 def footprints(shapes: Geometries, crs: Any = antimeridian.LONLAT) -> pa.Array:
     """Return WKB in longitude and latitude, split at the antimeridian.
 
-    A footprint decides that an object is never opened, so one that is in doubt becomes null.
+    An object is skipped unopened if its footprint misses every field, so an unreliable footprint is
+    replaced by null.
     """
     shapes = geometry.without_non_finite(shapes)
     shapes[shapely.get_dimensions(shapes) < 2] = None
@@ -36,7 +37,11 @@ def _in_degrees(shapes: Geometries, crs: Any) -> Geometries:
 
 
 def _unwrapped(shapes: Geometries) -> Geometries:
-    """Return the shapes, with None for any that is not in degrees or could run either way round."""
+    """Return the geometries unwrapped across the antimeridian, with None for unreliable ones.
+
+    A geometry is unreliable if its coordinates cannot be degrees, or if an edge could run either
+    way round the Earth.
+    """
     shapes, doubtful = antimeridian.unwrap(shapes)
     west, south, east, north = shapely.bounds(shapes).T
     doubtful |= (south < -91) | (north > 91) | (west < -720) | (east > 720)

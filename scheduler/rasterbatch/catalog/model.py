@@ -1,4 +1,4 @@
-"""What discovery hands to the planner."""
+"""The catalog of objects that discovery passes to the planner."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,24 +15,25 @@ COLUMNS: dict[str, pa.DataType] = {
     "size": pa.int64(),
     "etag": pa.string(),
     "modified": pa.timestamp("ms", "UTC"),
-    # Null where nobody looked, empty where there are none.
+    # Null if sidecars were not looked for; an empty list if the object has none.
     "sidecars": pa.list_(SIDECAR),
     # WKB in longitude and latitude, split at the antimeridian.
     "geometry": pa.binary(),
     "crs": pa.string(),
-    # The block index, opaque outside the workers' readers and valid only for `etag`.
+    # The encoded block index. Only the workers' readers decode it, and it is valid only for the
+    # object version in `etag`.
     "layout": pa.binary(),
     # Objects with the same `scene` are the assets of one acquisition.
     "scene": pa.string(),
     "asset": pa.string(),
     # The id of the only field that the object is paired with, as text.
     "field": pa.string(),
-    # When the object was acquired, whatever its template or manifest calls that.
+    # The acquisition time, whichever template capture or manifest column supplied it.
     "time": pa.timestamp("us", "UTC"),
-    # The first and last moment of what spans a range of time: a composite, or a whole day.
+    # The inclusive time span of an object that covers a period, such as a composite or a whole day.
     "start": pa.timestamp("us", "UTC"),
     "end": pa.timestamp("us", "UTC"),
-    # What a catalogue declares, one value per band or one for all.
+    # Values declared by the manifest (such as STAC): one per band, or one for all bands.
     "scale": pa.list_(pa.float64()),
     "offset": pa.list_(pa.float64()),
     "nodata": pa.list_(pa.float64()),
@@ -41,16 +42,16 @@ COLUMNS: dict[str, pa.DataType] = {
     # The service whose token is needed to read the object.
     "signer": pa.string(),
 }
-"""Every column that `Catalog.objects` may have. Only `uri` is always there; nulls are unknowns."""
+"""The columns that `Catalog.objects` may have. Only `uri` is required; null means unknown."""
 RESULT_COLUMNS = frozenset(
     {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
 )
-"""Names that the results use themselves, and that no column of a catalog may bring into them."""
+"""Column names reserved for the results, which a catalog's extra columns may not use."""
 
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """Objects in no particular order, each once or, if scenes share it, once in each scene."""
+    """An unordered table of objects: one row each, or one per scene if scenes share an object."""
 
     objects: pa.Table
     extra_columns: dict[str, pa.ChunkedArray]
@@ -60,7 +61,7 @@ class Catalog:
         return int(self.objects.num_rows)
 
     def column(self, name: str) -> pa.ChunkedArray | None:
-        """Return a column of `objects`, or None where nothing is known of it."""
+        """Return a column of `objects`, or None if it is absent or entirely null."""
         known = name in self.objects.column_names and self.objects[name].null_count < len(self)
         return self.objects[name] if known else None
 
@@ -74,7 +75,7 @@ class Catalog:
         return Catalog(self.objects.take(rows), extra_columns)
 
     def filter(self, keep: Flags | pa.ChunkedArray) -> "Catalog":
-        """Return the rows to keep, without a copy where that is all of them."""
+        """Return the rows where `keep` is true, without copying if every row is kept."""
         if pc.all(keep, skip_nulls=False, min_count=0).as_py():
             return self
         extra_columns = {name: column.filter(keep) for name, column in self.extra_columns.items()}

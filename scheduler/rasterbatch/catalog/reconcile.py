@@ -19,7 +19,7 @@ _FROM_CONTENT = frozenset({"geometry", "crs", "layout"})
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Differences:
-    """Sorted URIs. True where there is any."""
+    """Sorted URIs on which a manifest and a listing differ. Truthy if there are any."""
 
     only_in_listing: pa.Array
     only_in_manifest: pa.Array
@@ -30,8 +30,8 @@ class Differences:
 
 
 def compare(manifest: Catalog, listing: Catalog) -> Differences:
-    """Return how a listing differs from a manifest. What either does not know is no change."""
-    manifest = manifest.filter(~(missing_assets(manifest) | _shared_again(manifest)))
+    """Return how a listing differs from a manifest; an unknown value never counts as a change."""
+    manifest = manifest.filter(~(missing_assets(manifest) | _repeated_in_scenes(manifest)))
     rows = _rows_in(manifest, listing)
     unlisted = np.ones(len(manifest), bool)
     unlisted[rows.drop_null().to_numpy()] = False
@@ -45,16 +45,18 @@ def compare(manifest: Catalog, listing: Catalog) -> Differences:
 
 
 def refresh(previous: Catalog, current: Catalog) -> Catalog:
-    """Return the objects of `current`, with what `previous` knew of them and still holds.
+    """Return the objects of `current`, with the metadata from `previous` that is still valid.
 
     Footprints, CRSs and layouts are kept only where the object is known to be unchanged.
     """
     rows = _rows_in(previous, current)
-    if current.column("scene") is None and (again := _shared_again(previous)).any():
-        places = _rows_in(current, previous.filter(again))
-        further = pa.array(np.flatnonzero(again)[flags(places.is_valid())], rows.type)
-        rows = pa.chunked_array([*rows.chunks, further])
-        current = current.take(np.append(np.arange(len(current)), places.drop_null()))
+    if current.column("scene") is None and (repeated := _repeated_in_scenes(previous)).any():
+        current_rows = _rows_in(current, previous.filter(repeated))
+        repeated_rows = pa.array(
+            np.flatnonzero(repeated)[flags(current_rows.is_valid())], rows.type
+        )
+        rows = pa.chunked_array([*rows.chunks, repeated_rows])
+        current = current.take(np.append(np.arange(len(current)), current_rows.drop_null()))
     unchanged = flags(_same_version(previous, current, rows))
     unchanged &= ~_sidecars_differ(previous, current, rows)
     unchanged_rows = pc.if_else(unchanged, rows, None)
@@ -67,8 +69,8 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     return Catalog(pa.table(ordered), extra_columns | current.extra_columns)
 
 
-def _shared_again(catalog: Catalog) -> Flags:
-    """Return which rows put an object into one more scene."""
+def _repeated_in_scenes(catalog: Catalog) -> Flags:
+    """Return which rows repeat an earlier row's URI because several scenes share the object."""
     if catalog.column("scene") is None:
         return np.zeros(len(catalog), bool)
     return repeats(catalog.objects["uri"])
@@ -80,16 +82,20 @@ def _rows_in(old: Catalog, new: Catalog) -> pa.ChunkedArray:
 
 
 def _same_version(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return the verdict of the first of ETag, size and time that both know; null without one."""
-    verdicts = [pa.chunked_array([pa.nulls(len(new), pa.bool_())])]
+    """Return whether each object is unchanged, or null if the catalogs cannot be compared.
+
+    The first of ETag, size and modification time that both catalogs have decides.
+    """
+    comparisons = [pa.chunked_array([pa.nulls(len(new), pa.bool_())])]
     for name in ("etag", "size", "modified"):
         before, after = old.column(name), new.column(name)
         if before is None or after is None:
             continue
-        if name == "modified":  # Some stores list milliseconds that their other answers drop.
+        # Some stores give milliseconds in listings, but whole seconds in other responses.
+        if name == "modified":
             before, after = (pc.floor_temporal(side, 1, "second") for side in (before, after))
-        verdicts.append(pc.equal(before.take(rows), after))
-    return pc.coalesce(*verdicts)
+        comparisons.append(pc.equal(before.take(rows), after))
+    return pc.coalesce(*comparisons)
 
 
 def _sidecars_differ(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> Flags:
@@ -100,15 +106,15 @@ def _sidecars_differ(old: Catalog, new: Catalog, rows: pa.ChunkedArray) -> Flags
     counts = pc.list_value_length(before), pc.list_value_length(after)
     differ = flags(pc.not_equal(*counts))
     comparable = np.flatnonzero(flags(pc.equal(*counts)))
-    (owners, was), (_, now) = (_by_name(side.take(comparable)) for side in (before, after))
+    (owners, was), (_, now) = (_sorted_sidecars(side.take(comparable)) for side in (before, after))
     for field in ("uri", "etag"):
         unequal = flags(pc.not_equal(was[field], now[field]))
         differ[comparable[owners[unequal]]] = True
     return differ
 
 
-def _by_name(sidecars: pa.ListArray) -> tuple[NDArray[np.int64], pa.Table]:
-    """Return every sidecar's row and values, in the order of row and URI."""
+def _sorted_sidecars(sidecars: pa.ListArray) -> tuple[NDArray[np.int64], pa.Table]:
+    """Return each sidecar's parent row and a table of the sidecars, sorted by row and URI."""
     flat = pa.Table.from_struct_array(sidecars.flatten())
     flat = flat.append_column("row", pc.list_parent_indices(sidecars))
     ordered = flat.sort_by([("row", "ascending"), ("uri", "ascending")])

@@ -7,7 +7,10 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Selection:
-    """Locations are full URIs; patterns are relative to `source`."""
+    """The options that choose a job's objects.
+
+    Locations are full URIs; patterns are relative to `source`.
+    """
 
     source: str | None = None
     manifest: Any = None
@@ -19,9 +22,9 @@ class Selection:
     stop: datetime | None = None
     """The half-open time range, in UTC."""
     assets: tuple[str, ...] = ()
-    """The assets to keep; all raster assets where empty."""
+    """The assets to keep; an empty tuple keeps all raster assets."""
     field_ids: tuple[str, ...] | None = None
-    """The values that a template's `{id}` may take; any where None."""
+    """The values that a template's `{id}` may take; None allows any value."""
     exclude: str | None = None
     """A folder that is never input: the run's own output."""
     prefer_s3: bool = False

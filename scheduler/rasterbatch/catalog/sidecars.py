@@ -1,4 +1,4 @@
-"""Pairing rasters with the sidecars that lie beside them."""
+"""Pairing rasters with their sidecar files."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def are_sidecars(uris: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def attach_sidecars(objects: pa.Table, every_file: pa.Table) -> pa.Table:
-    """Return `objects` with a `sidecars` column that holds theirs among `every_file`.
+    """Return `objects` with a `sidecars` column listing each one's sidecars in `every_file`.
 
     `every_file` needs `uri` and may have `etag`. A sidecar's ending may be in any letter case.
     """
@@ -49,7 +49,7 @@ def _pairs(rasters: pa.ChunkedArray, sidecars: pa.ChunkedArray) -> tuple[np.ndar
 
 
 def _bases(rasters: pa.ChunkedArray, ending: str) -> Iterator[pa.ChunkedArray]:
-    """Yield what comes before `ending` in each raster's sidecar; null if it can have none.
+    """Yield each raster's expected sidecar name without `ending`; null if it does not apply.
 
     An ending either follows the raster's whole name or replaces its extension; .hdr can do both.
     """

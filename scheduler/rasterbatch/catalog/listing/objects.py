@@ -26,9 +26,10 @@ _TABLE_NAME = re.compile(
 
 
 async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
-    """Return the selected rasters with their size, version, time and sidecars; maybe none.
+    """Return the selected rasters with size, ETag, modification time and sidecars.
 
-    The source is a folder or a single object. Its name tells which to try first.
+    The source may be a folder or a single object, and its extension decides which is tried first.
+    The catalog is empty if nothing matches.
     """
     source = pattern.selection.source
     assert source, "only a selection with a source can be listed"
@@ -57,9 +58,9 @@ def _not_a_raster(source: str) -> InputError:
 
 
 async def _list(store: Store, pattern: Pattern, scope: Scope) -> Catalog:
-    sieve = _ListingFilter(pattern)
-    await scan(store, scope, sieve.add)
-    return sieve.catalog()
+    listing_filter = _ListingFilter(pattern)
+    await scan(store, scope, listing_filter.add)
+    return listing_filter.catalog()
 
 
 async def _list_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
@@ -68,19 +69,19 @@ async def _list_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
     except ObjectError as error:
         if error.reason is not Reason.DENIED:
             raise
-    # One who may read an object need not be allowed to list its folder.
+    # Credentials that can read an object may not be allowed to list its folder.
     return await _probe_object(store, pattern, uri)
 
 
 async def _probe_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
-    sieve = _ListingFilter(pattern)
+    listing_filter = _ListingFilter(pattern)
     uris = [uri, *await existing(store, candidates(uri))]
-    sieve.add([Entry(found, None, None, None) for found in uris])
-    return sieve.catalog()
+    listing_filter.add([Entry(found, None, None, None) for found in uris])
+    return listing_filter.catalog()
 
 
 class _ListingFilter:
-    """Keeps the matches and the sidecars among entries, so that memory follows the result."""
+    """Filters listed entries in batches, so that only matches and sidecars stay in memory."""
 
     def __init__(self, pattern: Pattern) -> None:
         self._pattern = pattern
@@ -91,7 +92,8 @@ class _ListingFilter:
     def add(self, entries: list[Entry]) -> None:
         self._waiting += entries
         if len(self._waiting) >= _BATCH_ENTRIES:
-            # Captures are read again at the end, because their types depend on all the rows.
+            # Drop the captures here. `catalog` extracts them again, because their types depend on
+            # all the rows.
             matches = self._select(self._take_waiting()).objects
             self._rasters.append(matches.select(Entry._fields))
 
@@ -104,7 +106,7 @@ class _ListingFilter:
         return Catalog(objects, found.extra_columns)
 
     def _take_waiting(self) -> pa.Table:
-        """Set the waiting sidecars aside, and return the other files."""
+        """Empty the buffer: store its sidecars, drop folder markers, and return the rest."""
         files, self._waiting = _table(self._waiting), []
         is_sidecar, is_marker = are_sidecars(files["uri"]), pc.ends_with(files["uri"], "/")
         self._sidecars.append(files.filter(is_sidecar))
@@ -115,9 +117,9 @@ class _ListingFilter:
 
 
 def _check_names(paths: pa.ChunkedArray) -> None:
-    if len(odd := paths.filter(pc.match_substring(paths, "\\udc"))):
+    if len(undecodable := paths.filter(pc.match_substring(paths, "\\udc"))):
         raise InputError(
-            f"the names of {len(odd)} file(s) are not UTF-8, such as {odd[0]}; "
+            f"the names of {len(undecodable)} file(s) are not UTF-8, such as {undecodable[0]}; "
             "rename them, or leave them out with --glob"
         )
 

@@ -1,4 +1,4 @@
-"""Where, in key order, the names that fit one shape can lie."""
+"""Working out which key ranges can match a pattern, so that a listing can skip the rest."""
 
 import bisect
 import itertools
@@ -15,25 +15,31 @@ LAST_CHARACTER = chr(sys.maxunicode)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Level:
+    """The constraints on one path segment of a pattern."""
+
     head: str
-    """What every wanted name starts with, from this level on."""
+    """The prefix that this segment has in every matching name."""
     edges: list[str]
-    """The starts and stops, in turn, of the ranges in which the wanted names lie."""
+    """Alternating starts and stops of the sorted ranges in which this segment can match."""
     folder: Alternative | None
-    """What the path up to here must fit; None for the level of the files, and for `**`."""
+    """The tokens that the path must match up to here; None for a file name, and for `**`."""
 
 
 class KeyPruner:
-    """One shape, level by level as far as its first `**`. It never rules out a match's sidecar."""
+    """Skips keys that cannot match one alternative of a pattern.
 
-    def __init__(self, shape: Alternative, template: Template | None) -> None:
+    The alternative is checked one path segment at a time, up to its first `**`. The sidecars of a
+    matching key are never skipped.
+    """
+
+    def __init__(self, alternative: Alternative, template: Template | None) -> None:
         self._template = template
-        self._levels = list(_levels(shape, template))
-        self._is_deep = is_deep(shape)
+        self._levels = list(_levels(alternative, template))
+        self._is_deep = is_deep(alternative)
 
     @property
     def prefix(self) -> str:
-        """What every wanted name starts with."""
+        """The prefix shared by every matching name."""
         prefix = ""
         for level in self._levels:
             prefix += level.head
@@ -43,11 +49,11 @@ class KeyPruner:
 
     @property
     def depth(self) -> int | None:
-        """How many folders lie above each match; None where that varies."""
+        """The number of folders above each match; None if `**` makes it vary."""
         return None if self._is_deep else len(self._levels) - 1
 
     def advance(self, name: str) -> str | None:
-        """Return `name` or a later one, skipping no match; None where no match is left."""
+        """Return `name`, or a later name if none before it can match; None if no match is left."""
         parent = ""
         for level in self._levels:
             rest = name.removeprefix(parent)
@@ -63,14 +69,14 @@ class KeyPruner:
                 return beyond(parent)
         return name
 
-    def _admits(self, shape: Alternative, folder: str) -> bool:
+    def _admits(self, alternative: Alternative, folder: str) -> bool:
         if self._template:
-            return self._template.admits(shape, folder)
-        return any(splits(shape, folder, None))
+            return self._template.admits(alternative, folder)
+        return any(splits(alternative, folder, None))
 
 
 def beyond(prefix: str) -> str:
-    """Return the first text that sorts after all that start with `prefix`."""
+    """Return the first string that sorts after every string that starts with `prefix`."""
     if stem := prefix.rstrip(LAST_CHARACTER):
         return stem[:-1] + chr(ord(stem[-1]) + 1)
     return LAST_CHARACTER * 1025  # Keys have at most 1,024 bytes.
@@ -82,43 +88,44 @@ def common_start(texts: list[str]) -> str:
     return "".join(pair[0] for pair in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
 
-def _levels(shape: Alternative, template: Template | None) -> Iterator[_Level]:
-    stops = [index + 1 for index, part in enumerate(shape) if part == SLASH]
-    for start, stop in itertools.pairwise([0, *stops, len(shape)]):
-        parts = shape[start:stop]
-        is_folder = parts[-1:] == (SLASH,) and not is_deep(parts)
-        heads, rest = _heads(parts, template)
-        # A world file has an extension of its own, so nothing after the last dot is certain.
-        in_stem = is_folder or any("." in (part.text or "") for part in rest)
+def _levels(alternative: Alternative, template: Template | None) -> Iterator[_Level]:
+    stops = [index + 1 for index, token in enumerate(alternative) if token == SLASH]
+    for start, stop in itertools.pairwise([0, *stops, len(alternative)]):
+        tokens = alternative[start:stop]
+        is_folder = tokens[-1:] == (SLASH,) and not is_deep(tokens)
+        prefixes, rest = _prefixes(tokens, template)
+        # A sidecar such as a world file replaces the raster's extension, so do not prune on the
+        # text after the last dot.
+        in_stem = is_folder or any("." in (token.text or "") for token in rest)
         if not in_stem:
-            heads = sorted(head[: head.rfind(".") + 1] or head for head in heads)
-        edges = _edges(heads)
-        capture = rest[0].name if rest and in_stem and len(heads) == 1 else None
+            prefixes = sorted(prefix[: prefix.rfind(".") + 1] or prefix for prefix in prefixes)
+        edges = _edges(prefixes)
+        capture = rest[0].name if rest and in_stem and len(prefixes) == 1 else None
         if template and capture and (capture,) == template.date_fields[:1]:
             gaps = template.times.unwanted(capture)
-            edges[1:1] = [heads[0] + edge for gap in gaps for edge in gap]
-        head = common_start(heads)
-        yield _Level(head=head, edges=edges, folder=shape[:stop] if is_folder else None)
+            edges[1:1] = [prefixes[0] + edge for gap in gaps for edge in gap]
+        head = common_start(prefixes)
+        yield _Level(head=head, edges=edges, folder=alternative[:stop] if is_folder else None)
         if not is_folder:
             return
 
 
-def _heads(parts: Alternative, template: Template | None) -> tuple[list[str], Alternative]:
-    """Return the texts that `parts` can start with, sorted, and the parts that follow them."""
-    heads = [""]
-    for index, part in enumerate(parts):
-        if part.text is not None:
-            heads = [head + part.text for head in heads]
-        elif part.name == "id" and template and template.ids is not None and len(heads) == 1:
-            heads = [heads[0] + wanted for wanted in template.ids if "/" not in wanted]
+def _prefixes(tokens: Alternative, template: Template | None) -> tuple[list[str], Alternative]:
+    """Return the sorted prefixes that `tokens` can match, and the tokens after those prefixes."""
+    prefixes = [""]
+    for index, token in enumerate(tokens):
+        if token.text is not None:
+            prefixes = [prefix + token.text for prefix in prefixes]
+        elif token.name == "id" and template and template.ids is not None and len(prefixes) == 1:
+            prefixes = [prefixes[0] + wanted for wanted in template.ids if "/" not in wanted]
         else:
-            return sorted(heads), parts[index:]
-    return sorted(heads), ()
+            return sorted(prefixes), tokens[index:]
+    return sorted(prefixes), ()
 
 
-def _edges(heads: list[str]) -> list[str]:
+def _edges(prefixes: list[str]) -> list[str]:
     edges: list[str] = []
-    for head in heads:
-        if not edges or head >= edges[-1]:
-            edges += [head, beyond(head)]
+    for prefix in prefixes:
+        if not edges or prefix >= edges[-1]:
+            edges += [prefix, beyond(prefix)]
     return edges

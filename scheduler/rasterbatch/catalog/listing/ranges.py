@@ -1,4 +1,4 @@
-"""Which ranges of an ordered listing to ask for next. Decisions only; no request is made here."""
+"""Choosing which key ranges of an ordered listing to request next. This module does no I/O."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from rasterbatch.catalog.listing.keyspace import KeySpace
 
 MAX_REQUESTS_PER_PAGE = 1.6
 MAX_OPEN_RANGES = 64
-_HORIZON = 4
+_LOOKAHEAD_FACTOR = 4
 _TRAIL_PAGES = 8
 _MIN_PAGES_TO_SPLIT = 2
 
@@ -22,11 +22,11 @@ class KeyRange:
     last: str | None = None
     """None where the range runs to the end of the listing."""
     token: str | None = None
-    """Continues the range's previous page, unless it has skipped ahead since."""
+    """The previous page's continuation token; None at the start or after skipping ahead."""
     pages: float = 0
     """A guess at how many pages the range holds."""
     trail: tuple[str, ...] = ()
-    """Where some consecutive pages nearby ended, which tells how far a page reaches."""
+    """The boundaries of recent consecutive pages, used to estimate the key span of a page."""
 
     def holds(self, key: str) -> bool:
         return self.after < key and (self.last is None or key <= self.last)
@@ -36,15 +36,19 @@ class KeyRange:
 
 
 class RangePlan:
-    """Covers a prefix with ranges that are listed at once, splitting them as pages arrive.
+    """Covers a prefix with concurrently listed ranges, and splits them as pages arrive.
 
-    Listing a range takes one request for each full page in it and one more to meet its end. So
-    splitting only while `requests + open ranges` stays within MAX_REQUESTS_PER_PAGE times the
-    pages seen keeps the whole listing within that factor of a plain scan, whatever the keys.
+    Listing a range takes one request per full page, plus one to reach its end. Ranges are split
+    only while `requests + open ranges` stays within MAX_REQUESTS_PER_PAGE times the pages seen. The
+    whole listing therefore stays within that factor of a sequential scan, however the keys
+    are distributed.
     """
 
     def __init__(self, prefix: str, skip: Callable[[str], str | None]) -> None:
-        """`skip` maps a key to the one to go on after, or to None where no later key is wanted."""
+        """Start with one range that covers every wanted key under `prefix`.
+
+        `skip` maps a key to the key to resume after, or to None if no later key is wanted.
+        """
         self._skip = skip
         self._space = KeySpace(prefix)
         self._requests = self._keys = self._pages_seen = 0
@@ -53,7 +57,7 @@ class RangePlan:
         self.open = [] if after is None else [KeyRange(after)]
 
     def record(self, span: KeyRange, keys: Sequence[str], token: str | None) -> list[KeyRange]:
-        """Take in the page that was listed for `span`, and return the ranges to ask for now."""
+        """Record a page listed for `span`, and return the ranges to request next."""
         self._count(span, keys, truncated=token is not None)
         reached = max([span.after, *keys[-1:]])
         after = self._skip(reached) if token else None
@@ -63,7 +67,8 @@ class RangePlan:
             return self._split_largest()
         if keys:
             if span.trail[-1:] != (span.after,):
-                # The gap before a split range's first key is part of how far a page reaches.
+                # For a range made by a split, count the gap before its first key as part of the
+                # page's span.
                 span.trail = (span.after if span.trail else keys[0],)
             span.trail = (*span.trail[-_TRAIL_PAGES:], after)
         span.after, span.token = after, token if after == reached else None
@@ -74,13 +79,14 @@ class RangePlan:
         self._requests += 1
         self._keys += sum(map(span.holds, keys))
         self._page_size = max(self._page_size, len(keys))
-        # A cut in the last range proves one more key, which buys a split a round sooner.
-        # The first page alone is too poor a guide to spend it on.
+        # A truncated page in the last range implies another page; count it now so that we can split
+        # earlier.
+        # The first page is exempt, because one page is too little to choose a split point from.
         unseen = truncated and span.last is None and self._requests > 1
         self._pages_seen = math.ceil((self._keys + unseen) / self._page_size)
 
     def _stride(self, span: KeyRange) -> int:
-        """Return how far one page reaches in the key space, near `span`."""
+        """Return the estimated key-space distance that one page covers near `span`."""
         if not span.trail:
             return 1
         distance = self._space.number(span.trail[-1]) - self._space.number(span.trail[0])
@@ -89,8 +95,8 @@ class RangePlan:
     def _guess_pages(self, span: KeyRange) -> float:
         room = self._space.number(span.last) - self._space.number(span.after)
         stride = self._stride(span)
-        # Most of the key space is empty, so look only a few times further than we have come.
-        return min(room, stride * _HORIZON * self._pages_seen) / stride
+        # Most of the key space is empty, so cap the estimate at a few times the pages seen.
+        return min(room, stride * _LOOKAHEAD_FACTOR * self._pages_seen) / stride
 
     def _split_largest(self) -> list[KeyRange]:
         allowed = min(MAX_OPEN_RANGES, MAX_REQUESTS_PER_PAGE * self._pages_seen - self._requests)
@@ -105,7 +111,7 @@ class RangePlan:
         return added
 
     def _halve(self, span: KeyRange) -> KeyRange | None:
-        """Cut `span` short, and return the rest if anything in it is wanted."""
+        """Shorten `span` to its lower half; return the upper half if it may hold wanted keys."""
         span.pages = min(span.pages, self._guess_pages(span)) / 2
         distance = int(self._stride(span) * Fraction(span.pages))  # Too large for a float.
         middle = self._space.key(self._space.number(span.after) + distance)
@@ -121,10 +127,10 @@ class RangePlan:
 
 
 class DoubtfulEnds:
-    """Finds the keys that a store left out when it wrongly said that a listing had ended.
+    """Recovers the keys that a store omitted by wrongly reporting the end of a listing.
 
-    Only a page that starts after a given key can end wrongly. So what lies beyond such an end is
-    listed once more, from the nearest continuation token before it.
+    Only a page requested with StartAfter can end wrongly. The keys beyond such an end are therefore
+    listed again, from the nearest earlier continuation token.
     """
 
     def __init__(self) -> None:
@@ -135,7 +141,7 @@ class DoubtfulEnds:
     def record(
         self, span: KeyRange, keys: Sequence[str], token: str | None, *, doubtful: bool
     ) -> None:
-        """Take in the page that was listed for `span`, before the plan moves `span` on."""
+        """Record a page listed for `span`. Call this before `RangePlan.record` changes `span`."""
         reached = max([span.after, *keys[-1:]])
         if token and keys:
             self._tokens[keys[-1]] = token
@@ -145,7 +151,7 @@ class DoubtfulEnds:
             self._true_end = min(reached, self._true_end or reached)
 
     def unchecked(self) -> KeyRange | None:
-        """Return the range to list once more, with the token that starts it, if there is one."""
+        """Return the range to list again, with its continuation token; None if there is none."""
         gaps = [gap for gap in self._gaps if self._true_end is None or gap.after < self._true_end]
         if not gaps:
             return None
@@ -154,4 +160,5 @@ class DoubtfulEnds:
         return KeyRange(after, gaps[-1].last, self._tokens[after])
 
     def was_missed(self, key: str) -> bool:
+        """Return whether `key` lies beyond a doubtful end, where the first pass did not list it."""
         return any(gap.holds(key) for gap in self._gaps)

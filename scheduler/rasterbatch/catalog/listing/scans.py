@@ -1,4 +1,4 @@
-"""The requests that bring in every object of a scope, for each way that stores can list."""
+"""Listing every object in a scope, with one strategy for each kind of store."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _DISK_FOLDERS_PER_CALL = 100  # Handing one folder to a thread costs more than r
 
 
 async def scan(store: Store, scope: Scope, sink: PageHandler) -> None:
-    """Give `sink` every object in `scope` once, in any order, and perhaps some others."""
+    """Pass each object in `scope` to `sink` once, in any order. Others may be passed too."""
     if lists_in_order(scope.root):
         await _scan_ranges(store, scope, sink)
     elif not scope.enters(scope.folder):
@@ -54,7 +54,7 @@ async def _scan_ranges(store: Store, scope: Scope, sink: PageHandler) -> None:
         return
     page = await fetch(plan.open[0].after, None)
     if page.entries != sorted(page.entries):
-        # Some stores speak S3 but keep no order, and can only be read from end to end.
+        # Some S3-compatible stores return keys unsorted, and must be listed sequentially.
         sink(page.entries)
         while page.token:
             page = await fetch("", page.token)
@@ -80,7 +80,7 @@ def _wants_every_folder(scope: Scope) -> bool:
 
 
 async def _scan_pages(store: Store, scope: Scope, sink: PageHandler) -> None:
-    """List a prefix from end to end, where no subfolder has to be looked at or can be left out."""
+    """List a prefix sequentially, for scopes that need either no subfolder or all of them."""
     token: str | None = None
     while True:
         page = await store.list_page(
@@ -92,7 +92,7 @@ async def _scan_pages(store: Store, scope: Scope, sink: PageHandler) -> None:
 
 
 async def _scan_flat(store: Store, scope: Scope, sink: PageHandler) -> None:
-    """List the few wanted subfolders where others can be left out, or else all in one go."""
+    """List a few wanted subfolders recursively, or else the whole folder in one listing."""
     page = await store.children(scope.folder)
     folders = [folder for folder in page.folders if scope.enters(folder)]
     if folders and (folders == page.folders or len(folders) > _MAX_FOLDERS_AT_ONCE):

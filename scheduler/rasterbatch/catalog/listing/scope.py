@@ -6,7 +6,8 @@ from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, KeyPruner, beyon
 from rasterbatch.catalog.patterns.glob import literal
 from rasterbatch.catalog.patterns.pattern import Pattern
 
-_MAX_STEPS = 100  # Stopping early costs a page at worst, and bounds the time between requests.
+# Bounds the time spent seeking between requests. Stopping early costs one extra page at worst.
+_MAX_STEPS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,27 +16,33 @@ class Scope:
 
     root: str
     patterns: list[list[KeyPruner]]
-    """A wanted key follows one route of each pattern."""
+    """One pruner per alternative, for the glob and for the template.
+
+    A wanted key matches at least one alternative of each pattern.
+    """
     excluded: str = ""
 
     @classmethod
     def of(cls, pattern: Pattern) -> "Scope":
         patterns = []
         if pattern.glob:
-            patterns.append([KeyPruner(shape, None) for shape in pattern.glob])
+            patterns.append([KeyPruner(alternative, None) for alternative in pattern.glob])
         if template := pattern.template:
-            patterns.append([KeyPruner(shape, template) for shape in template.shapes])
+            patterns.append([KeyPruner(alternative, template) for alternative in template.shapes])
         return cls(pattern.root, patterns, pattern.excluded)
 
     @classmethod
     def of_object(cls, uri: str) -> "Scope":
+        """Return the scope that covers one object and its sidecars."""
         folder, slash, name = uri.rpartition("/")
         return cls(folder + slash, [[KeyPruner((literal(name),), None)]])
 
     @property
     def prefix(self) -> str:
-        """What every wanted URI starts with."""
-        prefixes = (common_start([pruner.prefix for pruner in routes]) for routes in self.patterns)
+        """The prefix shared by every wanted URI."""
+        prefixes = (
+            common_start([pruner.prefix for pruner in pruners]) for pruners in self.patterns
+        )
         return self.root + max(prefixes, key=len, default="")
 
     @property
@@ -47,14 +54,14 @@ class Scope:
     def is_shallow(self) -> bool:
         """Whether every wanted URI lies directly in `folder`."""
         depth = self.folder.removeprefix(self.root).count("/")
-        return any(all(pruner.depth == depth for pruner in routes) for routes in self.patterns)
+        return any(all(pruner.depth == depth for pruner in pruners) for pruners in self.patterns)
 
     def enters(self, folder: str) -> bool:
         """Return whether a folder under the root may hold something wanted."""
         return (self._seek(folder) or "").startswith(folder)
 
     def skip(self, uri: str) -> str | None:
-        """Return a StartAfter, `uri` or later, that loses nothing wanted; None if none is left."""
+        """Return a StartAfter key, `uri` or later, that skips no wanted key; None at the end."""
         prefix = self.prefix
         start = max(uri, prefix)
         target = self._seek(start)
@@ -70,8 +77,8 @@ class Scope:
             if not uri.startswith(self.root):
                 return None
             name = furthest = uri.removeprefix(self.root)
-            for routes in self.patterns:
-                ahead = [found for pruner in routes if (found := pruner.advance(name)) is not None]
+            for pruners in self.patterns:
+                ahead = [found for pruner in pruners if (found := pruner.advance(name)) is not None]
                 if not ahead:
                     return None
                 furthest = max(furthest, min(ahead))
@@ -82,7 +89,7 @@ class Scope:
 
 
 def _just_before(key: str) -> str:
-    """Return a text that sorts close below `key`, because StartAfter leaves its own key out."""
+    """Return a string that sorts just before `key`, because StartAfter is exclusive."""
     previous = chr(max(ord(key[-1]) - 1, 0))
     # Some stores echo StartAfter unescaped, and XML cannot hold a control character.
     return key[:-1] + (previous + LAST_CHARACTER if previous.isprintable() else "")

@@ -25,6 +25,8 @@ _WANTED = ("bucket", "key", "size", "etag", "last_modified_date")
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
+    """The URIs and format of an S3 Inventory report's data files."""
+
     files: list[str]
     header: TableHeader | None
     """The columns of CSV files; None for Parquet."""
@@ -35,6 +37,7 @@ def is_inventory(document: Any) -> bool:
 
 
 def parse_inventory(document: Mapping[str, Any]) -> Inventory:
+    """Return the data files that an inventory's manifest.json names."""
     try:
         bucket = document["destinationBucket"].rpartition(":")[2]
         files = [f"s3://{bucket}/{file['key']}" for file in document["files"]]

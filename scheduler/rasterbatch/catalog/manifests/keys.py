@@ -1,4 +1,4 @@
-"""What a manifest's keys mean, and which of them repeat."""
+"""Resolving a manifest's keys to full URIs, and finding duplicates."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,12 @@ _BATCH_ROWS = 2**16
 
 
 def read_keys(keys: pa.ChunkedArray, source: str | None) -> tuple[pa.ChunkedArray, KeyReading]:
-    """Return full URIs under the first reading that puts every relative key inside `source`."""
+    """Return the keys as full URIs, and how the relative keys were interpreted.
+
+    Relative keys are tried as `bucket/key`, then as keys in the source's bucket. The first
+    interpretation that puts all of them inside `source` is used. If neither does, they are taken as
+    relative to `source`.
+    """
     relative = is_relative(keys)
     if source is None or not pc.any(relative).as_py():
         return full_uris(keys, None), "uri"
@@ -33,14 +38,16 @@ def read_keys(keys: pa.ChunkedArray, source: str | None) -> tuple[pa.ChunkedArra
 
 def repeats(locations: pa.ChunkedArray) -> Flags:
     """Return which rows hold the same value as an earlier one."""
-    # Arrow's hash table would copy every string; sorted hashes find the few worth comparing.
+    # Arrow's hash table would copy every string, so compare only the strings whose hashes repeat.
     hashes = np.empty(len(locations), np.int64)
     for start in range(0, len(locations), _BATCH_ROWS):
         batch = locations.slice(start, _BATCH_ROWS).to_numpy()
         hashes[start : start + _BATCH_ROWS] = np.fromiter(map(hash, batch), np.int64)
     ordered = np.sort(hashes)
-    suspects = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
-    alike = locations.filter(suspects)
+    hash_repeats = np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])
+    candidates = locations.filter(hash_repeats)
     repeated = np.zeros(len(locations), bool)
-    repeated[suspects] = pc.index_in(alike, alike).to_numpy() != np.arange(len(alike))
+    repeated[hash_repeats] = pc.index_in(candidates, candidates).to_numpy() != np.arange(
+        len(candidates)
+    )
     return repeated

@@ -1,4 +1,4 @@
-"""What reading a manifest gives."""
+"""The result of reading a manifest, whatever its format."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from rasterbatch.catalog.model import Catalog, KeyReading
 from rasterbatch_workers.core.arrays import Flags
 
 MISSING_ASSET_SIZE = -1
-"""The `size` of a row that stands for an asset which its STAC Item does not have."""
+"""The `size` of a placeholder row for a wanted asset that a STAC Item does not have."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,7 +20,7 @@ class Manifest:
     key_reading: KeyReading = "uri"
     duplicates: int = 0
     is_listing: bool = False
-    """Whether it names every file, so that it holds more than rasters and hides no sidecar."""
+    """Whether the manifest lists every file, including sidecars and other non-rasters."""
 
     # Only our own format records how it was built.
     level: str | None = None
@@ -36,7 +36,7 @@ class Manifest:
 
 
 def missing_assets(catalog: Catalog) -> Flags:
-    """Return which rows stand for a lacking asset, and so name no object."""
+    """Return which rows are placeholders for a missing asset, rather than real objects."""
     if (sizes := catalog.column("size")) is None:
         return np.zeros(len(catalog), bool)
     return np.asarray(sizes.to_numpy() == MISSING_ASSET_SIZE)

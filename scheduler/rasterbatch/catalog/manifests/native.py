@@ -18,7 +18,7 @@ from rasterbatch_workers.core.redaction import redact
 NAME = "rasterbatch-manifest"
 FORMAT_VERSION = 1
 _METADATA_KEY = b"rasterbatch"
-_CARRIED = "carried_"
+_EXTRA_COLUMN_PREFIX = "carried_"
 _BATCH_ROWS = 2**16
 # Without a `crs`, GeoParquet means longitude and latitude.
 _GEO = {
@@ -56,13 +56,15 @@ def encode_manifest(
         "outputs": outputs,
     }
     if level == "keys":
-        # Without its size, the row of a lacking asset would pass for an object.
+        # This level stores no sizes, so a missing-asset row would look like a real object.
         catalog = catalog.filter(~missing_assets(catalog))
     optional = ["sidecars"] if level == "keys" else list(COLUMNS)
     known = [name for name in optional if catalog.column(name) is not None]
     stored = {name: catalog.objects[name].cast(COLUMNS[name]) for name in ["uri", *known]}
     if level != "keys":
-        stored |= {_CARRIED + name: column for name, column in catalog.extra_columns.items()}
+        stored |= {
+            _EXTRA_COLUMN_PREFIX + name: column for name, column in catalog.extra_columns.items()
+        }
     encode = _to_json if path_of(uri).lower().endswith(".json") else _to_parquet
     return encode(pa.table(stored), header)
 
@@ -84,14 +86,14 @@ def is_native(document: Any) -> bool:
 
 
 def from_json(pieces: Iterable[Mapping[str, Any]]) -> Manifest:
-    """Return the manifest of a JSON document, which comes in the pieces of `json_batches`."""
+    """Return the manifest in a JSON document, given as the pieces that `json_batches` yields."""
     parts = []
     try:
         for piece in pieces:
             _check_version(piece)
             schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(piece["arrow_schema"])))
             rows = piece["objects"]
-            values = [_restored([row.get(f.name) for row in rows], f.type) for f in schema]
+            values = [_from_json_types([row.get(f.name) for row in rows], f.type) for f in schema]
             parts.append(pa.table(values, schema=schema))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
         raise InputError(f"it is damaged ({error!r}); build it again") from error
@@ -111,7 +113,11 @@ def _manifest(table: pa.Table, header: Mapping[str, Any]) -> Manifest:
     if "uri" not in names or table["uri"].null_count:
         raise InputError("it is damaged (an object has no uri); build it again")
     objects = pa.table({name: table[name].cast(COLUMNS[name]) for name in COLUMNS if name in names})
-    extra_columns = {n.removeprefix(_CARRIED): table[n] for n in names if n.startswith(_CARRIED)}
+    extra_columns = {
+        n.removeprefix(_EXTRA_COLUMN_PREFIX): table[n]
+        for n in names
+        if n.startswith(_EXTRA_COLUMN_PREFIX)
+    }
     return Manifest(
         catalog=Catalog(objects, extra_columns),
         format=NAME,
@@ -135,21 +141,23 @@ def _to_parquet(table: pa.Table, header: Mapping[str, Any]) -> bytes:
 
 
 def _to_json(table: pa.Table, header: Mapping[str, Any]) -> bytes:
-    # JSON has too few types to tell a date from text.
+    # Store the Arrow schema, because JSON alone cannot tell a date from text.
     schema = base64.b64encode(table.schema.serialize()).decode()
     opening = json.dumps({**header, "arrow_schema": schema}).removesuffix("}")
     encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     parts = []
     try:
         for batch in table.to_batches(_BATCH_ROWS):
-            rows = pa.table([_plain(c) for c in batch.columns], table.column_names).to_pylist()
+            rows = pa.table(
+                [_to_json_types(c) for c in batch.columns], table.column_names
+            ).to_pylist()
             parts.append(",\n".join(map(encoder.encode, rows)).encode())
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"a column does not fit JSON ({error}); write .parquet instead") from error
     return b'%b, "objects": [\n%b\n]}\n' % (opening.encode(), b",\n".join(filter(None, parts)))
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def _to_json_types(column: pa.Array) -> pa.Array:
     """Return a column in types that JSON has: base64 for bytes, text for times and NaN."""
     kind = column.type
     if kind in (pa.binary(), pa.large_binary()):
@@ -164,10 +172,11 @@ def _plain(column: pa.Array) -> pa.Array:
     return column
 
 
-def _restored(values: list[Any], kind: pa.DataType) -> pa.Array:
+def _from_json_types(values: list[Any], kind: pa.DataType) -> pa.Array:
     if kind in (pa.binary(), pa.large_binary()):
         return pa.array([None if v is None else base64.b64decode(v) for v in values], kind)
     try:
         return pa.array(values, kind)
     except (pa.ArrowTypeError, pa.ArrowInvalid):
-        return pa.array(values).cast(kind)  # What `_plain` wrote as text.
+        # Parse the values that `_to_json_types` wrote as text.
+        return pa.array(values).cast(kind)

@@ -60,9 +60,9 @@ async def read_manifest(store: Store, selection: Selection) -> Manifest:
             if isinstance(found, Inventory):
                 catalog = await read_inventory(store, found, selection.source)
                 found = Manifest(catalog=catalog, format="s3-inventory", is_listing=True)
-            # Rebinding frees the keys as written before the next step needs memory.
+            # Rebinding `found` frees the original keys before the next step allocates memory.
             found = await asyncio.to_thread(_with_full_uris, found, selection.source)
-            return await asyncio.to_thread(_finished, found)
+            return await asyncio.to_thread(_cleaned, found)
     raise ManifestMissing(f"the manifest {redact(selection.manifest)} does not exist")
 
 
@@ -92,7 +92,7 @@ def _from_bytes(packed: bytes, selection: Selection) -> Manifest | Inventory:
         return _from_values(json_batches(data), selection, "json")
     lines = first_lines(data)
     header = find_header(data, tabular.LOCATION_COLUMNS)
-    # Below a raster's name, a line such as "path" is one more key.
+    # A line such as "path" is a key, not a header, if a raster's name comes before it.
     if header and not any(map(has_raster_extension, lines[: header.lines - 1])):
         return _from_table(tables.from_delimited(data, header), selection, "csv")
     if batch := tabular.batch_operations(data):
@@ -102,17 +102,17 @@ def _from_bytes(packed: bytes, selection: Selection) -> Manifest | Inventory:
 
 
 def _check_is_list(lines: list[str], uri: str) -> None:
-    """Refuse text that would otherwise become a list of objects that do not exist."""
+    """Raise InputError unless the lines look like keys, rather than some other kind of text."""
     filled = [line.strip() for line in lines if line.strip()]
     if not filled:
         raise InputError("it is empty; write it again")
     name = path_of(uri).lower().removesuffix(".gz")
-    odd = [line for line in filled if _NOT_A_KEY.search(line)]
+    not_keys = [line for line in filled if _NOT_A_KEY.search(line)]
     if name.endswith(".csv"):
-        odd += [line for line in filled if _SEVERAL_CELLS.match(line)]
-    if odd or not (name.endswith(".txt") or any(map(_FILE_NAME.search, filled))):
+        not_keys += [line for line in filled if _SEVERAL_CELLS.match(line)]
+    if not_keys or not (name.endswith(".txt") or any(map(_FILE_NAME.search, filled))):
         raise InputError(
-            f"it is in no known format (it has the line {redact((odd or filled)[0])!r:.200}); "
+            f"it is in no known format (it has the line {redact((not_keys or filled)[0])!r:.200}); "
             "write one key per line, JSON, or a table whose header has a column named uri"
         )
 
@@ -120,9 +120,9 @@ def _check_is_list(lines: list[str], uri: str) -> None:
 def _from_values(
     batches: Iterator[list[Any]], selection: Selection, encoding: str
 ) -> Manifest | Inventory:
-    opening = next(batches)
-    batches = chain([opening], batches)
-    match opening:
+    first_batch = next(batches)
+    batches = chain([first_batch], batches)
+    match first_batch:
         case [document] if native.is_native(document):
             return native.from_json(chain.from_iterable(batches))
         case [document] if is_inventory(document):
@@ -130,20 +130,20 @@ def _from_values(
         case [{"type": "Catalog" | "Collection" as kind}, *_]:
             raise InputError(f"it is a STAC {kind}, whose links are not followed; give its Items")
         case [{"type": "Feature" | "FeatureCollection"}, *_] | [{"assets": {}}, *_]:
-            return _from_features(opening, batches, selection)
+            return _from_features(first_batch, batches, selection)
     return _from_table(tables.from_json(batches, tabular.LOCATION_COLUMNS), selection, encoding)
 
 
 def _from_features(
-    opening: list[Any], batches: Iterator[list[Any]], selection: Selection
+    first_batch: list[Any], batches: Iterator[list[Any]], selection: Selection
 ) -> Manifest:
     from rasterbatch.catalog.manifests.stac import read_items
     from rasterbatch.inputs.geojson import features_of, from_geojson
 
-    if not any("assets" in feature for feature in features_of(opening)):
+    if not any("assets" in feature for feature in features_of(first_batch)):
         return _from_table(from_geojson(batches), selection, "geojson")
     items = chain.from_iterable(map(features_of, batches))
-    lone = len(opening) == 1 and "features" not in opening[0]
+    lone = len(first_batch) == 1 and "features" not in first_batch[0]
     return Manifest(catalog=read_items(items, selection, lone=lone), format="stac")
 
 
@@ -156,8 +156,8 @@ def _from_table(table: tables.Table, selection: Selection, encoding: str) -> Man
     return Manifest(catalog=tabular.from_table(table), format=encoding)
 
 
-def _finished(manifest: Manifest) -> Manifest:
-    """Return the manifest with each object once, and without columns that say nothing."""
+def _cleaned(manifest: Manifest) -> Manifest:
+    """Return the manifest deduplicated, with sidecars attached and all-null columns dropped."""
     catalog = manifest.catalog
     repeated = repeats(catalog.objects["uri"])
     if repeated.any() and all(catalog.column(name) is not None for name in ("scene", "asset")):
@@ -171,24 +171,24 @@ def _finished(manifest: Manifest) -> Manifest:
 
 
 def _with_shared_assets(catalog: Catalog, repeated: Flags, encoding: str) -> tuple[Catalog, Flags]:
-    """Return the catalog and its repeats, given that a shared object keeps a row in each scene."""
+    """Return the catalog and its duplicate rows, keeping a shared object once per scene."""
     objects = catalog.objects
-    places = pc.binary_join_element_wise(objects["uri"], objects["scene"], objects["asset"], "\0")
-    placed = np.where(places.is_valid().to_numpy(), repeats(places), repeated)
+    row_keys = pc.binary_join_element_wise(objects["uri"], objects["scene"], objects["asset"], "\0")
+    duplicates = np.where(row_keys.is_valid().to_numpy(), repeats(row_keys), repeated)
     if encoding == "stac":
-        # An Item's outline does not bound an object that other Items use too.
-        shared = pc.is_in(objects["uri"], objects["uri"].filter(repeated & ~placed))
+        # One Item's footprint may not cover an object that other Items also use.
+        shared = pc.is_in(objects["uri"], objects["uri"].filter(repeated & ~duplicates))
         outlines = pc.if_else(shared, None, objects["geometry"])
         objects = objects.drop_columns("geometry").append_column("geometry", outlines)
-    return Catalog(objects, catalog.extra_columns), placed
+    return Catalog(objects, catalog.extra_columns), duplicates
 
 
 def _with_full_uris(manifest: Manifest, source: str | None) -> Manifest:
     objects = manifest.catalog.objects
-    lacking = missing_assets(manifest.catalog)
+    is_missing = missing_assets(manifest.catalog)
     keys = objects["uri"]
-    if lacking.any():
-        located, key_reading = read_keys(pc.if_else(lacking, None, keys), source)
+    if is_missing.any():
+        located, key_reading = read_keys(pc.if_else(is_missing, None, keys), source)
         located = pc.coalesce(located, keys)
     else:
         located, key_reading = read_keys(keys, source)

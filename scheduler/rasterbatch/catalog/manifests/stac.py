@@ -32,7 +32,7 @@ _ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.i
 
 @dataclass(frozen=True, slots=True)
 class _Identity:
-    """What makes an Item itself. Some catalogues give different Items one id."""
+    """The values that identify an Item. The id alone is not unique in some catalogues."""
 
     collection: str | None
     id: str
@@ -53,10 +53,10 @@ def items_of_table(table: pa.Table) -> Iterator[Item]:
 
 
 def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Catalog:
-    """Return the wanted assets; `lone` says that the manifest is the file of a single Item."""
+    """Return one row per wanted asset; `lone` means that the manifest is a single Item's file."""
     identities: dict[_Identity, int] = {}
     available: dict[str, str | None] = {}
-    parts, outlines, moments = [], [], []
+    parts, outlines, item_times = [], [], []
     remaining = iter(items)
     while batch := list(islice(remaining, _BATCH_ITEMS)):
         rows, first_seen = [], []
@@ -70,7 +70,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
                 if identity not in identities:
                     identities[identity] = len(identities)
                     first_seen.append(item.get("geometry"))
-                    moments.append(_moments(item))
+                    item_times.append(_item_times(item))
                 found = _rows(item, rasters, selection, lone)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 name = item.get("id", len(identities) + 1)
@@ -83,14 +83,16 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     table = pa.concat_tables(parts or [_ROW.empty_table()])
     _check_wanted(table, selection.assets, available)
     dates, starts, ends = (
-        times(pa.chunked_array([[each[n] for each in moments]], pa.string()), name).cast(TIMESTAMP)
+        times(pa.chunked_array([[each[n] for each in item_times]], pa.string()), name).cast(
+            TIMESTAMP
+        )
         for n, name in enumerate(_TIMES)
     )
     scenes = pc.take(pa.array(_scenes(identities), pa.string()), table["item"])
-    lacking = pc.binary_join_element_wise(scenes, table["asset"], "#")
+    placeholder_uris = pc.binary_join_element_wise(scenes, table["asset"], "#")
     objects = (
         table.drop_columns("item")
-        .set_column(0, "uri", pc.coalesce(table["uri"], lacking))
+        .set_column(0, "uri", pc.coalesce(table["uri"], placeholder_uris))
         .append_column("scene", scenes)
         .append_column("geometry", pa.chunked_array(outlines, pa.binary()).take(table["item"]))
         .append_column("start", starts.take(table["item"]))
@@ -104,9 +106,9 @@ def _identity(item: Item, rasters: Mapping[str, stac_assets.StacAsset]) -> _Iden
     return _Identity(item.get("collection"), str(item["id"]), redact(min(hrefs, default="")))
 
 
-def _moments(item: Item) -> list[str | None]:
-    moments = map(item["properties"].get, _TIMES)
-    return [str(moment) if moment else None for moment in moments]
+def _item_times(item: Item) -> list[str | None]:
+    item_times = map(item["properties"].get, _TIMES)
+    return [str(moment) if moment else None for moment in item_times]
 
 
 def _self_link(item: Item) -> str | None:
@@ -118,7 +120,8 @@ def _rows(
     item: Item, rasters: Mapping[str, stac_assets.StacAsset], selection: Selection, lone: bool
 ) -> list[dict[str, Any]]:
     file = selection.manifest if isinstance(selection.manifest, str) else None
-    # A copied Item keeps its old self link, but its assets are copied with it.
+    # Resolve a single Item's hrefs against its file: a copied Item keeps its old self link,
+    # although its assets were copied with it.
     document = file if lone and file else _self_link(item) or file
     signer = SIGNER if is_planetary_item(item) else None
     rows = []
@@ -132,7 +135,7 @@ def _rows(
 
 
 def _scenes(identities: Iterable[_Identity]) -> list[str]:
-    """Return each Item's id, with its collection and then a number where that is not unique."""
+    """Return a unique scene name per Item: its id, plus its collection or a number if needed."""
     collections = Counter(id_ for _, id_ in {(item.collection, item.id) for item in identities})
     seen: Counter[str] = Counter()
     scenes = []

@@ -17,11 +17,11 @@ StacAsset = Mapping[str, Any]
 _RASTER_TYPE = re.compile(r"(?i)tiff|jp2")
 _NOT_DATA = frozenset({"thumbnail", "overview", "preview", "browse", "metadata"})
 # Landsat has only the narrow near-infrared band.
-_STAND_INS = {"nir": "nir08"}
+_FALLBACK_NAMES = {"nir": "nir08"}
 
 
 def bands_of(asset: StacAsset, extension: str) -> list[Mapping[str, Any]]:
-    """Return the bands that an extension lists, or those of STAC 1.1."""
+    """Return the asset's bands from the `extension` field, or else from STAC 1.1's `bands`."""
     bands = asset.get(extension) or asset.get("bands") or []
     return [band if isinstance(band, Mapping) else {} for band in bands]
 
@@ -47,14 +47,17 @@ def rasters_of(item: Item, *, prefer_s3: bool) -> dict[str, StacAsset]:
 
 
 def choose(rasters: Mapping[str, StacAsset], wanted: tuple[str, ...]) -> dict[str, str | None]:
-    """Return the asset key for each wanted name, or all data assets where none is wanted."""
+    """Map each wanted name to its asset key, or to None if the Item has no such asset.
+
+    If `wanted` is empty, every data asset is chosen under its own key.
+    """
     if not wanted:
         return {key: key for key, asset in rasters.items() if _is_data(key, asset)}
     chosen = {name: _key(rasters, name) for name in wanted}
     for name, key in chosen.items():
-        twins = [other for other in chosen if key and chosen[other] == key and other != name]
-        if twins:
-            raise InputError(f"{name} and {twins[0]} are both the asset {key}; use one name")
+        aliases = [other for other in chosen if key and chosen[other] == key and other != name]
+        if aliases:
+            raise InputError(f"{name} and {aliases[0]} are both the asset {key}; use one name")
     return chosen
 
 
@@ -68,7 +71,7 @@ def _key(rasters: Mapping[str, StacAsset], name: str) -> str | None:
         return name
     keys = {key: key.lower() for key in rasters}
     common = {key: common_name(asset) for key, asset in rasters.items()}
-    for spelling in filter(None, (name.lower(), _STAND_INS.get(name.lower()))):
+    for spelling in filter(None, (name.lower(), _FALLBACK_NAMES.get(name.lower()))):
         for names in (keys, common):
             found = [key for key in rasters if names[key] == spelling]
             if len(found) > 1:

@@ -1,4 +1,4 @@
-"""How the pixels of a STAC asset become physical values."""
+"""The scale, offset and nodata that turn a STAC asset's pixels into physical values."""
 
 import math
 import re
@@ -28,18 +28,18 @@ def radiometry(item: Item, key: str) -> dict[str, Any]:
     scale = _declared(item, asset, 1.0, "raster:scale", "scale")
     offset = _declared(item, asset, 0.0, "raster:offset", "offset")
     nodata = _declared(item, asset, None, "nodata")
-    doubt = None
+    conflict = None
     if _is_sentinel_2_reflectance(item, key):
         scale, nodata = scale or [products.SENTINEL_2_SCALE], nodata or [0.0]
-        shifted = -products.SENTINEL_2_SHIFT * (scale[0] or products.SENTINEL_2_SCALE)
-        settled = _sentinel_2_offset(item, asset, offset[0] if offset else None, shifted)
-        if isinstance(settled, str):
-            offset, doubt = None, settled
+        shifted_offset = -products.SENTINEL_2_SHIFT * (scale[0] or products.SENTINEL_2_SCALE)
+        resolved = _sentinel_2_offset(item, asset, offset[0] if offset else None, shifted_offset)
+        if isinstance(resolved, str):
+            offset, conflict = None, resolved
         else:
-            offset = [settled]
+            offset = [resolved]
     elif not (scale or offset) and (known := _landsat_scaling(item, key)):
         scale, offset, nodata = [known.scale], [known.offset], nodata or [0.0]
-    return {"scale": scale, "offset": offset, "nodata": nodata, "offset_doubt": doubt}
+    return {"scale": scale, "offset": offset, "nodata": nodata, "offset_doubt": conflict}
 
 
 def _declared(
@@ -99,21 +99,22 @@ def _baseline(item: Item, href: str) -> float | None:
 
 
 def _sentinel_2_offset(
-    item: Item, asset: Mapping[str, Any], declared: float | None, shifted: float
+    item: Item, asset: Mapping[str, Any], declared: float | None, shifted_offset: float
 ) -> float | str:
     """Return the offset of a Sentinel-2 reflectance band, or why it cannot be known."""
     corrected = _first(item["properties"], *_CORRECTED)
     href, collection = asset.get("href") or "", item.get("collection") or ""
     baseline = _baseline(item, href)
-    # Earth Search's first collections take the shift out of most COGs and declare it regardless
-    # (Element84/earth-search#9). Its JPEG 2000 assets and Collection 1 are ESA's own pixels.
+    # Earth Search's older collections remove the offset from most COGs' pixels, yet still declare
+    # it (Element84/earth-search#9). JPEG 2000 assets and Collection 1 keep ESA's pixel values.
     maybe_corrected = (
         corrected is not None or "sentinel-cogs" in href or collection.endswith("l2a-cogs")
     ) and not (href.endswith(".jp2") or "-c1-" in collection)
     if maybe_corrected and corrected is True:
         return 0.0
     if maybe_corrected and (baseline is None or baseline >= products.FIRST_SHIFTED_BASELINE):
-        # Element84/earth-search#66 and #71 show corrected pixels under a flag that says otherwise.
+        # Some Earth Search Items have corrected pixels although their flag says otherwise
+        # (Element84/earth-search#66 and #71).
         return (
             "Earth Search has removed the Sentinel-2 offset of 1000 from many Items "
             "that, like this one, do not have earthsearch:boa_offset_applied set to true"
@@ -121,7 +122,7 @@ def _sentinel_2_offset(
     if baseline is None:
         unknown = "the Item gives no Sentinel-2 processing baseline, on which the offset depends"
         return unknown if declared is None else declared
-    expected = shifted if baseline >= products.FIRST_SHIFTED_BASELINE else 0.0
+    expected = shifted_offset if baseline >= products.FIRST_SHIFTED_BASELINE else 0.0
     if declared is None or math.isclose(declared, expected, rel_tol=1e-6):
         return expected
     return (

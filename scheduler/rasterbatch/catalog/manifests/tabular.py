@@ -20,7 +20,7 @@ LOCATION_COLUMNS = (
     *("uri", "url", "href", "s3_uri", "s3_url", "s3_path", "path", "key", "s3_key", "object_key"),
     *("file_path", "file", "file_name", "location"),
 )
-_NAMES = {
+_COLUMN_ALIASES = {
     "size": ("size", "size_bytes", "file_size", "content_length"),
     "etag": ("etag",),
     "modified": ("modified", "last_modified", "last_modified_date", "mtime"),
@@ -37,7 +37,7 @@ _NAMES_ROW = re.compile(rf'"?\w+"?( *[{SEPARATORS}] *"?\w+"?)+')
 
 
 def from_table(table: tables.Table) -> Catalog:
-    """Return a table's rows, with keys as they are written unless a column gives their bucket."""
+    """Return a table as a catalog; keys stay as written unless a column gives their bucket."""
     arrow = table.arrow
     if not arrow.num_rows:
         return Catalog(pa.table({"uri": pa.array([], pa.string())}), {})
@@ -45,23 +45,23 @@ def from_table(table: tables.Table) -> Catalog:
         columns.check_encoding(arrow[name], name)
     locations, used = _locations(arrow)
     objects = {"uri": locations}
-    for name, spellings in _NAMES.items():
+    for name, spellings in _COLUMN_ALIASES.items():
         found = columns.find_column(arrow.column_names, *spellings)
         if found and arrow[found].null_count < arrow.num_rows:
-            objects[name] = _known(name, arrow[found], found).cast(COLUMNS[name], safe=False)
+            objects[name] = _parse_column(name, arrow[found], found).cast(COLUMNS[name], safe=False)
         used.append(found)
     if b"geo" in (arrow.schema.metadata or {}):
         used += _add_footprints(arrow, objects)
     extra_columns = {name: redacted(column) for name, column in table.others(used).items()}
     if dated := columns.find_column(extra_columns, *DATE_COLUMNS):
         extra_columns[dated] = times(arrow[dated], dated)
-    return Catalog(pa.table(objects), _beside_results(extra_columns))
+    return Catalog(pa.table(objects), _rename_reserved(extra_columns))
 
 
 def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
-    # Landsat's tables have a `path` that is a number.
-    worded = [n for n in table.column_names if not str(table[n][0]).isdigit()]
-    name = columns.find_column(worded, *LOCATION_COLUMNS)
+    # Skip numeric columns: in Landsat tables, `path` is the WRS path number.
+    non_numeric = [n for n in table.column_names if not str(table[n][0]).isdigit()]
+    name = columns.find_column(non_numeric, *LOCATION_COLUMNS)
     name = name or columns.require_column(table, *LOCATION_COLUMNS)
     bucket = columns.find_column(table.column_names, "bucket", "bucket_name", "s3_bucket")
     fix = "name an object there, or remove the row"
@@ -74,15 +74,15 @@ def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
     return pc.binary_join_element_wise("s3:/", buckets, locations, "/"), [name, bucket]
 
 
-def _known(name: str, column: pa.ChunkedArray, written: str) -> pa.ChunkedArray:
+def _parse_column(name: str, column: pa.ChunkedArray, source_name: str) -> pa.ChunkedArray:
     if name == "size":
-        sizes = columns.whole_numbers(column, written)
+        sizes = columns.whole_numbers(column, source_name)
         columns.refuse_rows(
-            (sizes < 0) | (sizes >= 2**63), column, written, "write a size in bytes"
+            (sizes < 0) | (sizes >= 2**63), column, source_name, "write a size in bytes"
         )
         return pa.array(sizes, from_pandas=True)
     if name == "modified":
-        return times(column, written)
+        return times(column, source_name)
     text = columns.as_text(column)
     return pc.utf8_trim(text, '"') if name == "etag" else text
 
@@ -98,10 +98,11 @@ def _add_footprints(table: pa.Table, objects: dict[str, pa.ChunkedArray]) -> lis
     return [column.name] if column else []
 
 
-def _beside_results(extra_columns: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+def _rename_reserved(extra_columns: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+    """Return the columns, prefixing `manifest_` to names that clash with a result column."""
     renamed = {}
     for name, column in extra_columns.items():
-        # DuckDB takes `ID` and `id` for one column.
+        # Compare in lower case, because DuckDB treats `ID` and `id` as the same column.
         free = name
         while free.lower() in RESULT_COLUMNS or (free != name and free in extra_columns):
             free = f"manifest_{free}"
@@ -126,10 +127,10 @@ def batch_operations(data: bytes) -> tables.Table | None:
     if not rows or 2 * len(rows) < sum("." in line or "/" in line for line in lines):
         return None
     above = min(rows)
-    # A title may come first, but not a key, nor the header of some other table.
+    # A title may precede the rows, but a key or a header there means another format.
     if any(has_raster_extension(line) or _NAMES_ROW.fullmatch(line) for line in lines[:above]):
         return None
-    # A column without a name is left out, as the version is: only the current one can be read.
+    # The version column gets no name, so it is dropped: only current versions can be read.
     names = ["bucket", "key", ""] if rows[above]["version"] else ["bucket", "key"]
     table = tables.from_delimited(data, TableHeader(names, rows[above]["separator"], above))
     buckets = table.arrow["bucket"]
@@ -139,7 +140,7 @@ def batch_operations(data: bytes) -> tables.Table | None:
 
 
 def with_decoded_keys(table: tables.Table) -> tables.Table:
-    """Return a CSV that S3 wrote with its URL-encoded keys as they are stored."""
+    """Return the table with its `key` column decoded, since S3 URL-encodes keys in its CSVs."""
     name = columns.require_column(table.arrow, "key")
     keys = [rewrite(chunk, "[%+]", unquote_plus) for chunk in table.arrow[name].chunks]
     position = table.arrow.schema.get_field_index(name)

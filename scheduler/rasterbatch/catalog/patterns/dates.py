@@ -1,4 +1,4 @@
-"""Dates as they are spelled in keys."""
+"""Parsing the dates in object keys."""
 
 import calendar
 import re
@@ -10,7 +10,7 @@ _YEARS = range(1900, 2100)
 _YEAR = "(?:19|20)[0-9]{2}"
 _SEPARATORS = ("-", ".", "_", "")
 _DAY = _YEAR + "(?:" + "|".join(f"{re.escape(s)}[0-9]{{2}}" * 2 for s in _SEPARATORS) + ")"
-# Without a T, six digits that are no time of day are taken for the next part of the name.
+# Without a T, six digits count as a time only if they form a valid HHMMSS.
 _TIME = "(?:T[0-9]{2}(?:[-:_]?[0-9]{2}){2}Z?|[-_]?(?:[01][0-9]|2[0-3])(?:[0-5][0-9]){2})"
 SPELLINGS = {
     "date": f"{_DAY}{_TIME}?",
@@ -18,7 +18,7 @@ SPELLINGS = {
     "month": "[0-9]{1,2}",
     "day": "[0-9]{1,2}",
 }
-"""The regular expression of each capture that tells the time."""
+"""The regular expression for each date capture."""
 
 _NOT_DIGITS = re.compile("[^0-9]")
 _SEPARATE_WORD = re.compile(f"[A-Za-z].*{_DAY}|{SPELLINGS['date']}.*[-_. ][A-Za-z]")
@@ -34,7 +34,7 @@ class Period:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Period | None":
-        """Read a date, or a year and perhaps its month and day; None where there is no such day."""
+        """Parse a date, or a year with optional month and day; None if the date is impossible."""
         digits = "".join(_NOT_DIGITS.sub("", text).zfill(2) for text in texts)
         year = int(digits[:4])
         fields = [int(digits[at : at + 2]) for at in range(4, len(digits), 2)]
@@ -62,7 +62,10 @@ class TimeRange:
         )
 
     def unwanted(self, capture: str) -> list[tuple[str, str]]:
-        """Return sorted half-open ranges of text in which no wanted `date` or `year` starts."""
+        """Return sorted half-open string ranges that a listing can skip for this time range.
+
+        `capture` is "date" or "year". No value of it inside the time range sorts into these ranges.
+        """
         start = self.start if self.start and self.start.year in _YEARS else None
         last = self.stop - _TICK if self.stop and self.stop.year in _YEARS else None
         ranges = []
@@ -79,5 +82,5 @@ class TimeRange:
 
 
 def is_date_with_more(text: str) -> bool:
-    """Return whether `text` is a date beside a word, as in 2024-06-01_mask, not a misspelt one."""
+    """Return whether `text` is a date next to a word (2024-06-01_mask), not a malformed date."""
     return _SEPARATE_WORD.search(text) is not None

@@ -1,4 +1,4 @@
-"""The syntax of globs and templates: text in, sequences of parts out."""
+"""Parsing globs and templates into sequences of tokens."""
 
 import re
 from collections.abc import Iterator
@@ -7,32 +7,32 @@ from dataclasses import dataclass
 from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.core.errors import InputError
 
-_MAX_SHAPES = 2000
+_MAX_ALTERNATIVES = 2000
 _MAX_NESTING = 10
 _MAX_WILDCARDS = 64
-# No key of S3 is longer.
-_MAX_SHAPE_CHARACTERS = 1024
+# The maximum length of an S3 key.
+_MAX_ALTERNATIVE_CHARACTERS = 1024
 _MAX_TOTAL_CHARACTERS = 200_000
-_TOO_MANY_SHAPES = f"it has more than {_MAX_SHAPES} alternatives; use a manifest"
-_TOKEN = re.compile(r"(?s)\*\*+/?|\[[!^]?+.[^]]*]|\{[^\W\d]\w*}|.")
+_TOO_MANY_ALTERNATIVES = f"it has more than {_MAX_ALTERNATIVES} alternatives; use a manifest"
+_LEXEME = re.compile(r"(?s)\*\*+/?|\[[!^]?+.[^]]*]|\{[^\W\d]\w*}|.")
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """One step of a pattern."""
+    """One element of a pattern: literal text, a wildcard, a character set or a capture."""
 
     regex: str
-    """Means the same to RE2 and to `re`, has no group, and prefers the longest match."""
+    """A greedy expression without capturing groups, which RE2 and `re` read alike."""
     text: str | None = None
-    """The only text that matches, where the part is literal."""
+    """The text of a literal token; None for other tokens."""
     name: str | None = None
-    """The name of the capture, where the part is one."""
+    """The name of a capture; None for other tokens."""
     lazy: bool = False
-    """Whether the part takes as little as it can, rather than as much."""
+    """Whether the token matches as little text as possible, rather than as much."""
 
 
 Alternative = tuple[Token, ...]
-"""One alternative of a pattern."""
+"""The tokens of a pattern after one option has been chosen from each `{a,b}` group."""
 
 SLASH = Token("/", "/")
 ANY_TEXT = "[^/]+"
@@ -42,80 +42,89 @@ _WILDCARDS = {"*": Token("[^/]*"), "?": Token("[^/]")}
 
 
 def parse(pattern: str) -> list[Alternative]:
-    """Return one shape for each way of choosing among the pattern's `{a,b}` alternatives."""
-    tokens = iter(_TOKEN.findall(pattern))
+    """Return one Alternative for each combination of the pattern's `{a,b}` options."""
+    lexemes = iter(_LEXEME.findall(pattern))
     try:
-        sequences, _ = _sequence(tokens, depth=0)
-        shapes = [_joined(shape) for shape in dict.fromkeys(sequences)]
-        if any(sum(part.text is None for part in shape) > _MAX_WILDCARDS for shape in shapes):
+        sequences, _ = _sequence(lexemes, depth=0)
+        alternatives = [_joined(alternative) for alternative in dict.fromkeys(sequences)]
+        if any(
+            sum(token.text is None for token in alternative) > _MAX_WILDCARDS
+            for alternative in alternatives
+        ):
             raise ValueError(
                 f"it has more than the limit of {_MAX_WILDCARDS} wildcards and captures; use fewer"
             )
     except ValueError as error:
         raise InputError(excerpt(f"cannot read the pattern {pattern!r}: {error}")) from error
-    return shapes
+    return alternatives
 
 
 def literal(text: str) -> Token:
-    """Return the part that matches `text` and nothing else."""
+    """Return the token that matches `text` and nothing else."""
     return Token(re.escape(text), text)
 
 
-def is_deep(shape: Alternative) -> bool:
-    """Return whether a part of `shape` can span folders."""
-    return any(part.regex in (ANY_FOLDERS.regex, _ANY_PATH.regex) for part in shape)
+def is_deep(alternative: Alternative) -> bool:
+    """Return whether `alternative` has a `**`, which can span folders."""
+    return any(token.regex in (ANY_FOLDERS.regex, _ANY_PATH.regex) for token in alternative)
 
 
-def regex(shapes: list[Alternative], *, groups: bool = False) -> str:
-    """Return the RE2 expression for whole names; with `groups`, one per part not literal."""
+def regex(alternatives: list[Alternative], *, groups: bool = False) -> str:
+    """Return an RE2 expression that matches whole names against any of the alternatives.
 
-    def of_part(index: int, part: Token) -> str:
-        inner = f"(?U:{part.regex})" if part.lazy else part.regex
-        return f"(?P<p{index}>{inner})" if groups and part.text is None else inner
+    With `groups`, each non-literal token is captured in a group named `p<index>`.
+    """
 
-    options = ("".join(of_part(*item) for item in enumerate(shape)) for shape in shapes)
+    def token_regex(index: int, token: Token) -> str:
+        inner = f"(?U:{token.regex})" if token.lazy else token.regex
+        return f"(?P<p{index}>{inner})" if groups and token.text is None else inner
+
+    options = (
+        "".join(token_regex(*item) for item in enumerate(alternative))
+        for alternative in alternatives
+    )
     return f"(?s)^(?:{'|'.join(options)})$"
 
 
-def _sequence(tokens: Iterator[str], *, depth: int) -> tuple[list[Alternative], str | None]:
-    """Read up to the end of the pattern or of one alternative, and return what ended it."""
-    shapes: list[Alternative] = [()]
-    for token in tokens:
-        if depth and token in (",", "}"):
-            return shapes, token
-        if token == "}":
+def _sequence(lexemes: Iterator[str], *, depth: int) -> tuple[list[Alternative], str | None]:
+    """Parse to the end of the pattern or brace option; return alternatives and terminator."""
+    alternatives: list[Alternative] = [()]
+    for lexeme in lexemes:
+        if depth and lexeme in (",", "}"):
+            return alternatives, lexeme
+        if lexeme == "}":
             raise ValueError("a } has no {; write [}] for the character itself")
         options: list[Alternative] = (
-            _choice(tokens, depth + 1) if token == "{" else [(_part(token),)]
+            _choice(lexemes, depth + 1) if lexeme == "{" else [(_token(lexeme),)]
         )
-        _check_size(shapes, options)
-        shapes = [shape + option for shape in shapes for option in options]
+        _check_size(alternatives, options)
+        alternatives = [alternative + option for alternative in alternatives for option in options]
     if depth:
         raise ValueError("a { is never closed; write [{] for the character itself")
-    return shapes, None
+    return alternatives, None
 
 
-def _choice(tokens: Iterator[str], depth: int) -> list[Alternative]:
+def _choice(lexemes: Iterator[str], depth: int) -> list[Alternative]:
     if depth > _MAX_NESTING:
         raise ValueError(f"its braces nest deeper than the limit of {_MAX_NESTING}; flatten them")
-    options, end = _sequence(tokens, depth=depth)
+    options, end = _sequence(lexemes, depth=depth)
     if end == "}":
         raise ValueError("braces hold a name, as in {date}, or alternatives, as in {tif,jp2}")
     while end == ",":
-        more, end = _sequence(tokens, depth=depth)
+        more, end = _sequence(lexemes, depth=depth)
         options += more
-        if len(options) > _MAX_SHAPES:
-            raise ValueError(_TOO_MANY_SHAPES)
+        if len(options) > _MAX_ALTERNATIVES:
+            raise ValueError(_TOO_MANY_ALTERNATIVES)
     return options
 
 
 def _check_size(starts: list[Alternative], ends: list[Alternative]) -> None:
     """Refuse to join every start to every end if the result would pass a limit."""
-    if len(starts) * len(ends) > _MAX_SHAPES:
-        raise ValueError(_TOO_MANY_SHAPES)
-    if max(map(len, starts)) + max(map(len, ends)) > _MAX_SHAPE_CHARACTERS:
+    if len(starts) * len(ends) > _MAX_ALTERNATIVES:
+        raise ValueError(_TOO_MANY_ALTERNATIVES)
+    if max(map(len, starts)) + max(map(len, ends)) > _MAX_ALTERNATIVE_CHARACTERS:
         raise ValueError(
-            f"it is longer than the limit of {_MAX_SHAPE_CHARACTERS:,} characters; shorten it"
+            f"it is longer than the limit of {_MAX_ALTERNATIVE_CHARACTERS:,} characters; shorten it"
         )
     total = sum(map(len, starts)) * len(ends) + sum(map(len, ends)) * len(starts)
     if total > _MAX_TOTAL_CHARACTERS:
@@ -125,14 +134,14 @@ def _check_size(starts: list[Alternative], ends: list[Alternative]) -> None:
         )
 
 
-def _part(token: str) -> Token:
-    if len(token) == 1:
-        return _WILDCARDS.get(token) or literal(token)
-    if token.startswith("*"):
-        return ANY_FOLDERS if token.endswith("/") else _ANY_PATH
-    if token.startswith("{"):
-        return Token(ANY_TEXT, name=token[1:-1])
-    return _character_set(token[1:-1])
+def _token(lexeme: str) -> Token:
+    if len(lexeme) == 1:
+        return _WILDCARDS.get(lexeme) or literal(lexeme)
+    if lexeme.startswith("*"):
+        return ANY_FOLDERS if lexeme.endswith("/") else _ANY_PATH
+    if lexeme.startswith("{"):
+        return Token(ANY_TEXT, name=lexeme[1:-1])
+    return _character_set(lexeme[1:-1])
 
 
 def _character_set(body: str) -> Token:
@@ -150,17 +159,18 @@ def _character_set(body: str) -> Token:
     return Token(f"[^/{members}]" if negated else f"[{members}]")
 
 
-def _joined(shape: Alternative) -> Alternative:
-    """Return the shape with one part for each run of literal characters between slashes."""
-    parts: list[Token] = []
-    for part in shape:
-        before = parts[-1] if parts else SLASH
-        if part == before == ANY_FOLDERS:
+def _joined(alternative: Alternative) -> Alternative:
+    """Return `alternative` with adjacent literal characters merged, except across slashes."""
+    tokens: list[Token] = []
+    for token in alternative:
+        before = tokens[-1] if tokens else SLASH
+        if token == before == ANY_FOLDERS:
             continue
-        if part == ANY_FOLDERS and before != SLASH:
-            parts += [_ANY_PATH, SLASH]  # Only a whole level may match no folder at all.
-        elif before.text and part.text and SLASH not in (before, part):
-            parts[-1] = literal(before.text + part.text)
+        if token == ANY_FOLDERS and before != SLASH:
+            # `**/` may match zero folders only when it is a whole path segment.
+            tokens += [_ANY_PATH, SLASH]
+        elif before.text and token.text and SLASH not in (before, token):
+            tokens[-1] = literal(before.text + token.text)
         else:
-            parts.append(part)
-    return tuple(parts)
+            tokens.append(token)
+    return tuple(tokens)

@@ -1,4 +1,4 @@
-"""Which of the objects that exist a selection means."""
+"""Applying a selection's glob, template and excluded folder to a catalog."""
 
 import re
 from dataclasses import dataclass
@@ -30,13 +30,15 @@ class Pattern:
 
     @classmethod
     def of(cls, selection: Selection) -> "Pattern":
-        """Raises InputError where a pattern cannot be read or can match nothing."""
+        """Parse a selection; raise InputError if a pattern is invalid or can match nothing."""
         if selection.start and selection.stop and selection.start >= selection.stop:
             raise InputError(f"the time range from {selection.start} to {selection.stop} is empty")
         glob = template = None
         if selection.glob is not None:
             glob = _parse_relative(selection.glob, selection.source)
-            if name := next((part.name for shape in glob for part in shape if part.name), None):
+            if name := next(
+                (token.name for alternative in glob for token in alternative if token.name), None
+            ):
                 raise InputError(f"a glob captures nothing; use a template for {{{name}}}")
         if selection.template is not None:
             template = Template.of(
@@ -45,8 +47,8 @@ class Pattern:
                 ids=selection.field_ids,
                 assets=selection.assets,
             )
-        for shapes in (glob, template and template.shapes):
-            _check_compiles(shapes or [])
+        for alternatives in (glob, template and template.shapes):
+            _check_compiles(alternatives or [])
         return cls(selection=selection, glob=glob, template=template)
 
     @property
@@ -66,7 +68,7 @@ class Pattern:
 
     @property
     def has_dates(self) -> bool:
-        """Whether `select` applies the time range."""
+        """Whether the template captures a date, in which case `select` applies the time range."""
         return self.template is not None and bool(self.template.date_fields)
 
     def describe(self) -> str:
@@ -91,8 +93,9 @@ class Pattern:
     def select(self, catalog: Catalog, *, rasters_only: bool) -> Catalog:
         """Return the matching rows, in order, with the template's captures.
 
-        Without a glob or a template that is every row that is not excluded, or with
-        `rasters_only` the source itself and the files under it that have a raster's extension.
+        Without a glob or a template, every row outside the excluded folder matches. In that case
+        `rasters_only` narrows the result to the source itself and the files under it that have a
+        raster extension.
         """
         if self.excluded:
             inside = pc.starts_with(catalog.objects["uri"], self.excluded)
@@ -110,10 +113,12 @@ class Pattern:
         if self.glob is not None:
             matches = _matches(names, regex(self.glob))
             catalog, names = catalog.filter(matches), names.filter(matches)
-        return catalog if self.template is None else self._captured(catalog, names, self.template)
+        return (
+            catalog if self.template is None else self._with_captures(catalog, names, self.template)
+        )
 
     def _names(self, uris: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Return what patterns apply to: each URI without the source, login or query."""
+        """Return the names to match: each URI without the source prefix, credentials or query."""
         source = self.selection.source
         names = pc.utf8_replace_slice(uris, 0, len(self.root), "") if self.root else uris
         if source and pc.any(is_source := pc.equal(uris, source)).as_py():
@@ -123,7 +128,9 @@ class Pattern:
             names = pc.if_else(is_url, pc.replace_substring_regex(public, "[?#].*", ""), names)
         return names
 
-    def _captured(self, catalog: Catalog, names: pa.ChunkedArray, template: Template) -> Catalog:
+    def _with_captures(
+        self, catalog: Catalog, names: pa.ChunkedArray, template: Template
+    ) -> Catalog:
         found = template.read(names)
         if len(found) < len(catalog):
             catalog = catalog.take(found[ROW])
@@ -157,12 +164,14 @@ def _parse_relative(text: str, source: str | None) -> list[Alternative]:
         raise InputError(f"the pattern {text!r} names no file; end it with, say, *.tif")
     if source and (scheme(relative) or relative.startswith(("/", "../"))):
         raise InputError(f"the pattern {text!r} must be relative to {redact(source)}")
-    return [shape if source else (ANY_FOLDERS, *shape) for shape in parse(relative)]
+    return [
+        alternative if source else (ANY_FOLDERS, *alternative) for alternative in parse(relative)
+    ]
 
 
-def _check_compiles(shapes: list[Alternative]) -> None:
+def _check_compiles(alternatives: list[Alternative]) -> None:
     try:
-        _matches(pa.chunked_array([[""]]), regex(shapes))
+        _matches(pa.chunked_array([[""]]), regex(alternatives))
     except pa.ArrowInvalid as error:
         raise InputError(
             "the pattern is too large once its alternatives are written out; use fewer "
