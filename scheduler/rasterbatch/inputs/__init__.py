@@ -1,1 +1,1 @@
-"""The tables that users hand in: fields, windows and the rows of manifests."""
+"""Reading the tables that users supply: fields, windows and the rows of manifests."""

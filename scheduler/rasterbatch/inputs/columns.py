@@ -1,4 +1,4 @@
-"""Finding a table's columns by name, and reading their values as what they are meant to be."""
+"""Finding a table's columns by name, and converting their values to the intended types."""
 
 import re
 from collections.abc import Iterable
@@ -19,12 +19,15 @@ _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
 
 def plain_name(name: str) -> str:
-    """Return the form in which `Col Off`, `col-off` and `col_off` are one name."""
+    """Return a normalised column name, so that `Col Off`, `col-off` and `col_off` are equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def find_column(names: Iterable[str], *wanted: str) -> str | None:
-    """Return the name that matches the first possible of `wanted`; an exact match wins."""
+    """Return the column for the earliest of `wanted` that is present, or None.
+
+    Names are compared by `plain_name`, but an exact match is preferred.
+    """
     present = list(names)
     for name in wanted:
         alike = [other for other in present if plain_name(other) == plain_name(name)]
@@ -34,6 +37,7 @@ def find_column(names: Iterable[str], *wanted: str) -> str | None:
 
 
 def require_column(table: pa.Table, *wanted: str) -> str:
+    """Return the column that `find_column` finds, or raise InputError."""
     if found := find_column(table.column_names, *wanted):
         return found
     others = f" (nor {', '.join(wanted[1:])})" if wanted[1:] else ""
@@ -54,7 +58,7 @@ def refuse_rows(bad: Flags, column: pa.ChunkedArray, name: str, fix: str) -> Non
 
 
 def flags(condition: pa.ChunkedArray) -> Flags:
-    """Return a boolean column as an array in which unknown is false."""
+    """Return a boolean column as a NumPy array, with nulls as False."""
     return np.array(condition.fill_null(False).to_numpy(zero_copy_only=False), bool)
 
 
@@ -70,7 +74,7 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def without_placeholders(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return text in which `NA` and its like are null."""
+    """Return the text with placeholders such as `NA`, `null` and `-` replaced by nulls."""
     return pc.if_else(pc.match_substring_regex(text, _NO_VALUE), None, text)
 
 
@@ -90,7 +94,7 @@ def numbers(column: pa.ChunkedArray, name: str) -> NDArray[np.float64]:
 
 
 def whole_numbers(column: pa.ChunkedArray, name: str) -> NDArray[np.float64]:
-    """Return `numbers`, having refused fractions."""
+    """Return a column as `numbers` does, but raise InputError for a fractional value."""
     if is_text(column):
         grouped = flags(pc.match_substring_regex(column, r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"))
         refuse_rows(grouped, column, name, "write a whole number without digit grouping")
@@ -120,7 +124,7 @@ def check_encoding(column: pa.ChunkedArray, name: str) -> None:
 
 
 def as_ids(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return text as integers where they would be written the same again, so not `007`."""
+    """Return text ids as integers if that loses nothing; a column with `007` stays text."""
     # An export that passed through floats writes 7 as 7.0.
     whole = pc.replace_substring_regex(text, r"\.0$", "") if all_match(text, r"\.0$") else text
     return whole.cast(pa.int64()) if all_match(whole, _INTEGER) else text

@@ -1,4 +1,4 @@
-"""CSV and its relatives, as people and spreadsheets save them."""
+"""Reading CSV and other delimited text, including the quirks of spreadsheet exports."""
 
 import csv
 import re
@@ -26,6 +26,8 @@ _BLOCK_BYTES = 2**24
 
 @dataclass(frozen=True, slots=True)
 class TableHeader:
+    """The column names and separator of a delimited file, and where its rows start."""
+
     names: list[str]
     separator: str = ","
     lines: int = 0
@@ -33,14 +35,15 @@ class TableHeader:
 
 
 def first_lines(data: bytes) -> list[str]:
+    """Return the first lines as text; raise InputError for a spreadsheet or zip archive."""
     refuse_packed_table(data)
-    # Cutting a character in two would make good UTF-8 look bad.
+    # Drop trailing non-ASCII bytes, because a character cut in two would fail to decode.
     head = data[:_HEAD_BYTES].rstrip(_NOT_ASCII) if len(data) > _HEAD_BYTES else data
     return [decode(line) for line in head.splitlines()[:_HEAD_LINES]]
 
 
 def find_header(data: bytes, known: Collection[str]) -> TableHeader | None:
-    """Return the line near the top that names most of the `known` columns, if any names one."""
+    """Return the early line that names the most `known` columns; None if no line names one."""
     plain = {plain_name(name) for name in known}
     headers = []
     for number, line in enumerate(first_lines(data), 1):
@@ -99,7 +102,7 @@ def read_delimited(data: bytes, header: TableHeader) -> pa.Table:
 
 
 def _check_quotes(rows: bytes, separator: str) -> None:
-    """Refuse a stray quote, after which the parser takes the rows that follow for one cell."""
+    """Raise InputError for an unclosed quote, which would merge later rows into one cell."""
     inside_cell = rb"[^%b\r\n]" % separator.encode()
     quoted = rb'(?<!%b)"(?:[^"]+|"")*+(?P<closed>" *(?!%b))?' % (inside_cell, inside_cell)
     for cell in re.finditer(quoted, rows):

@@ -13,7 +13,7 @@ from rasterbatch_workers.core.errors import InputError
 MAX_DEPTH = 64
 _BATCH_BYTES = 2**20
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*([\[{])")
-# A key such as "[old]/a.tif" may open a text list.
+# A text list can also start with a bracket, if its first key is like "[old]/a.tif".
 _FILE_NAME = re.compile(rb'[^"\r\n]*\.\w+[ \t]*(?:[\r\n]|$)')
 _NEXT_OBJECT = re.compile(rb"\s+\{")
 _LONG_MEMBER = re.compile(rb'"(?:features|objects)"\s*:\s*\[')
@@ -30,8 +30,8 @@ def is_json(data: bytes) -> bool:
 def json_batches(data: bytes) -> Iterator[list[Any]]:
     """Yield the elements of an array, the lines of JSON Lines, or a lone object, in batches.
 
-    An object with a long `features` or `objects` array comes as several copies that share the
-    array between them. Only the last copy has the members that follow the array.
+    An object with a long `features` or `objects` array is yielded as several copies, each with one
+    slice of the array. Only the last copy has the members that follow the array.
     """
     check_depth(data)
     start = _START.match(data)
@@ -66,7 +66,7 @@ def line_batches(data: bytes) -> Iterator[list[str]]:
 
 
 def _pieces(data: bytes, start: int, closing: bytes) -> Iterator[Any]:
-    """Yield the document again and again, each time with part of the array open at `start`."""
+    """Yield copies of the document, each with one slice of the array that opens at `start`."""
     opening = data[:start]
     key = _FIRST_KEY.match(data, start)
     between = re.compile(rb"\}\s*(,)\s*\{\s*" + key[1] if key else rb'"\s*(,)\s*"')
@@ -75,7 +75,7 @@ def _pieces(data: bytes, start: int, closing: bytes) -> Iterator[Any]:
         try:
             piece = json.loads(decode(opening + data[start : cut.start(1)] + closing))
         except ValueError:
-            # The comma was inside an element; only a cut between two of them parses.
+            # The cut fell inside an element, so try again with a longer slice.
             size_bytes *= 2
         else:
             yield piece
@@ -85,11 +85,12 @@ def _pieces(data: bytes, start: int, closing: bytes) -> Iterator[Any]:
 
 
 def parse_json(text: str, *, lines_before: int = 0) -> Any:
+    """Parse JSON or raise InputError; `lines_before` is added to the reported line number."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 20) : error.pos + 20]
-        # A piece of a URL is too short for `redact` to recognise.
+        # Show no excerpt if the text may hold a URL: `redact` cannot recognise a fragment of one.
         shown = "" if "://" in text or "?" in text else f", near {near!r}"
         raise InputError(
             f"line {lines_before + error.lineno} is not valid JSON ({error.msg}{shown}); "

@@ -23,11 +23,20 @@ from rasterbatch_workers.storage.store import Store
 if TYPE_CHECKING:
     from pyproj import CRS
 
-_SHAPES = ("geometry", "wkt", "geom", "the_geom", "wkb", "wkb_geometry", "geometry_wkt", ".geo")
+_GEOMETRY_COLUMNS = (
+    "geometry",
+    "wkt",
+    "geom",
+    "the_geom",
+    "wkb",
+    "wkb_geometry",
+    "geometry_wkt",
+    ".geo",
+)
 _LONGITUDES = ("lon", "longitude", "lng", "long")
 _LATITUDES = ("lat", "latitude")
-_KNOWN = (*_SHAPES, *_LONGITUDES, *_LATITUDES, "x", "y")
-_STATE_CRS = "state the right one with --fields-crs, such as EPSG:32633"
+_KNOWN_COLUMNS = (*_GEOMETRY_COLUMNS, *_LONGITUDES, *_LATITUDES, "x", "y")
+_CRS_ADVICE = "state the right one with --fields-crs, such as EPSG:32633"
 # The edge of a global grid can lie half a cell beyond the pole.
 _MAX_LATITUDE = 90.5
 _MAX_LONGITUDE = 360.5
@@ -42,11 +51,11 @@ async def load_fields(
     layer: str | None = None,
     with_attributes: bool = True,
 ) -> Windows:
-    """Return the fields at a full URI, in one GET per file, or those in memory.
+    """Return the fields from a full URI (one GET per file) or from an object in memory.
 
-    `crs` replaces whatever the fields declare; "raster" leaves them without one. A bad geometry is
-    noted in `problems`, and is never an error. Without attributes, no column but the ids has to
-    be readable.
+    `crs` overrides the CRS that the fields declare; "raster" means that they are in each raster's
+    own CRS. An invalid geometry is recorded in `problems` instead of raising an error. Without
+    `with_attributes`, unreadable attribute columns other than the ids are ignored.
     """
     with reading("fields", location):
         if isinstance(location, str):
@@ -70,7 +79,7 @@ async def _fetch(store: Store, uri: str, layer: str | None) -> tables.Table:
     if is_json(data):
         table = await asyncio.to_thread(_from_json, json_batches(data))
     else:
-        table = await asyncio.to_thread(tables.read_table, data, _KNOWN)
+        table = await asyncio.to_thread(tables.read_table, data, _KNOWN_COLUMNS)
     refuse_layer(layer)
     return table
 
@@ -83,7 +92,7 @@ def _from_dataset(dataset: ogr.Dataset, layer: str | None) -> tables.Table:
 
 def _from_memory(value: Any) -> tables.Table:
     if hasattr(value, "iloc") or hasattr(value, "__arrow_c_stream__"):
-        return tables.from_memory(value, _KNOWN)
+        return tables.from_memory(value, _KNOWN_COLUMNS)
     several = isinstance(value, Iterable) and not isinstance(value, Mapping)
     values = list(value) if several else [value]
     if all(each is None or isinstance(each, shapely.Geometry) for each in values):
@@ -93,10 +102,10 @@ def _from_memory(value: Any) -> tables.Table:
 
 
 def _from_json(batches: Iterator[list[Any]]) -> tables.Table:
-    opening = next(batches)
-    if opening and geojson.is_geojson(opening[0]):
-        return geojson.from_geojson(chain([opening], batches))
-    return tables.from_json(chain([opening], batches), _KNOWN)
+    first_batch = next(batches)
+    if first_batch and geojson.is_geojson(first_batch[0]):
+        return geojson.from_geojson(chain([first_batch], batches))
+    return tables.from_json(chain([first_batch], batches), _KNOWN_COLUMNS)
 
 
 def _fields(
@@ -106,7 +115,7 @@ def _fields(
         raise InputError("it has no features; add at least one field")
     given, column, declared_crs = _geometries(table.arrow)
     named_crs = None if stated_crs == "raster" else stated_crs or declared_crs
-    crs = geometry.parse_crs(named_crs, _STATE_CRS) if named_crs else None
+    crs = geometry.parse_crs(named_crs, _CRS_ADVICE) if named_crs else None
     finite = geometry.without_non_finite(given)
     if crs and crs.is_geographic:
         _check_degrees(finite, crs)
@@ -125,12 +134,12 @@ def _fields(
 
 
 def _geometries(table: pa.Table) -> tuple[Geometries, str | None, Any]:
-    """Return the geometries, the column that holds them unless two do, and their declared CRS."""
+    """Return the geometries, their column (None for x and y columns) and the declared CRS."""
     names = table.column_names
     if column := geometry.declared_geometry(table.schema):
         decoded = geometry.decode_geometries(table[column.name], column.encoding)
         return decoded, column.name, column.crs
-    if name := columns.find_column(names, *_SHAPES):
+    if name := columns.find_column(names, *_GEOMETRY_COLUMNS):
         if columns.is_text(table[name]) and columns.any_match(table[name], r"^\s*\{"):
             decoded, crs = geojson.from_cells(table[name], name)
         else:
@@ -160,7 +169,7 @@ def _check_degrees(geometries: Geometries, crs: "CRS") -> None:
         bounds = ", ".join(f"{value:.9g}" for value in geometries[row].bounds)
         raise InputError(
             f"feature {row + 1} has the bounds ({bounds}), which cannot be longitudes and "
-            f"latitudes, yet the CRS is {crs.name}; {_STATE_CRS}, or put longitude first"
+            f"latitudes, yet the CRS is {crs.name}; {_CRS_ADVICE}, or put longitude first"
         )
 
 

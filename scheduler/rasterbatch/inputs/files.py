@@ -30,7 +30,7 @@ _SPREADSHEET = (
 
 @contextmanager
 def reading(what: str, location: object) -> Iterator[None]:
-    """Turn whatever shows an input to be bad into one InputError that names it."""
+    """Re-raise read and parse errors in the block as an InputError that names the input."""
     name = (
         f"{what} {redact(location)}" if isinstance(location, str) else f"the {what} given in memory"
     )
@@ -63,7 +63,8 @@ def refuse_packed_table(data: bytes) -> None:
     if data.startswith(_OLD_EXCEL):
         raise InputError(_SPREADSHEET)
     if is_zip(data):
-        unzip(data)  # This refuses the spreadsheets among zip archives.
+        # `unzip` raises a more specific error if the archive is a spreadsheet.
+        unzip(data)
         raise InputError("it is a zip archive; unpack it and name the table inside")
 
 

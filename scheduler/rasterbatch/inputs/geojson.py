@@ -26,7 +26,7 @@ def is_geojson(value: Any) -> bool:
 
 
 def features_of(values: Iterable[Any]) -> list[Mapping[str, Any]]:
-    """Return the features of a run of collections, features and bare geometries."""
+    """Return a flat list of features from any mix of collections, features and geometries."""
     features = []
     for value in values:
         if not isinstance(value, Mapping):
@@ -74,9 +74,10 @@ def _parsed_cell(cell: str | None) -> dict[str, Any] | None:
 
 
 def shapes(geometries: list[Any]) -> Geometries:
-    """Return GeoJSON geometries as shapely's; None for one that is null or malformed."""
+    """Return GeoJSON geometries as shapely geometries, with None for null or malformed ones."""
     result = np.full(len(geometries), None, object)
-    # Building all polygons in one call is ten times faster; one malformed ring prevents it.
+    # Building all polygons in one call is ten times faster. If a malformed ring makes that call
+    # fail, the loop below builds them one by one.
     with suppress(*_MALFORMED), np.errstate(invalid="ignore"):
         rows = [row for row, g in enumerate(geometries) if g and g["type"] == "Polygon"]
         result[rows] = _polygons([geometries[row]["coordinates"] for row in rows])

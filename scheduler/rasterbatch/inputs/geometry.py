@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class GeometryColumn:
+    """The name, CRS and encoding that a file declares for its geometry column."""
+
     name: str
     crs: Any = None
     """Anything that `parse_crs` takes; None where the file does not say."""
@@ -54,6 +56,7 @@ def declared_geometry(schema: pa.Schema) -> GeometryColumn | None:
 
 
 def parse_crs(crs: Any, fix: str) -> "CRS":
+    """Return a pyproj CRS, or raise an InputError that ends with the advice in `fix`."""
     import pyproj
 
     try:
@@ -79,7 +82,7 @@ def decode_geometries(column: pa.ChunkedArray, encoding: str = "WKB") -> Geometr
 
 
 def _parsed(parse: Callable[..., Geometries], values: NDArray[np.object_]) -> Geometries:
-    """Return what shapely's `parse` makes of the values, with straight segments for curves."""
+    """Parse the values with a shapely function, approximating curves by straight segments."""
     with suppress(NotImplementedError):  # What shapely raises for a curve.
         return parse(values, on_invalid="fix")
     geometries: Geometries = np.full(len(values), None, object)
@@ -116,12 +119,13 @@ def without_non_finite(geometries: Geometries) -> Geometries:
     try:
         points, rows = shapely.get_coordinates(geometries, return_index=True)
     except shapely.errors.GEOSException as error:
-        # pyogrio straightens no curve inside a collection, and shapely fails only on using one.
+        # pyogrio does not linearise curves inside a collection, and shapely raises only when such a
+        # geometry is used.
         raise InputError("a geometry collection holds a curve; convert curves to lines") from error
     finite = geometries.copy()
     finite[rows[~np.isfinite(points).all(axis=1)]] = None
-    raised = shapely.get_coordinate_dimension(finite) > 2
-    finite[raised] = shapely.force_2d(finite[raised])
+    has_z = shapely.get_coordinate_dimension(finite) > 2
+    finite[has_z] = shapely.force_2d(finite[has_z])
     return finite
 
 
@@ -142,7 +146,10 @@ def unwrapped(geometries: Geometries) -> Geometries:
 
 
 def repaired(geometries: Geometries) -> tuple[Geometries, dict[int, str]]:
-    """Return valid geometries of the same dimension or None, and by row what was invalid."""
+    """Return the repaired geometries, and the reason why each invalid row was invalid.
+
+    A geometry that is empty, or that collapses to a lower dimension, becomes None.
+    """
     rows = np.flatnonzero(~shapely.is_valid(geometries) & ~shapely.is_missing(geometries))
     valid = geometries.copy()
     valid[rows] = shapely.make_valid(geometries[rows], method="structure", keep_collapsed=False)

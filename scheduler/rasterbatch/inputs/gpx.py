@@ -1,4 +1,4 @@
-"""The attributes of GPX files as they are written."""
+"""Reading GPX extension attributes exactly, without OGR's type guessing."""
 
 import pyarrow as pa
 

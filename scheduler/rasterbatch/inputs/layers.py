@@ -25,6 +25,6 @@ def choose_layer(names: Sequence[str], wanted: str | None) -> str:
 
 
 def refuse_layer(wanted: str | None) -> None:
-    """Raise an InputError if a layer is wanted of an input that has no layers."""
+    """Raise InputError if a layer was requested; for inputs that have no layers."""
     if wanted is not None:
         raise InputError(f"it has no layers, so none is named {wanted!r}; leave out --layer")

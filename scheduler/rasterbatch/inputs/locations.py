@@ -14,7 +14,7 @@ from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.redaction import redact
 
 _FULL = r"^(/|~/|[A-Za-z][A-Za-z0-9+.-]+://)"
-# Anything else may be a spelling that `normalise` changes.
+# Locations that `normalise` may change. All others skip that per-value Python call.
 _UNUSUAL = r"^(~/|/vsis3/|(s3a|s3n|gcs|file|\w*[A-Z]\w*)://)|^/(.*/)?\.{0,2}/|^http.*\?.* "
 _MAYBE_SECRET = r"(?is)https?://.*[?#@]|://[^/]*:[^/]*@"
 
@@ -22,7 +22,7 @@ _MAYBE_SECRET = r"(?is)https?://.*[?#@]|://[^/]*:[^/]*@"
 def normalise(location: str | os.PathLike[str]) -> str:
     """Return the full URI of a path or URL, with the spaces in a URL's query encoded.
 
-    In a message, a space would hide from `redact` where the query ends.
+    `redact` takes a space for the end of a URL, and would leave the rest of the query visible.
     """
     uri = uris.normalise(location)
     path = path_of(uri) if "?" in uri else uri

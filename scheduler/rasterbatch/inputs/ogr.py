@@ -50,7 +50,7 @@ class Dataset:
     stem: str
     """The name of the main file without its extension."""
     files: dict[str, bytes]
-    """The files by what follows the stem, such as ".shp" or ".gdb/gdb", with the main one first."""
+    """File contents by suffix, such as ".shp" or ".gdb/gdb", with the main file first."""
 
     @property
     def extension(self) -> str:
@@ -100,9 +100,9 @@ def straightened(curves: Iterable[str | bytes]) -> list[bytes | None]:
 
 @contextmanager
 def _gml_as_text() -> Iterator[None]:
-    """Keep the GML driver from guessing types, by which it would read 1.10 as 1.1.
+    """Make the GML driver read attributes as text; its type guessing turns 1.10 into 1.1.
 
-    The driver has no open option for this, only a setting that the whole process shares.
+    The driver has no open option for this, only a process-wide setting.
     """
     import pyogrio
 
@@ -116,7 +116,10 @@ def _gml_as_text() -> Iterator[None]:
 
 
 def _find_layer(path: str, dataset: Dataset, wanted: str | None) -> dict[str, Any]:
-    """Return pyogrio's description of a layer. Empty layers are chosen only by their names."""
+    """Return pyogrio's info for the chosen layer.
+
+    If there are several layers, an empty one is chosen only when it is named.
+    """
     layers = {info["layer_name"]: info for info in _layers(path, dataset) if info["geometry_type"]}
     if dataset.extension == ".shp":
         # OGR names the layer after the private copy.
@@ -163,7 +166,7 @@ def _read_layer(path: str, dataset: Dataset, info: dict[str, Any]) -> tables.Tab
 def _as_stored(
     arrow: pa.Table, fids: pa.ChunkedArray, dataset: Dataset, layer: str
 ) -> tables.Table:
-    """Return the attributes, having undone or noted what the format's driver changes in them."""
+    """Return the attributes, undoing or flagging the changes that the OGR driver made."""
     match dataset.extension:
         case ".shp":
             exact = shapefiles.with_exact_integers(arrow, fids, dataset.files.get(".dbf", b""))

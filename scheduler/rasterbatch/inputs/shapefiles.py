@@ -14,7 +14,7 @@ from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.storage.store import Store
 
 COMPANIONS = (".shx", ".dbf", ".prj", ".cpg")
-# A DBF file starts with a header of this size, and then describes each column in as many bytes.
+# The size of a DBF file's header, and of each column descriptor that follows it.
 _DESCRIPTOR_BYTES = 32
 _WIDTH_OFFSET = 16
 # What a character of two or more bytes in UTF-8 turns into when it is read as Latin-1.
@@ -32,7 +32,8 @@ async def fetch_companions(store: Store, uri: str) -> dict[str, bytes]:
         try:
             found[ending] = (await store.read(name + uri.removeprefix(path))).data
         except ObjectError as error:
-            # Without the right to list, S3 calls a missing key denied, and most have no .cpg.
+            # Without list permission, S3 reports a missing key as denied. Accept that for the .cpg
+            # file, which most shapefiles do not have.
             absent = (Reason.MISSING, Reason.DENIED) if ending == ".cpg" else (Reason.MISSING,)
             if error.reason not in absent:
                 raise
@@ -44,7 +45,7 @@ async def fetch_companions(store: Store, uri: str) -> dict[str, bytes]:
 
 
 def with_exact_integers(table: pa.Table, records: pa.ChunkedArray, dbf: bytes) -> pa.Table:
-    """Return the attributes with the written digits of any integers that OGR has rounded.
+    """Return the attributes, re-reading from the DBF any integers that OGR rounded.
 
     OGR reads a column of more than 18 digits as floats. `records` is each row's place in the file.
     """
@@ -83,7 +84,7 @@ def with_undeclared_utf8(table: pa.Table) -> pa.Table:
 
 
 def encoding_doubts(table: pa.Table) -> dict[str, str]:
-    """Return why columns cannot be trusted, for a shapefile whose encoding no .cpg file states."""
+    """Return an error message for each column that may be UTF-8 misread as Latin-1."""
     doubts = {}
     for name in table.column_names:
         if columns.is_text(column := table[name]):

@@ -1,4 +1,4 @@
-"""The one reader of tables, for windows, fields and manifests."""
+"""Reading tables in any supported format, for windows, fields and manifests."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from rasterbatch.inputs.files import MAX_UNPACKED_BYTES, check_unpacked_size, gu
 from rasterbatch_workers.core.errors import InputError
 
 BARE = "uri"
-"""The column that a list of bare strings becomes."""
+"""The name given to the single column of a plain list of strings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +30,12 @@ class Table:
     untyped: Collection[str] = ()
     """The columns that are text only because the format gives them no type."""
     doubts: Mapping[str, str] = field(default_factory=dict)
-    """By column: why its values may have been misread, which is an error once they are used."""
+    """Error messages for columns that may have been misread, raised only if they are used."""
     rounds_numbers: bool = False
     """Whether a float may be the reader's approximation of a longer number."""
 
     def ids(self, id_column: str | None) -> pa.Array:
-        """Return the values of a column that must be filled, else the row numbers from 0."""
+        """Return the values of `id_column`, which must be filled, or else row numbers from 0."""
         if id_column is None:
             return pa.array(np.arange(self.arrow.num_rows))
         name = columns.require_column(self.arrow, id_column)
@@ -51,7 +51,7 @@ class Table:
     def others(
         self, used: Collection[str | None], id_column: str | None = None
     ) -> dict[str, pa.ChunkedArray]:
-        """Return the columns that are not in `used`, typed. The ids keep their spelling."""
+        """Return the columns not in `used`, with inferred types; ids such as `007` stay text."""
         names = self.arrow.column_names
         id_name = columns.find_column(names, id_column or "id")
         return {n: self._typed(n, is_id=n == id_name) for n in names if n not in used}
@@ -67,7 +67,7 @@ class Table:
 
 
 def read_table(data: bytes, known: Collection[str]) -> Table:
-    """Return the table in a Parquet, JSON or CSV file; `known` names reveal a CSV's header."""
+    """Return the table in a Parquet, JSON or CSV file; `known` names identify a CSV's header."""
     data = gunzip(data)
     if is_parquet(data):
         return from_parquet(data)
@@ -94,7 +94,7 @@ def from_parquet(data: bytes) -> Table:
     try:
         file = parquet.ParquetFile(pa.BufferReader(data))
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        # Parquet's encodings shrink honest data beyond any ratio, so only the total is limited.
+        # Valid Parquet can have any compression ratio, so only the total size is limited.
         check_unpacked_size(sum(g.total_byte_size for g in groups), packed_bytes=MAX_UNPACKED_BYTES)
         return Table(_tidied(file.read()))
     except (OSError, pa.ArrowInvalid) as error:
@@ -107,6 +107,7 @@ def from_delimited(data: bytes, header: TableHeader) -> Table:
 
 
 def from_json(batches: Iterable[list[Any]], known: Collection[str]) -> Table:
+    """Return a table from batches of JSON values: rows, strings or a mapping of columns."""
     tables = [_from_values(batch, known) for batch in batches]
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
@@ -137,7 +138,7 @@ def from_records(records: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def with_geometry(table: pa.Table, name: str, wkb: Any, crs: str | None) -> pa.Table:
-    """Return `table` with a column of WKB in the place of any other of that name."""
+    """Return `table` with the WKB column `name` added or replaced, and GeoParquet metadata."""
     others = {other: table[other] for other in table.column_names if other != name}
     geo = {"primary_column": name, "columns": {name: {"encoding": "WKB", "crs": crs}}}
     return pa.table({**others, name: pa.array(wkb, pa.binary())}, metadata={"geo": json.dumps(geo)})
@@ -187,7 +188,7 @@ def as_column(values: Any) -> pa.Array:
 
 
 def _has_converted(values: Any, kind: pa.DataType) -> bool:
-    """Return whether Arrow has taken booleans for floats, or text for bytes, to find one type."""
+    """Return whether Arrow coerced booleans to floats, or text to bytes, in a mixed column."""
     converted = {pa.float64(): bool, pa.binary(): str}.get(kind)
     return converted is not None and converted in set(map(type, values))
 

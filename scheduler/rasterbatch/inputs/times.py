@@ -1,4 +1,4 @@
-"""Columns of dates and times, however they are spelled."""
+"""Parsing columns of dates and times in any common format."""
 
 import re
 import warnings
@@ -23,8 +23,8 @@ _FIX = "write dates as 2024-02-01, or rename the column if it holds something el
 def times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """Return a column as dates, or as UTC timestamps where it has times of day.
 
-    A time without a zone is in UTC. Whether 01/02/2024 starts with its day is settled by the
-    column's other values; where they do not settle it, that is an InputError.
+    A time without a zone is taken as UTC. The column's other values decide whether 01/02/2024 is
+    day-first or month-first; if they cannot, InputError is raised.
     """
     if pa.types.is_date(column.type):
         return column
@@ -36,18 +36,18 @@ def times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
             return text.cast(iso_type)
     spellings = text.unique().drop_null()
     rows = pc.index_in(text, spellings)
-    day_first, month_first = _both_readings(spellings.to_pylist())
+    day_first, month_first = _parse_both_orders(spellings.to_pylist())
     unknown = pa.array([moment is None for moment in day_first]).take(rows)
     refuse_rows(flags(unknown), column, name, _FIX)
-    moments = _settle(spellings.to_pylist(), day_first, month_first, name)
+    moments = _choose_day_order(spellings.to_pylist(), day_first, month_first, name)
     parsed = pa.array(moments, TIMESTAMP)
     if all(moment and moment.time() == time() for moment in moments):
         parsed = parsed.cast(pa.date32())
     return pc.take(parsed, rows)
 
 
-def _both_readings(spellings: list[str]) -> tuple[list[datetime | None], list[datetime | None]]:
-    """Return the spellings as read with the day first, and with the month first where it can be."""
+def _parse_both_orders(spellings: list[str]) -> tuple[list[datetime | None], list[datetime | None]]:
+    """Return the values parsed day-first, and parsed month-first where that is plausible."""
     dotted = [_DOTTED.match(spelling) for spelling in spellings]
     # Dates with dots start with the day, unless one of them cannot.
     usual_dots = not any(match and int(match[1]) > 12 for match in dotted)
@@ -59,23 +59,23 @@ def _both_readings(spellings: list[str]) -> tuple[list[datetime | None], list[da
     return day_first, month_first
 
 
-def _settle(
+def _choose_day_order(
     spellings: list[str],
     day_first: list[datetime | None],
     month_first: list[datetime | None],
     name: str,
 ) -> list[datetime | None]:
-    """Return the reading that the values with a day above 12 prove right."""
+    """Return the day-first or month-first dates, as decided by values with a day above 12."""
     short = [spelling for spelling in spellings if re.match(r"\d\d?-\d", spelling)]
     if short and all(map(_MAYBE_YEAR_FIRST.match, short)):
         raise InputError(f"{name} is {short[0]!r}, which could start or end with the year; {_FIX}")
-    doubtful = [s for s, a, b in zip(spellings, day_first, month_first, strict=True) if a != b]
+    ambiguous = [s for s, a, b in zip(spellings, day_first, month_first, strict=True) if a != b]
     pairs = [re.match(r"(\d\d?)\D(\d\d?)\D", spelling) for spelling in spellings]
     days_lead = any(pair and int(pair[1]) > 12 for pair in pairs)
     months_lead = any(pair and int(pair[2]) > 12 for pair in pairs)
-    if doubtful and days_lead == months_lead:
+    if ambiguous and days_lead == months_lead:
         raise InputError(
-            f"{name} is {doubtful[0]!r}, which could start with the day or the month; {_FIX}"
+            f"{name} is {ambiguous[0]!r}, which could start with the day or the month; {_FIX}"
         )
     return day_first if days_lead else month_first
 
@@ -87,7 +87,8 @@ def _parse(spelling: str, *, day_first: bool) -> datetime | None:
     spelling = _BEFORE_OFFSET.sub("", spelling)
     try:
         with warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
-            # dateutil fills what is missing from the default, so two defaults reveal a gap.
+            # dateutil fills missing fields from `default`, so an incomplete date gives different
+            # results with two defaults.
             moment, again = (
                 parser.parse(spelling, default=datetime(n, n, n, tzinfo=UTC), dayfirst=day_first)
                 for n in (1, 3)
