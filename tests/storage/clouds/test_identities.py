@@ -1,6 +1,5 @@
 """Our client and GDAL go to the same account with the same credentials, and to no other."""
 
-import contextlib
 import os
 import time
 from datetime import datetime
@@ -21,7 +20,7 @@ from tests.storage.clouds.samples import (
     put_samples,
     stored,
 )
-from tests.support.rasters import geotiff, noise, rows
+from tests.support.rasters import geotiff, noise
 
 THEIRS = "https://theirs.blob.core.windows.net/box"
 
@@ -191,39 +190,42 @@ def test_a_vrt_reads_the_files_beside_it(clouds, root, tmp_path):
 
 def test_the_token_of_gcs_goes_to_no_other_host(clouds, tmp_path):
     clouds.configure(public=True)
-    clouds.put("gs://box/a.vrt", vrt(f"/vsicurl/{THEIRS}/small.tif", relative=False))
     manifest = [*put_samples(clouds, "gs://box"), *put_samples(clouds, THEIRS)]
-    manifest.append({"uri": "gs://box/a.vrt"})
 
-    failed = failures(tmp_path, manifest=manifest, reader="gdal", concurrency=1)
+    rasterbatch.run(manifest=manifest, out=tmp_path, reader="gdal", concurrency=1)
 
-    assert [row["reason"] for row in failed] == ["unsuitable"]
     for request in to_stores(clouds):
         assert ("authorization" in request["headers"]) is not request["url"].startswith(THEIRS)
 
 
-@pytest.mark.parametrize(
-    ("source", "padding_bytes"),
-    [
-        (f"/vsicurl/{THEIRS}/small.tif", 2**21),
-        (f"<![CDATA[/vsicurl/{THEIRS}/small.tif]]>", 0),
-        (f"/vsicurl/{THEIRS}/small.tif".replace("/", "&#47;"), 0),
-    ],
-    ids=["far into the file", "CDATA", "character references"],
-)
-def test_another_host_is_noticed_wherever_and_however_a_vrt_names_it(
-    clouds, tmp_path, source, padding_bytes
-):
+@pytest.mark.parametrize("driver", ["/vsicurl/", "/vsicurl_streaming/", ""])
+@pytest.mark.parametrize("login", ["gcs", "azure-sas", "azure-token"])
+def test_a_host_that_a_nested_vrt_names_gets_no_token(clouds, tmp_path, monkeypatch, login, driver):
+    root = "gs://box" if login == "gcs" else "az://box"
+    if login == "azure-token":
+        monkeypatch.delenv("AZURE_STORAGE_SAS_TOKEN")
+        token = clouds.issue_signature().partition("sig=")[2]
+        monkeypatch.setenv("AZURE_STORAGE_ACCESS_TOKEN", token)
     clouds.configure(public=True)
-    put_samples(clouds, THEIRS)
-    padded = b" " * padding_bytes + b"<SimpleSource>"
-    clouds.put("gs://box/a.vrt", vrt(source, relative=False).replace(b"<SimpleSource>", padded))
+    clouds.put(f"{THEIRS}/small.tif", content("small.tif"))
+    clouds.put(f"{root}/inner.vrt", vrt(f"{driver}{THEIRS}/small.tif", relative=False))
+    clouds.put(f"{root}/outer.vrt", vrt("inner.vrt", relative=True))
 
-    with contextlib.suppress(rasterbatch.RunFailed):
-        rasterbatch.run(manifest=["gs://box/a.vrt"], out=tmp_path)
+    rasterbatch.run(manifest=[f"{root}/outer.vrt"], out=tmp_path)
 
-    assert [sent["headers"] for sent in to_stores(clouds) if sent["url"].startswith(THEIRS)] == []
-    assert [row["reason"] for row in rows(tmp_path, "failures")] == ["unsuitable"]
+    sent = to_stores(clouds)
+    assert any(request["url"].startswith(THEIRS) for request in sent)
+    for request in sent:
+        assert ("secret-" in str(request)) is not request["url"].startswith(THEIRS)
+
+
+def test_a_vrt_reads_another_bucket_with_the_token_of_gcs(clouds, tmp_path):
+    clouds.put("gs://other/small.tif", content("small.tif"))
+    clouds.put("gs://box/a.vrt", vrt("/vsigs/other/small.tif", relative=False))
+
+    rasterbatch.run(manifest=["gs://box/a.vrt"], out=tmp_path)
+
+    assert means(tmp_path) == pytest.approx([PIXELS["small.tif"].mean()])
 
 
 def test_a_long_vrt_reads_the_files_beside_it(clouds, tmp_path):

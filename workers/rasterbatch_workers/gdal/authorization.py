@@ -1,20 +1,17 @@
 """Lending GDAL the access that our own client has to GCS, Azure and Planetary Computer."""
 
 import contextlib
-import html
-import re
+import threading
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from rasterbatch_workers.core.errors import ObjectError, Reason
-from rasterbatch_workers.core.uris import is_web, scheme
+from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.uris import is_web
 from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage.backend import Body
+from rasterbatch_workers.storage.clouds.access import CloudAccess
 from rasterbatch_workers.storage.clouds.blobs import as_azure_uri
 from rasterbatch_workers.storage.unit_io import UnitIO
-
-_SOURCE_ON_ANOTHER_STORE = re.compile(r"(?i)Source(?:Filename|Dataset)[^<]*(://|/vsi(?!gs/))")
-_CDATA_START = "<![CDATA["
 
 
 @contextlib.contextmanager
@@ -28,6 +25,47 @@ def thread_options(options: Mapping[str, str]) -> Iterator[None]:
         capi.set_options(dict.fromkeys(options))
         # A value that the environment gives is not copied, since the environment may change.
         capi.set_options({n: old for n, old in former.items() if capi.option(n) != old})
+
+
+class _GcsToken:
+    """The token that GDAL has for `/vsigs/` paths, and so sends to no other host that a VRT names.
+
+    GDAL keeps a path's options for the whole process. The token is therefore set only while our
+    threads need it, and only threads that set GDAL_HTTP_AUTH to BEARER send it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._access: CloudAccess | None = None
+        self._former: str | None = None
+
+    @contextlib.contextmanager
+    def applied(self, access: CloudAccess) -> Iterator[None]:
+        """Give GDAL the token of `access`, unless GDAL already has one that expires later."""
+        prefix, name = settings.GCS_PREFIX, settings.BEARER_OPTION
+        with self._lock:
+            current = self._access
+            if current is None:
+                former = capi.path_option(prefix, name)
+                self._former = None if former == capi.option(name) else former
+            if current is None or (
+                access.token != current.token and access.expires_at >= current.expires_at
+            ):
+                capi.set_path_option(prefix, name, access.token)
+                self._access = access
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    capi.set_path_option(prefix, name, self._former)
+                    self._access = None
+
+
+_GCS_TOKEN = _GcsToken()
 
 
 class Authorization:
@@ -46,11 +84,16 @@ class Authorization:
     def path(self, uri: str) -> str:
         return settings.vsi_path(self.alias(uri)) or uri
 
-    def applied(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context for GDAL's calls. The thread's next raster must not get the token."""
-        if self._access is None:
-            return contextlib.nullcontext()
-        return thread_options(settings.cloud_options(self._uri, self._access))
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give GDAL the access within the context, so that the next raster does not inherit it."""
+        with contextlib.ExitStack() as stack:
+            if self._access:
+                options = settings.cloud_options(self._uri, self._access)
+                if options.pop(settings.BEARER_OPTION, None):
+                    stack.enter_context(_GCS_TOKEN.applied(self._access))
+                stack.enter_context(thread_options(options))
+            yield
 
     def explain(self, error: ObjectError) -> ObjectError:
         """Return `error`, or the error of an expired token where a new token could cure it."""
@@ -65,21 +108,4 @@ class Authorization:
             self._access = self._authorizer.latest(self._uri)
 
     def check_sources(self, first: Body) -> None:
-        """Refuse a VRT on GCS that names other stores, since libcurl would send them the token.
-
-        A VRT that is longer than `first` costs one more GET.
-        """
-        is_exposed = self._access and self._access.token and scheme(self._uri) == "gs"
-        if not is_exposed or not self._uri.lower().endswith(".vrt"):
-            return
-        whole = first
-        if len(first.data) < first.size:
-            whole = self._unit_io.wait(
-                partial(self._unit_io.store.read, self._uri, etag=first.etag)
-            )
-        text = html.unescape(whole.data.decode(errors="replace").replace(_CDATA_START, ""))
-        if _SOURCE_ON_ANOTHER_STORE.search(text):
-            detail = (
-                "the VRT names files outside GCS, which must not get its token; copy it to disk"
-            )
-            raise ObjectError(self._uri, Reason.UNSUITABLE, detail)
+        """Accept any source, since GDAL sends each token only to the token's own store."""

@@ -25,6 +25,7 @@ _QUICK.VSIFileFromMemBuffer.restype = _POINTER
 _QUICK.VSIFileFromMemBuffer.argtypes = [_TEXT, _TEXT, ctypes.c_uint64, ctypes.c_int]
 _QUICK.VSIFCloseL.argtypes = [_POINTER]
 _QUICK.CPLGetConfigOption.restype = _TEXT
+_QUICK.VSIGetPathSpecificOption.restype = _TEXT
 _QUICK.GDALGetCacheUsed64.restype = ctypes.c_int64
 _BLOCKING.GDALSetCacheMax64.argtypes = [ctypes.c_int64]
 
@@ -43,6 +44,18 @@ def set_options(options: Mapping[str, str | None]) -> None:
 def option(name: str) -> str | None:
     """Return an option as this thread sees it."""
     value: bytes | None = _QUICK.CPLGetConfigOption(name.encode(), None)
+    return None if value is None else value.decode(errors="surrogateescape")
+
+
+def set_path_option(prefix: str, name: str, value: str | None) -> None:
+    """Set an option for the paths that start with `prefix`, on every thread; None removes it."""
+    encoded = None if value is None else _encoded(value)
+    _QUICK.VSISetPathSpecificOption(_encoded(prefix), name.encode(), encoded)
+
+
+def path_option(path: str, name: str) -> str | None:
+    """Return the value that an option has for `path`, or else the value that this thread sees."""
+    value: bytes | None = _QUICK.VSIGetPathSpecificOption(_encoded(path), name.encode(), None)
     return None if value is None else value.decode(errors="surrogateescape")
 
 

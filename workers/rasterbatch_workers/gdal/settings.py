@@ -20,9 +20,11 @@ from rasterbatch_workers.storage.s3.access import S3Access
 COPY_FIRST_BYTES = 2**20
 UNKNOWN_SIZE_HEADER_BYTES = 2**18
 CHUNK_BYTES = 2**14
+GCS_PREFIX = "/vsigs/"
+BEARER_OPTION = "GDAL_HTTP_BEARER"
 _PREFIXES = {
     "s3": "/vsis3/",
-    "gs": "/vsigs/",
+    "gs": GCS_PREFIX,
     "az": "/vsiaz/",
     "abfs": "/vsiaz/",
     "abfss": "/vsiaz/",
@@ -131,7 +133,11 @@ def s3_options(access: S3Access) -> Mapping[str, str]:
 
 
 def cloud_options(uri: str, access: CloudAccess) -> dict[str, str]:
-    """Return the options with which GDAL reads `uri` as our own client does. They hold secrets."""
+    """Return the options with which GDAL reads `uri` as our own client does.
+
+    The options hold secrets. GDAL sends the value of `BEARER_OPTION` to every host, unless the
+    caller sets that option for `GCS_PREFIX` alone.
+    """
     if scheme(uri) == "gs":
         return _google_options(access)
     # Each empty value hides a variable of the environment, which GDAL would prefer.
@@ -149,7 +155,7 @@ def cloud_options(uri: str, access: CloudAccess) -> dict[str, str]:
 
 def secrets_in(option: Callable[[str], str | None]) -> list[str | None]:
     """Return the keys and tokens that GDAL has been given, where `option` looks up a value."""
-    tokens = map(option, (*SECRET_OPTIONS, "GDAL_HTTP_BEARER", "AZURE_STORAGE_ACCESS_TOKEN"))
+    tokens = map(option, (*SECRET_OPTIONS, BEARER_OPTION, "AZURE_STORAGE_ACCESS_TOKEN"))
     return [*tokens, *signatures_in(option("AZURE_STORAGE_SAS_TOKEN") or "")]
 
 
@@ -161,7 +167,7 @@ def _google_options(access: CloudAccess) -> dict[str, str]:
         "GS_NO_SIGN_REQUEST": "NO" if access.gdal_signs else "YES",
     }
     if access.token:
-        options |= {"GDAL_HTTP_AUTH": "BEARER", "GDAL_HTTP_BEARER": access.token}
+        options |= {"GDAL_HTTP_AUTH": "BEARER", BEARER_OPTION: access.token}
     if access.billing_project:
         options["GDAL_HTTP_HEADERS"] = f"x-goog-user-project: {access.billing_project}\r\n"
     return options
