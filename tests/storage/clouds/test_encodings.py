@@ -50,12 +50,11 @@ def test_a_small_raster_that_gcs_stores_with_gzip_is_read(clouds, tmp_path, gzip
 
 
 @GZIPPED
-def test_a_large_raster_that_gcs_stores_with_gzip_fails_and_is_not_called_missing(
-    clouds, tmp_path, gzipped
-):
+def test_a_large_raster_that_gcs_stores_with_gzip_is_unsuitable(clouds, tmp_path, gzipped):
     clouds.put("gs://box/large.tif", gzip.compress(content("large.tif")))
     clouds.configure(gzipped=gzipped)
 
     (failure,) = failures(tmp_path, source="gs://box")
 
-    assert failure["reason"] in ("corrupt", "unsuitable")
+    assert failure["reason"] == "unsuitable"
+    assert "upload it without gzip" in str(failure)

@@ -8,6 +8,7 @@ wire, which GDAL passes on as debug messages.
 import re
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 from urllib.parse import unquote
 
@@ -107,7 +108,7 @@ class Trace:
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
     def _refusal(self) -> ObjectError:
-        secrets = settings.secrets_in(capi.option)
+        secrets = settings.secrets_in(partial(capi.path_option, settings.vsi_path(self._uri) or ""))
         error = classify(self._uri, self._status, self._headers, self._body, secrets)
         path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
         if (
@@ -169,6 +170,12 @@ class Trace:
         self.condition = _condition(self._uri, self._headers)
         if self._kind != "head" and (self._status == 206 or self._uri.startswith("s3://")):
             self._meter.note(bytes_read=length)
+        if self._headers.get("x-goog-stored-content-encoding") == "gzip":
+            path = unquote(self._target.partition("?")[0])
+            detail = (
+                f"{path} is stored with gzip, so it cannot be read in parts; upload it without gzip"
+            )
+            self._fail(ObjectError(self._uri, Reason.UNSUITABLE, detail))
         # A blob stays the same object when its signature is renewed.
         name = self._target.partition("?")[0] if "sig=" in self._target else self._target
         if self.etag and self._etags.setdefault(name, self.etag) != self.etag:
