@@ -1,6 +1,7 @@
 """The transport pairs each request with one whole answer, whatever a server sends."""
 
 import asyncio
+import socket
 
 import aiohttp
 import pytest
@@ -81,6 +82,49 @@ def test_a_broken_answer_is_an_error_and_its_connection_is_not_used_again(get, f
 def test_a_slow_body_may_take_longer_than_a_stall(get):
     assert len("pixels") * PAUSE_S > retry.STALL_TIMEOUT_S
     assert get("slow").data == b"pixels"
+
+
+async def upload(listener, data):
+    transport = Transport(aiohttp.DummyCookieJar())
+    url = URL(f"http://127.0.0.1:{listener.getsockname()[1]}/a")
+    try:
+        return await transport.request("PUT", url, {}, data)
+    finally:
+        await transport.close()
+
+
+def test_an_upload_that_the_server_stops_reading_times_out(runner, monkeypatch):
+    monkeypatch.setattr(retry, "STALL_TIMEOUT_S", 0.3)
+
+    async def outcome(listener):
+        task = asyncio.create_task(upload(listener, bytes(2**25)))
+        await asyncio.wait([task], timeout=10)
+        assert task.done(), "the upload still waits"
+        return task.exception()
+
+    # The kernel accepts the connection, and nothing ever reads from it.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert isinstance(runner.run(outcome(listener)), TimeoutError)
+
+
+def test_a_slow_upload_may_take_longer_than_a_stall(runner, monkeypatch):
+    monkeypatch.setattr(retry, "STALL_TIMEOUT_S", 1)
+    piece, pieces = bytes(2**22), 15
+
+    async def read_slowly(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        for _ in range(pieces):
+            await asyncio.sleep(PAUSE_S)
+            await reader.readexactly(len(piece))
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
+
+    async def status():
+        async with await asyncio.start_server(read_slowly, "127.0.0.1", 0) as server:
+            return (await upload(server.sockets[0], piece * pieces)).status
+
+    assert pieces * PAUSE_S > retry.STALL_TIMEOUT_S
+    assert runner.run(status()) == 204
 
 
 def test_an_answer_that_nobody_asked_for_goes_to_no_request(get, runner):

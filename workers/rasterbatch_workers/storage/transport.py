@@ -3,16 +3,18 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import aiohttp
-from aiohttp.abc import AbstractCookieJar
+from aiohttp.abc import AbstractCookieJar, AbstractStreamWriter
+from aiohttp.http import StreamWriter
 from yarl import URL
 
 from rasterbatch_workers.storage import retry
 
 _MAX_CONNECTIONS = 512
 _READ_BUFFER_BYTES = 2**22
+_UPLOAD_PIECE_BYTES = 2**18
 # S3 closes a connection that has been idle for 20 s, so the pool gives it up before that.
 _IDLE_S = 12
 _HEADERS = {"User-Agent": "rasterbatch", "Accept-Encoding": "identity"}
@@ -30,6 +32,35 @@ class ConnectionDropped(aiohttp.ClientError):
 
 class StrayAnswer(aiohttp.ClientError):
     """The server had sent the answer before it got the request."""
+
+
+class _Upload(aiohttp.Payload):
+    """A request's body that is sent in pieces, and raises TimeoutError when a piece stalls.
+
+    aiohttp starts its own timer only after the whole body has been sent.
+    """
+
+    _autoclose = True  # The body is in memory, so aiohttp has nothing to close.
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._size = len(data)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        data = memoryview(self._value)
+        for start in range(0, len(data), _UPLOAD_PIECE_BYTES):
+            try:
+                async with asyncio.timeout(retry.STALL_TIMEOUT_S):
+                    await writer.write(data[start : start + _UPLOAD_PIECE_BYTES])
+                    await writer.drain()
+            except TimeoutError:
+                # An ordinary close would keep the socket open until the unsent bytes had left.
+                if connection := cast("StreamWriter", writer).transport:
+                    connection.abort()
+                raise
 
 
 class Transport:
@@ -69,7 +100,7 @@ class Transport:
             method,
             url,
             headers=headers,
-            data=data,
+            data=_Upload(data) if data else data,
             allow_redirects=bool(on_redirects),
             proxy=proxy,
             # aiohttp would add a Content-Type after signing, and Ceph refuses an unsigned one.

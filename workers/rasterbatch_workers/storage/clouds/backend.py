@@ -6,10 +6,8 @@ version and also reports the size of the object.
 """
 
 import functools
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
 
 from aiohttp import DummyCookieJar
 from yarl import URL
@@ -57,10 +55,8 @@ class CloudBackend(ABC):
         if access.billing_project:
             headers["x-goog-user-project"] = access.billing_project
         proxy = self._proxy_for(url.scheme, url.raw_authority)
-        # aiohttp sends a file in pieces, whereas many bytes at once would block the event loop.
-        body: Any = request.data and io.BytesIO(request.data)
         sending = functools.partial(
-            self._transport.request, method, url, headers, body, proxy=proxy
+            self._transport.request, method, url, headers, request.data, proxy=proxy
         )
         secrets = access.token, *signatures_in(access.sas)
         try:
