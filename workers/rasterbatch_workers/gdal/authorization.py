@@ -1,4 +1,4 @@
-"""Lending GDAL the access that our own client has to GCS, Azure and Planetary Computer."""
+"""Giving GDAL the same access as our own client to GCS, Azure and Planetary Computer."""
 
 import contextlib
 import threading
@@ -69,7 +69,10 @@ _GCS_TOKEN = _GcsToken()
 
 
 class Authorization:
-    """The access with which GDAL reads one raster. On any other store its methods do nothing."""
+    """The access with which GDAL reads one raster.
+
+    The methods do nothing unless the raster is on GCS, Azure or Planetary Computer.
+    """
 
     def __init__(self, uri: str, unit_io: UnitIO, *, remote: bool) -> None:
         self._uri, self._unit_io = uri, unit_io

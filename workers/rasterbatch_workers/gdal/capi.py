@@ -9,7 +9,7 @@ import rasterio._base
 
 # Looking symbols up through an extension module finds the very libgdal that rasterio uses.
 _BLOCKING = ctypes.CDLL(rasterio._base.__file__)
-# These return at once, and keeping the GIL saves a switch of threads per call.
+# Calls through this handle keep the GIL, which saves a thread switch for quick functions.
 _QUICK = ctypes.PyDLL(rasterio._base.__file__)
 _POINTER, _SIZE, _TEXT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 _CE_WARNING = 2
@@ -69,12 +69,12 @@ def block_cache_used_bytes() -> int:
 
 
 def forget(path: str) -> None:
-    """Drop what GDAL remembers of a remote file, failures included."""
+    """Remove a remote file from GDAL's cache, including any cached failure."""
     _BLOCKING.VSICurlPartialClearCache(_encoded(path))
 
 
 def remove_folder(path: str) -> None:
-    """Remove a `/vsimem/` folder, which would outlive its files."""
+    """Remove a `/vsimem/` folder, which GDAL keeps even after its files are deleted."""
     _QUICK.VSIRmdir(_encoded(path))
 
 
@@ -86,7 +86,7 @@ def had_error() -> bool:
 
 
 class Handle(io.RawIOBase):
-    """An open virtual file. For a remote one, opening is the ranged GET of its first bytes."""
+    """A file opened through GDAL. Opening a remote file fetches its first bytes in one GET."""
 
     def __init__(self, path: str) -> None:
         self._pointer = _BLOCKING.VSIFOpenL(_encoded(path), b"rb")

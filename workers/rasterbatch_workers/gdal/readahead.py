@@ -1,4 +1,4 @@
-"""The requests that GDAL's network drivers make for a series of reads, predicted without any."""
+"""Predicts the requests that GDAL's network drivers would make for a series of reads."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,9 +9,10 @@ _MOST_CHUNKS_AHEAD = 128
 
 
 def gdal_requests(reads: Iterable[Span], *, head_bytes: int, size_bytes: int) -> Iterator[Span]:
-    """Yield the ranges asked for, where the first `head_bytes` of the object are cached.
+    """Yield the ranges that GDAL would request, if it has cached the first `head_bytes`.
 
-    As in VSICurlHandle::Read: whole chunks, and twice as many where a request follows the last.
+    This follows GDAL's VSICurlHandle::Read, which requests whole chunks. The number of chunks
+    doubles whenever a request starts where the previous request ended.
     """
     cached = set(range(head_bytes // CHUNK_BYTES))
     count, last_stop = 1, -1

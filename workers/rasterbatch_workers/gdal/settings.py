@@ -1,4 +1,4 @@
-"""The GDAL options that rasters are opened with. Importing this does not load GDAL."""
+"""The GDAL options that rasters are opened with. Importing this module does not load GDAL."""
 
 import functools
 import itertools
@@ -33,47 +33,47 @@ _PREFIXES = {
 }
 
 THREAD_OPTIONS = {
-    # A default open lists the folder to look for sidecars. Discovery knows them already.
+    # By default GDAL lists the folder to find sidecars, but discovery has already found them.
     "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
     # GDAL never revalidates what it caches, and it caches a 503 as "does not exist".
     "CPL_VSIL_CURL_NON_CACHED": ":".join(dict.fromkeys(_PREFIXES.values())),
-    # Retries are ours, so that they never stack.
+    # Our retry policy repeats failed requests, and GDAL's retries would multiply the attempts.
     "GDAL_HTTP_MAX_RETRY": "0",
     "GDAL_HTTP_CONNECTTIMEOUT": str(retry.CONNECT_TIMEOUT_S),
     "GDAL_HTTP_TIMEOUT": "0",
     "GDAL_HTTP_LOW_SPEED_TIME": str(retry.STALL_TIMEOUT_S),
     "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
-    # One request at a time, so that each can be counted and the next one refused.
+    # GDAL sends one request at a time, so that the trace can count each and block the next.
     "GDAL_HTTP_MULTIRANGE": "SERIAL",
     "GDAL_HTTP_MERGE_CONSECUTIVE_RANGES": "YES",
     "VSI_CACHE": "FALSE",
-    # Each of these, set otherwise, turns a failed read into zeros.
+    # With another value, each of these options can turn a failed read into zeros.
     "GDAL_NUM_THREADS": "1",
     "GTIFF_IGNORE_READ_ERRORS": "NO",
     "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE",
     "GTIFF_DIRECT_IO": "NO",
     "GTIFF_VIRTUAL_MEM_IO": "NO",
-    # GDAL's defaults, restated because other values change grids or pixels.
+    # These are GDAL's defaults. They are set because other values change grids or pixels.
     "GDAL_PAM_ENABLED": "YES",
     "GDAL_GEOREF_SOURCES": "PAM,INTERNAL,TABFILE,WORLDFILE",
     "GTIFF_POINT_GEO_IGNORE": "FALSE",
     "GTIFF_FORCE_RGBA": "NO",
     "CPL_VSIL_CURL_USE_HEAD": "YES",
 }
-"""Set for each of our threads alone, where they beat the environment and `rasterio.Env`."""
+"""Options set on each of our threads, where they override the environment and `rasterio.Env`."""
 
 PROCESS_OPTIONS = {
     "CPL_VSIL_CURL_CHUNK_SIZE": str(CHUNK_BYTES),
-    # Every thread's current range must fit, or ranges evict each other before they are used.
+    # The cache must hold every thread's current range, or ranges are evicted before they are used.
     "CPL_VSIL_CURL_CACHE_SIZE": str(2**27),
 }
-"""GDAL reads these once per process, so they are set only in processes of our own."""
+"""Options that GDAL reads once per process, so we set them only in processes that we start."""
 
 SECRET_OPTIONS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 """The options that take `S3Access.secrets`, in the same order."""
 
 ANY_EXTENSION = ",".join([*string.ascii_lowercase, *string.digits, "_", "-", "=", "{noext}"])
-"""An option cannot be unset for one thread, so a caller's extension filter is widened instead."""
+"""Allows any extension. It replaces the user's extension filter, which a thread cannot unset."""
 
 
 def vsi_path(uri: str) -> str | None:
@@ -109,9 +109,9 @@ def whole_chunks(size_bytes: int) -> int:
 
 
 def endpoint_options(access: S3Access) -> dict[str, str]:
-    """Return the options that send GDAL where botocore goes; they hold no secret."""
+    """Return the options that point GDAL at botocore's endpoint. They hold no secret."""
     protocol, _, host = access.endpoint.partition("://")
-    # Importing rasterio sets this one, which GDAL then prefers to CURL_CA_BUNDLE.
+    # Importing rasterio sets GDAL_CURL_CA_BUNDLE, which GDAL prefers to CURL_CA_BUNDLE.
     trust = {"GDAL_CURL_CA_BUNDLE": access.ca_bundle} if access.ca_bundle else {}
     return trust | {
         # GDAL ignores AWS_ENDPOINT_URL, and takes a scheme here only from 3.11.
@@ -127,7 +127,7 @@ def endpoint_options(access: S3Access) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=8)
 def s3_options(access: S3Access) -> Mapping[str, str]:
-    """Return the endpoint's options and the secret ones."""
+    """Return the options for an S3 endpoint together with those for its credentials."""
     secrets = itertools.zip_longest(SECRET_OPTIONS, access.secrets)
     return endpoint_options(access) | {name: secret or "" for name, secret in secrets}
 

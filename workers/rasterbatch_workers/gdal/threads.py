@@ -1,4 +1,4 @@
-"""Threads that run GDAL with our settings, and leave the process as they found it."""
+"""Threads that run GDAL with our settings, and restore the process's settings when they end."""
 
 import asyncio
 import contextlib
@@ -21,16 +21,16 @@ from rasterbatch_workers.gdal import capi, settings, trace
 
 T = TypeVar("T")
 _LOGGING_MODULES = (rasterio._env, rasterio._err)
-# Results wait this long for those still to come. They then travel together, and come back as
-# orders and requests that do, which saves a fifth of the CPU on small objects.
-_LINGER_S = 0.015
+# Results are batched for this long, so that the event loop wakes up less often. Batching saves a
+# fifth of the CPU time on small objects.
+_BATCH_DELAY_S = 0.015
 
 
 class _LogHook:
-    """Stands in for a logger of rasterio's, through which GDAL's messages arrive.
+    """Replaces a logger through which rasterio passes on GDAL's messages.
 
     Debug messages on our threads go to the trace and no further, since they hold signed headers.
-    A logging filter would not do: it is skipped once the application disables the logger.
+    A logging filter would not work, because a disabled logger skips its filters.
     """
 
     def __init__(self, logger: logging.Logger) -> None:
@@ -49,7 +49,7 @@ class _LogHook:
 
 
 class _ProcessState:
-    """The little that GDAL and rasterio keep per process, changed only while our threads live."""
+    """The process-wide state of GDAL and rasterio, which is changed only while our threads run."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -57,7 +57,7 @@ class _ProcessState:
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def changed(self) -> Iterator[None]:
         debug = capi.option("CPL_DEBUG")
         with self._lock:
             self._threads += 1
@@ -77,7 +77,7 @@ class _ProcessState:
         for module in _LOGGING_MODULES:
             self._undo.callback(setattr, module, "log", module.log)
             module.log = _LogHook(module.log)
-        # Pixel windows need no georeferencing, and tasks that do need it say so themselves.
+        # Pixel windows need no georeferencing, and tasks that need it raise their own error.
         ours = r"rasterbatch_workers\.|rasterio\b"
         warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=ours)
         self._undo.callback(_remove_filter, warnings.filters[0])
@@ -95,10 +95,10 @@ _PROCESS = _ProcessState()
 @contextlib.contextmanager
 def gdal_environment() -> Iterator[None]:
     """Give the calling thread, which must not be the main one, our GDAL settings."""
-    # Left to itself, rasterio would build a boto3 session for every thread. It is told our
-    # options so that it restores them when a user's function leaves an Env of its own.
+    # By default, rasterio builds a boto3 session for every thread. rasterio is given our options
+    # so that it restores them when a user's function leaves an Env of its own.
     environment = rasterio.Env(session=DummySession(), **settings.THREAD_OPTIONS)
-    with _PROCESS.borrowed(), environment:
+    with _PROCESS.changed(), environment:
         capi.set_options(settings.THREAD_OPTIONS)
         if capi.option("CPL_VSIL_CURL_ALLOWED_EXTENSIONS") is not None:
             capi.set_options({"CPL_VSIL_CURL_ALLOWED_EXTENSIONS": settings.ANY_EXTENSION})
@@ -136,7 +136,7 @@ class GdalThreads:
         deadline = time.monotonic() + timeout_s
         for _ in self._threads:
             self._calls.put(None)
-        # Polling keeps the loop running, which a thread that waits for a store call needs.
+        # Joining would block the event loop, on which a thread may be waiting for a call.
         while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.002)
 
@@ -156,12 +156,14 @@ class GdalThreads:
             except BaseException as raised:
                 error = raised
             self._results.append((future, result, error))
-        with contextlib.suppress(RuntimeError):  # The loop has closed: nobody is waiting.
+        with contextlib.suppress(RuntimeError):  # The event loop may have closed already.
             if len(self._results) >= self._unfinished:
                 self._loop.call_soon_threadsafe(self._deliver)
             elif not self._delivery_due:
                 self._delivery_due = True
-                self._loop.call_soon_threadsafe(self._loop.call_later, _LINGER_S, self._deliver)
+                self._loop.call_soon_threadsafe(
+                    self._loop.call_later, _BATCH_DELAY_S, self._deliver
+                )
         return True
 
     def _deliver(self) -> None:

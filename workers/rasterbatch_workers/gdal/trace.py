@@ -1,8 +1,8 @@
-"""Seeing, and stopping, the requests that GDAL sends.
+"""Counting, checking and blocking the requests that GDAL sends.
 
 rasterio reports no status codes, GDAL's own counters miss requests, and GDAL carries on after some
-failures with a raster that lacks its georeferencing or mask. So we read libcurl's account of the
-wire, which GDAL passes on as debug messages.
+failures with a raster that lacks its georeferencing or mask. So we parse libcurl's log of each
+request and response, which GDAL passes on as debug messages.
 """
 
 import re
@@ -26,7 +26,7 @@ from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import classify, total_size, version_of
 
-_LISTENING = {
+_DEBUG_OPTIONS = {
     "CPL_DEBUG": "CURL_INFO_HEADER_OUT,CURL_INFO_HEADER_IN,CURL_INFO_DATA_IN,S3,GS,AZURE,VSICURL",
     "CPL_CURL_VERBOSE": "YES",
 }
@@ -34,7 +34,7 @@ _TRANSFER_ERROR = re.compile(r"(\w+)\(.*\): response_code=\d+, (?:curl error )?m
 _LISTING = re.compile(r"GET \S*[?&](delimiter|prefix|restype)=")
 # GDAL has no way to refuse a request, but libcurl refuses one over 1 MiB before it sends a byte.
 _OVERSIZED_COOKIE = "x" * (2**20 + 1)
-_BODIES = "CPL_CURL_VERBOSE_DATA_IN"
+_LOG_BODIES_OPTION = "CPL_CURL_VERBOSE_DATA_IN"
 
 
 class _Current(threading.local):
@@ -45,10 +45,10 @@ current = _Current()
 
 
 class Trace:
-    """The requests for one raster. As a context, it raises what went wrong on the wire within.
+    """Follows GDAL's requests for one raster. Leaving the context raises any request's failure.
 
-    After the first failure, or at the meter's limit, GDAL's further requests never leave the
-    process: no LIST follows a failed open, and no block is refetched behind our back.
+    After the first failure, or at the meter's limit, the trace blocks GDAL's further requests.
+    So no LIST follows a failed open, and GDAL does not fetch a failed block again by itself.
     """
 
     def __init__(self, uri: str, meter: Meter, cancelled: Callable[[], bool]) -> None:
@@ -60,7 +60,7 @@ class Trace:
         self._headers: dict[str, str] = {}
         self._body = ""
         self._failure: BatchError | None = None
-        self._shut = False
+        self._blocked = False
         self.responses = 0
         self.etag: str | None = None
         self.condition = ""
@@ -70,16 +70,16 @@ class Trace:
     def __enter__(self) -> Self:
         self._outer, current.trace = current.trace, self
         self._failure, self._status, self._body, self._target = None, 0, "", ""
-        capi.set_options(_LISTENING)
+        capi.set_options(_DEBUG_OPTIONS)
         self._check_budget()
         return self
 
     def __exit__(self, *_: object) -> None:
         current.trace = self._outer
         capi.set_options({"CPL_CURL_VERBOSE": "NO"})
-        if self._shut:
-            capi.set_options({"GDAL_HTTP_COOKIE": None, _BODIES: "NO"})
-            self._shut = False
+        if self._blocked:
+            capi.set_options({"GDAL_HTTP_COOKIE": None, _LOG_BODIES_OPTION: "NO"})
+            self._blocked = False
         if self._refused():
             raise self._refusal()
         if self._failure:
@@ -90,7 +90,7 @@ class Trace:
         return self._refused() or self._failure is not None
 
     def on_message(self, message: str) -> None:
-        """Take in one of GDAL's debug messages."""
+        """Update the trace from one of GDAL's debug messages."""
         category, _, text = message.partition(": ")
         if category == "CURL_INFO_HEADER_IN" and self._target:
             self._on_header(text.strip())
@@ -104,7 +104,7 @@ class Trace:
             self._target, self._status = "", self._status if self._refused() else 0
 
     def _refused(self) -> bool:
-        # libcurl follows the redirects of plain URLs itself; S3's name another region.
+        # libcurl follows the redirects of plain URLs. A redirect from S3 means a wrong region.
         return self._status >= (300 if self._uri.startswith("s3://") else 400)
 
     def _refusal(self) -> ObjectError:
@@ -116,14 +116,14 @@ class Trace:
             and self._uri.lower().endswith(".vrt")
             and path != own_path
         ):
-            # The VRT itself exists, so it must not pass for an object that has been withdrawn.
+            # The VRT itself exists, so the error must not report the VRT as missing.
             detail = f"it needs {unquote(path)}, which is missing"
             return ObjectError(self._uri, Reason.CORRUPT, detail)
         return error
 
     def _block_requests(self) -> None:
-        if not self._shut:
-            self._shut = True
+        if not self._blocked:
+            self._blocked = True
             capi.set_options({"GDAL_HTTP_COOKIE": _OVERSIZED_COOKIE})
 
     def _fail(self, failure: BatchError) -> None:
@@ -131,13 +131,13 @@ class Trace:
         self._block_requests()
 
     def _check_budget(self) -> None:
-        # Two, because libcurl repeats a request by itself when a kept connection has died.
+        # The budget must allow two requests, since libcurl repeats one on a dead connection.
         if self._cancelled() or not self._meter.affords("get", 2):
             self._block_requests()
 
     def _on_request(self, text: str) -> None:
         method, _, rest = text.partition(" ")
-        if method == "CONNECT":  # It ends at the proxy, and its answer is not the store's.
+        if method == "CONNECT":  # The proxy answers this request, and the store never sees it.
             self._target = ""
             return
         self._target = rest.partition(" ")[0]
@@ -155,7 +155,7 @@ class Trace:
             may_get = self._kind == "head" and self._status in (403, 405) and is_web(self._uri)
             if self._refused() and not may_get:
                 self._block_requests()
-                capi.set_options({_BODIES: "YES"})  # The body holds the error's code.
+                capi.set_options({_LOG_BODIES_OPTION: "YES"})  # The body holds the error's code.
         elif line:
             name, _, value = line.partition(":")
             self._headers[name.lower()] = value.strip()
@@ -185,11 +185,11 @@ class Trace:
         if self._refused():
             return
         if step == "GetFileSize" and self._status == 200 and not self._uri.startswith("s3://"):
-            return  # GDAL sizes a presigned URL with a GET that it hangs up on.
+            return  # To learn the size behind a presigned URL, GDAL starts a GET and aborts it.
         if self._target:
             self._fail(ObjectError(self._uri, Reason.UNAVAILABLE, redact(detail)))
         else:
-            self._fail(BudgetSpent() if self._shut else retry.unreachable(self._uri, detail))
+            self._fail(BudgetSpent() if self._blocked else retry.unreachable(self._uri, detail))
 
 
 def _condition(uri: str, headers: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""What every kind of store can do, in single attempts."""
+"""The interface of every kind of store. Each call makes one attempt."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from rasterbatch_workers.core.meter import Meter
 
 ABSENT = ""
-"""As the `etag` of a write: succeed only where no object exists yet."""
+"""With this value as its `etag`, a write succeeds only if the object does not exist yet."""
 
 
 class Span(NamedTuple):
@@ -17,12 +17,12 @@ class Span(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One stored object. A tuple, because listings make millions."""
+    """One stored object. It is a tuple because a listing can create millions of entries."""
 
     uri: str
     size: int | None
     etag: str | None
-    """An opaque change token, without quotes. Local files get one from size and time."""
+    """An opaque change token, without quotes. A local file's is made from its size and time."""
     modified: str | None
     """ISO 8601 with a time zone."""
 
@@ -43,7 +43,7 @@ class Page:
     folders: list[str]
     """Full URIs that end in "/"; empty unless the request was delimited."""
     token: str | None
-    """Continues the listing; None on its last page. A page may be short and still have one."""
+    """The token for the next page, or None on the last page. Even a short page may have a token."""
     end_is_doubtful: bool = False
     """The page says that it is the last, but the store may have left out later keys."""
 

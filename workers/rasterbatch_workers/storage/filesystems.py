@@ -42,8 +42,8 @@ class FsspecBackend:
             raise ObjectError(uri, Reason.UNAVAILABLE, detail) from error
 
     async def read(self, uri: str, span: Span | None, etag: str | None, meter: Meter) -> Body:
-        # fsspec has no conditional read. Learning a version first and confirming it afterwards
-        # means that an overwrite in between is seen as a change.
+        # fsspec has no conditional read. The first read takes the version before the bytes, and
+        # later reads take the version after them, so any overwrite in between shows as a change.
         before = None if etag else await self.stat(uri, meter)
         start, stop = span or (None, None)
         data = await self._call(
@@ -93,12 +93,12 @@ class FsspecBackend:
             ]
 
         entries = await self._call("list", folder, meter, listed)
-        # The library fetched the later pages unseen; they are priced like the first.
+        # fsspec does not report its requests, so one LIST is counted for each further page.
         meter.count("list", max(0, len(entries) - 1) // _PAGE_KEYS)
         return entries
 
     async def close(self) -> None:
-        """fsspec owns its instances."""
+        """Do nothing, because fsspec caches and closes its own filesystems."""
 
 
 def _entry(uri: str, info: dict[str, Any]) -> Entry:

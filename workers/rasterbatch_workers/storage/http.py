@@ -40,7 +40,7 @@ async def exchange(
 ) -> Response:
     """Charge `request` to `meter`, send it by calling `sending`, and return a successful answer.
 
-    Any other end raises an ObjectError, whose text holds none of `secrets`.
+    Any failure raises an ObjectError, whose text holds none of `secrets`.
     """
     meter.charge(request.kind, request.expected_bytes)
     try:
@@ -74,7 +74,7 @@ def classify(
 
 
 def read_request(uri: str, span: Span | None, etag: str | None) -> Request:
-    """Return the GET of an object or of a part of it, on condition that it still has `etag`."""
+    """Return a GET for an object or a span, which succeeds only if the object still has `etag`."""
     headers = {"If-Match": f'"{etag}"'} if etag and not etag.startswith("W/") else {}
     if span:
         headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
@@ -96,7 +96,7 @@ def body_of(uri: str, span: Span | None, response: Response) -> Body:
 
 
 def entry_of(uri: str, headers: Mapping[str, str]) -> Entry:
-    """Return what the headers of an answer say of its object."""
+    """Return an object's size, ETag and time of modification from the headers of an answer."""
     size, modified = total_size(headers, int(headers.get("Content-Length", 0))), None
     with contextlib.suppress(ValueError):
         modified = parsedate_to_datetime(headers.get("Last-Modified", "")).isoformat()

@@ -55,7 +55,7 @@ def read_if_small(path: str, most_bytes: int) -> Body | None:
 
 
 def list_folder(folder: str) -> Page:
-    """Return all that lies directly in a local folder; a missing folder is empty."""
+    """Return a local folder's own files and subfolders. A missing folder is empty."""
     try:
         return _translated(folder, lambda: _children(folder))
     except ObjectError as error:
@@ -97,13 +97,13 @@ def _read(path: str, span: Span | None) -> Body:
         if span:
             file.seek(span.start)
         data = file.read(span.stop - span.start if span else -1)
-        # Taken after the read, so that a write during it shows.
+        # The status is taken after the read, so that a write during the read changes the ETag.
         status = os.fstat(file.fileno())
     return Body(data, status.st_size, _etag(status))
 
 
 def write_file(path: Path, data: bytes, etag: str | None = None, *, durable: bool = True) -> str:
-    """Replace a file atomically. One that is not `durable` survives a kill, but not a power cut."""
+    """Replace a file atomically. Unless `durable`, the write survives a kill but no power cut."""
     # Readers of a Parquet dataset skip names that start with a dot.
     temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
     try:
@@ -138,8 +138,9 @@ def _children(folder: str) -> Page:
                     entries.append(_entry(item.path, status))
             except OSError as error:
                 if item.is_symlink():
-                    entries.append(Entry(item.path, None, None, None))  # Broken: fails when read.
-                # A file can vanish meanwhile, as another shard's drafts do; the folder has not.
+                    # A broken link is listed, so that reading it reports a failure.
+                    entries.append(Entry(item.path, None, None, None))
+                # A file that vanishes during the listing, such as a temporary file, is skipped.
                 elif not isinstance(error, FileNotFoundError):
                     raise
     return Page(sorted(entries), sorted(folders), None)

@@ -47,7 +47,7 @@ _REDIRECTS = (301, 302, 307)
 # S3 gives the first code for a signature of another region, and the second for a bucket in a
 # region that accounts must opt in to.
 _REGION_CODES = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
-_JITTER = random.Random()  # Its own generator leaves the caller's seeded one alone.
+_JITTER = random.Random()  # A separate generator leaves the caller's random state unchanged.
 
 
 class Rejected(ObjectError):
@@ -63,16 +63,17 @@ class WrongRegion(Rejected):
 
 
 class NoLogin(Rejected):
-    """The server wants a login first."""
+    """The server answered 401, so it requires a login."""
 
 
 def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float | None:
     """Return how long to wait after `attempts` failures, or None where trying again is futile."""
     if isinstance(error, Rejected):
         return None
-    # A store that has answered is having a blip; one that never has is probably misnamed.
-    blip = reached_before and error.reason is Reason.UNREACHABLE
-    if attempts >= _ATTEMPTS.get(Reason.THROTTLED if blip else error.reason, 1):
+    # A store that has answered before is probably down only briefly, so it gets more attempts.
+    # A store that has never answered probably has a wrong address.
+    is_outage = reached_before and error.reason is Reason.UNREACHABLE
+    if attempts >= _ATTEMPTS.get(Reason.THROTTLED if is_outage else error.reason, 1):
         return None
     ceiling = min(_MAX_DELAY_S, _FIRST_DELAY_S * 2.0 ** (attempts - 1))
     return _JITTER.uniform(ceiling / 2, ceiling)

@@ -18,7 +18,7 @@ _COMPANIONS = {
     "sdat": ("sgrd", "prj"),
     "asc": ("prj",),
 }
-"""By a raster's extension, those of the files that hold its header, its pixels or its CRS."""
+"""Maps a raster's extension to the extensions of the files with its header, pixels or CRS."""
 _COMPANION_ENDINGS = sorted({ending for endings in _COMPANIONS.values() for ending in endings})
 SIDECAR_NAME = rf"(?i)\.(aux\.xml|msk|ovr|{'|'.join([*_WORLD_FILES, *_COMPANION_ENDINGS])})$"
 _SIDECAR_NAME = re.compile(SIDECAR_NAME)
@@ -29,7 +29,7 @@ def is_sidecar(uri: str) -> bool:
 
 
 def changes_results(uri: str) -> bool:
-    """Return whether a sidecar matters at full resolution, which overviews do not."""
+    """Return whether a sidecar matters at full resolution. Overviews do not."""
     return not uri.lower().endswith(".ovr")
 
 

@@ -48,7 +48,7 @@ class Connections:
         self.source = source
         self._backends: dict[str, Backend] = {}
         self.reached = False
-        """Whether a remote store has ever delivered."""
+        """Whether any remote store has returned data yet."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -68,7 +68,7 @@ class Connections:
         return self._backends[name]
 
     def authorizer(self, uri: str) -> Authorizer | None:
-        """Return what keeps the tokens of a URI on GCS, Azure or Planetary Computer, else None."""
+        """Return the Authorizer for a URI on GCS, Azure or Planetary Computer, or else None."""
         if self._backend_name(uri) not in _CLOUD_BACKENDS:
             return None
         return cast("CloudBackend", self.backend(uri)).authorizer
@@ -189,7 +189,7 @@ class Store:
         await unless_missing(self.retrying(lambda: backend.delete(uri, self.meter)))
 
     async def children(self, folder: str) -> Page:
-        """Return all that lies directly in a folder, on any store; a missing folder is empty."""
+        """Return a folder's own objects and subfolders, on any store. A missing folder is empty."""
         folder = folder.removesuffix("/") + "/"
         backend = self.connections.backend(folder)
         entries: list[Entry] = []

@@ -15,7 +15,7 @@ from rasterbatch_workers.storage import retry
 _MAX_CONNECTIONS = 512
 _READ_BUFFER_BYTES = 2**22
 _UPLOAD_PIECE_BYTES = 2**18
-# S3 closes a connection that has been idle for 20 s, so the pool gives it up before that.
+# S3 closes a connection that has been idle for 20 s, so the pool closes it sooner.
 _IDLE_S = 12
 _HEADERS = {"User-Agent": "rasterbatch", "Accept-Encoding": "identity"}
 
@@ -95,7 +95,7 @@ class Transport:
         on_redirects: Callable[[int], None] | None = None,
         proxy: str | None = None,
     ) -> Response:
-        """Return the whole answer. Redirects are followed only if `on_redirects` counts them."""
+        """Return the whole answer. Redirects are followed only if `on_redirects` is given."""
         async with self._session.request(
             method,
             url,
@@ -125,7 +125,7 @@ async def _send_once(
     except aiohttp.ClientConnectorError:
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        # After these two errors aiohttp repeats the request by itself, and nobody would count it.
+        # After these two errors aiohttp repeats the request by itself, without our counting it.
         raise ConnectionDropped from error
     # A real answer cannot arrive before the event loop has read the socket again. An earlier one
     # was left on the connection while it was idle, and may hold the bytes of another object.

@@ -1,4 +1,4 @@
-"""A unit's way from its thread to the stores on the event loop."""
+"""Lets the thread that runs a unit call the stores, which run on the event loop."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,18 @@ T = TypeVar("T")
 
 
 class Abandoned(BatchError):
-    """The worker is stopping, and nobody waits for this unit any more."""
+    """The worker is stopping, so this unit's result is no longer wanted."""
 
 
 class UnitIO:
-    """Made on the event loop, used from one thread, and closed on the loop again."""
+    """One unit's store calls. Create and drain it on the event loop, and use it from one thread."""
 
     def __init__(self, store: Store, stopping: threading.Event, cores: threading.Semaphore) -> None:
         self.store = store
         self.stopping = stopping
         self._cores, self._has_core = cores, False
         self.notes: dict[tuple[str, str], str] = {}
-        """What the record counts, by topic and URI, so that each object is counted once."""
+        """Facts for the run record, keyed by topic and URI so that each object counts once."""
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -37,7 +37,7 @@ class UnitIO:
     def computing(self) -> Iterator[None]:
         """Hold one of the worker's cores, except while `waiting`.
 
-        Threads that all compute at once evict each other's data and fight over the GIL.
+        Threads that all compute at once evict each other's data and contend for the GIL.
         """
         with self._cores:
             self._has_core = True
@@ -64,7 +64,7 @@ class UnitIO:
             return future.result()
 
     def start(self, call: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
-        """Begin a call on the loop."""
+        """Start a call on the event loop, and return a future for its result."""
         self.check()
         future: Future[T] = Future()
         self._loop.call_soon_threadsafe(self._spawn, call, future)

@@ -50,13 +50,13 @@ class WebBackend:
         return http.body_of(uri, span, await self.send(http.read_request(uri, span, None), meter))
 
     async def stat(self, uri: str, meter: Meter) -> Entry:
-        """Ask for one byte, since a signed URL, and many a server, allows no HEAD."""
+        """Ask for one byte, because signed URLs and many servers do not allow HEAD."""
         try:
             response = await self.send(Request("get", uri, {"Range": "bytes=0-0"}), meter)
         except ObjectError as error:
             if error.reason is not Reason.CORRUPT:
                 raise
-            return Entry(uri, 0, None, None)  # It has no first byte.
+            return Entry(uri, 0, None, None)  # The range was refused, so the object is empty.
         return http.entry_of(uri, response.headers)
 
     async def write(self, uri: str, data: bytes, etag: str | None, meter: Meter) -> str | None:
@@ -80,6 +80,9 @@ class WebBackend:
 
 
 def _environment_matters() -> bool:
-    """aiohttp's search for proxies and logins costs two thread switches per request."""
+    """Return whether the environment names a proxy or has a .netrc file.
+
+    aiohttp's search for both costs two thread switches per request, so it is otherwise turned off.
+    """
     netrc = Path(normalise(os.environ.get("NETRC", "~/.netrc")))
     return bool(getproxies().keys() - {"no"}) or netrc.is_file()

@@ -25,7 +25,7 @@ _FAILURE_SHARED_S = 0.25
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CloudOptions:
-    """What the job says of Google Cloud Storage and Azure."""
+    """The job's options for Google Cloud Storage and Azure."""
 
     anonymous: bool = False
     requester_pays: bool = False

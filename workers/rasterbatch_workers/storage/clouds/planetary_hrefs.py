@@ -1,4 +1,4 @@
-"""Telling Planetary Computer's assets from other blobs, without asking its service.
+"""Recognising Planetary Computer's assets without asking its service.
 
 Asking would send Microsoft the names of the user's own accounts and containers.
 """

@@ -24,7 +24,7 @@ _ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class S3Options:
-    """What the user said; botocore's rules fill in the rest."""
+    """The user's S3 options. botocore's rules supply any that are missing."""
 
     profile: str | None = None
     endpoint_url: str | None = None
@@ -32,7 +32,7 @@ class S3Options:
     anonymous: bool = False
     requester_pays: bool = False
     server_side_encryption: str | None = None
-    """What writes ask for: AES256, aws:kms, aws:kms:dsse, or the ARN of a KMS key."""
+    """The encryption of writes: AES256, aws:kms, aws:kms:dsse, or the ARN of a KMS key."""
 
     def __post_init__(self) -> None:
         encryption = self.server_side_encryption

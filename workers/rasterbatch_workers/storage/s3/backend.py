@@ -27,7 +27,7 @@ class S3Backend:
         self.regions = (
             Regions(source, self._region_of) if isinstance(source, AccessResolver) else None
         )
-        """None in a worker, which leaves a wrong region for the scheduler to correct."""
+        """This is None in a worker, because only the scheduler corrects a wrong region."""
 
     @property
     def _client(self) -> "S3Client":

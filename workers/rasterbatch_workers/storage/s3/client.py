@@ -2,7 +2,7 @@
 
 The two libraries build, address and sign each request, and parse its answer. The bytes travel over
 our own aiohttp session, because aiobotocore's session repeats a request after a dropped connection
-without telling anyone. A failed request raises ObjectError before either library sees the answer,
+without reporting it. A failed request raises ObjectError before either library sees the answer,
 so neither retries it or follows it to another region.
 """
 
@@ -49,7 +49,7 @@ _ENCRYPTION_REMEDY = "if the policy demands an encryption header, set --server-s
 
 @dataclass(slots=True)
 class _Call:
-    """One call of the client, as the handler that sends its requests needs to know it."""
+    """The state of one call of the client, for the handler that sends the call's requests."""
 
     uri: str
     access: S3Access
@@ -156,7 +156,7 @@ class S3Client:
                 return await self._put(uri, data, {"IfMatch": f'"{etag}"'}, meter, access)
             except ObjectError as error:
                 # Some releases of Ceph, and DigitalOcean Spaces, match only an ETag without quotes.
-                # Such a store shows itself by refusing the write while the object has that ETag.
+                # Such a store refuses the write although the object still has the expected ETag.
                 changed = error.reason is Reason.CHANGED
                 if not changed or (await self.stat(uri, meter, access)).etag != etag:
                     raise

@@ -1,4 +1,4 @@
-"""Settling the region of each bucket, which only the scheduler does."""
+"""Finding the region of each bucket, which only the scheduler does."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class Regions:
     async def attempt(self, uri: str, meter: Meter, attempt: Attempt[T]) -> T:
         """Make an attempt, and make it again if the store says that the bucket is elsewhere."""
         bucket = split_bucket(uri)[0]
-        # The first request to a bucket goes alone, so that only one goes to a wrong region.
+        # Other requests wait for a bucket's first, so that at most one goes to a wrong region.
         if bucket in self._first_answers:
             await self._first_answers[bucket].wait()
         answered = self._first_answers.setdefault(bucket, asyncio.Event())
@@ -60,7 +60,7 @@ class Regions:
             await self._place(bucket, await self._look_up(uri, meter, access), access)
 
     async def correct(self, error: ObjectError, used: S3Access, meter: Meter) -> None:
-        """Put right what a store found wrong with the access `used`: its keys or its region."""
+        """Correct the keys or the region of `used`, after the store has refused them."""
         bucket = split_bucket(error.uri)[0]
         if error.reason is Reason.EXPIRED_CREDENTIALS:
             self._resolver.expire(used.keys)
@@ -81,7 +81,7 @@ class Regions:
             await self._resolver.move(bucket, region)
 
     async def _observed(self, bucket: str, attempt: Attempt[T], access: S3Access) -> T:
-        """Make an attempt, and take note of what its end shows of the region and the keys."""
+        """Make an attempt, and record what its outcome shows about the region and the keys."""
         try:
             result = await attempt(access)
         except ObjectError as error:

@@ -1,6 +1,6 @@
-"""Sending signed requests to S3, and the two kinds that are too many for aiobotocore's client.
+"""Sending signed requests to S3. Ranged GETs and listing pages bypass aiobotocore's client.
 
-The client spends several times as much CPU on a request as aiohttp does. So ranges of pixels and
+That client spends several times as much CPU on a request as aiohttp does. So ranges of pixels and
 pages of a listing go straight to the address that botocore resolved, signed by botocore's signer.
 """
 
@@ -73,7 +73,7 @@ class S3Http:
         page = await self._page(prefix, query, meter, access)
         has_several = len(page.entries) + len(page.folders) > 1
         if page.end_is_doubtful and has_several and page.entries == sorted(page.entries):
-            # A shorter page comes with a token, and a listing that goes on by tokens ends truly.
+            # A shorter page comes with a token, and a listing continued by tokens is complete.
             shorter = await self._page(prefix, query | {"max-keys": "1"}, meter, access)
             return shorter if shorter.token else page
         return page
@@ -93,7 +93,7 @@ class S3Http:
             raise ObjectError(prefix, Reason.UNAVAILABLE, f"broken listing: {error}") from error
         # Asked to start inside `a/`, MinIO (seen in RELEASE.2025-01-20) first walks siblings such
         # as `a-b/`. If the siblings fill a page, MinIO answers that the listing ends there. A proxy
-        # can hide that a store is MinIO, so only AWS is taken at its word.
+        # can hide that a store is MinIO, so such a last page is trusted only from AWS.
         if "start-after" in query and not page.token:
             is_aws = response.headers.get("Server") == "AmazonS3"
             return Page(page.entries, page.folders, None, end_is_doubtful=not is_aws)
