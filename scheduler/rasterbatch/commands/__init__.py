@@ -1,1 +1,1 @@
-"""What each public function does, as a coroutine."""
+"""The coroutines behind the public functions and the subcommands."""

@@ -1,4 +1,4 @@
-"""Telling the user when a run has succeeded, but probably not at what was meant."""
+"""Advice for a run that succeeded, but whose results suggest a mistake in the options."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rasterbatch_workers.core.windows import Windows
 
 @dataclass(slots=True)
 class EmptyResults:
-    """How many of a run's windows held no pixel, and how many of its results no valid one."""
+    """Counts of a run's windows that cover no pixel, and of its results with no valid pixel."""
 
     windows: int = 0
     windows_without_pixels: int = 0
@@ -29,7 +29,7 @@ class EmptyResults:
 
 
 def of_empty_results(counts: EmptyResults, job: Job) -> Iterator[str]:
-    """Yield what to try if most of a run's results have no pixel."""
+    """Yield a warning with a remedy if most of a run's results are empty."""
     if 2 * counts.windows_without_pixels > counts.windows:
         shrunk = ", or a smaller --inward-buffer" if job.windows.inward_buffer_m else ""
         yield (
@@ -49,7 +49,7 @@ def of_empty_results(counts: EmptyResults, job: Job) -> Iterator[str]:
 
 
 def of_ids(windows: Windows, keys: Hashes) -> Iterator[str]:
-    """Yield what to try if windows of one raster share an id; `keys` is `WindowDigests.keys`."""
+    """Yield a warning if windows of one raster share an id; `keys` is `WindowDigests.keys`."""
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     if len(repeated := firsts[counts > 1]):
         example = windows.ids[int(repeated.min())].as_py()

@@ -1,4 +1,4 @@
-"""`manifest build`: list once, and open only what has not been opened before."""
+"""`manifest build`: list the objects, and open those that the previous manifest lacks."""
 
 from dataclasses import replace
 from typing import Any, Literal, TypedDict
@@ -44,6 +44,8 @@ _LEVELS: tuple[Level, ...] = ("keys", "stat", "bounds", "index")
 
 
 class BuiltManifest(TypedDict):
+    """The summary that `manifest build` returns."""
+
     uri: str
     level: Level
     objects: int
@@ -61,12 +63,12 @@ async def build(options: Options) -> BuiltManifest:
     if (out := job.out) is None:
         raise InputError("give --out, the manifest to write")
     check_manifest_name(out)
-    job = replace(job.without_cache(), selection=_to_describe(job.selection, out))
+    job = replace(job.without_cache(), selection=_selection_to_build(job.selection, out))
     async with connected(job) as context:
         context.budget.reserve = 1 if scheme(out) else 0
         discovery = await preparation.find_objects(context, Windows())
         if level in ("bounds", "index"):
-            opened, failures = await _survey(context, discovery, level)
+            opened, failures = await _describe_objects(context, discovery, level)
         else:
             opened, failures = 0, []
             await write_manifest(context, discovery.catalog, job.selection, level)
@@ -91,47 +93,51 @@ async def build(options: Options) -> BuiltManifest:
     return built
 
 
-def _to_describe(selection: Selection, out: str) -> Selection:
-    # A job file names the manifest that is being rebuilt, which cannot tell what is new.
+def _selection_to_build(selection: Selection, out: str) -> Selection:
+    # A job file may name the manifest that is being rebuilt. That manifest cannot show new objects,
+    # so list the source instead.
     if selection.source and isinstance(selection.manifest, str) and selection.manifest == out:
         selection = replace(selection, manifest=None, require_manifest=False)
     return replace(selection, exclude=None)
 
 
-async def _survey(
+async def _describe_objects(
     context: Context, discovery: Discovery, level: Level
 ) -> tuple[int, list[Failure]]:
-    """Open what the last manifest does not cover, write the new one, and return how that went."""
+    """Open new and changed objects, write the manifest, and return (number opened, failures)."""
     catalog = discovery.catalog
-    work = _each_object(context.job, catalog)
-    if (previous := await _previous(context, level)) is not None:
+    work = _unit_per_object(context.job, catalog)
+    if (previous := await _previous_manifest(context, level)) is not None:
         if discovery.path == "manifest" and catalog.column("etag") is None:
             work = await verified(context.store("checks"), work, np.ones(len(work), bool))
             catalog = _updated(catalog, {"etag": work.catalog.objects["etag"]})
         work = work.take(~_opened_before(previous, catalog)[work.sources.firsts])
         catalog = refresh(previous, catalog)
-    findings = _Findings(work)
+    descriptions = _DescriptionSink(work)
     try:
         if len(work):
             task = DescribeTask(with_index=level == "index")
             async with start_workers(context, discovery, work, Windows(), task) as workers:
-                await workers.dispatcher(work, findings).run()
+                await workers.dispatcher(work, descriptions).run()
     except BaseException:
-        if findings.rows:  # The next build goes on from here.
-            await write_manifest(context, findings.added_to(catalog), context.job.selection, level)
+        # Save the progress so far, so that the next build does not open these objects again.
+        if descriptions.rows:
+            await write_manifest(
+                context, descriptions.added_to(catalog), context.job.selection, level
+            )
         raise
-    await write_manifest(context, findings.added_to(catalog), context.job.selection, level)
-    return len(findings.rows), findings.failures
+    await write_manifest(context, descriptions.added_to(catalog), context.job.selection, level)
+    return len(descriptions.rows), descriptions.failures
 
 
-def _each_object(job: Job, catalog: Catalog) -> WorkList:
+def _unit_per_object(job: Job, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
     work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows()).work
     return work.take(~missing_assets(catalog)[work.sources.firsts])
 
 
-async def _previous(context: Context, level: Level) -> Catalog | None:
+async def _previous_manifest(context: Context, level: Level) -> Catalog | None:
     """Return the manifest that is being replaced, if it is ours and of this level or above."""
     selection = Selection(source=context.job.selection.source, manifest=context.job.out)
     try:
@@ -145,13 +151,14 @@ async def _previous(context: Context, level: Level) -> Catalog | None:
 
 
 def _opened_before(previous: Catalog, current: Catalog) -> np.ndarray:
-    # An object that was opened has a CRS, if only an empty one; a change takes it away.
+    # Every opened object has a CRS in the manifest, if only an empty string, and `refresh` drops
+    # the CRS of an object that has changed.
     crs = refresh(previous, _without(current, "crs")).column("crs")
     return np.zeros(len(current), bool) if crs is None else np.asarray(crs.is_valid())
 
 
-class _Findings:
-    """A Sink for the descriptions that workers make."""
+class _DescriptionSink:
+    """A Sink that collects the footprint, CRS and block layout of each opened object."""
 
     full = False
 
@@ -188,7 +195,7 @@ class _Findings:
             for name in rows[0]
         }
         if (listed := catalog.column("sidecars")) is not None:
-            # Discovery also knows the sidecars that an open has no use for.
+            # Prefer discovery's list, which includes sidecars that opening did not need.
             columns["sidecars"] = pc.coalesce(listed, columns["sidecars"])
         return _updated(catalog, columns)
 

@@ -29,7 +29,7 @@ class Collector:
         self.empty_results = EmptyResults()
         self.commit_due = asyncio.Event()
         self.untouched_grid: str | None = None
-        """A raster that no window touches, in words."""
+        """The extent of one raster that no window touches, as text for an error message."""
 
     @property
     def full(self) -> bool:
@@ -38,7 +38,7 @@ class Collector:
     def add(self, unit: Unit, result: UnitResult) -> None:
         if result.output:
             self.untouched_grid = self.untouched_grid or result.output.grid
-            result = self._written(unit, result)
+            result = self._pass_to_writer(unit, result)
         if isinstance(result.error, ObjectError):
             self.fail(result.error, len(unit.assets))
         elif result.output:
@@ -49,7 +49,7 @@ class Collector:
         if self.writer.due:
             self.commit_due.set()
 
-    def _written(self, unit: Unit, result: UnitResult) -> UnitResult:
+    def _pass_to_writer(self, unit: Unit, result: UnitResult) -> UnitResult:
         try:
             self.writer.add(result)
         except TypeError as error:
@@ -62,12 +62,16 @@ class Collector:
         self._emit(ObjectsFailed(error, objects))
 
     def superseded(self, selected: WorkList) -> pa.ChunkedArray:
-        """Return the URIs whose earlier failures are out of date: done by now, or failed anew."""
+        """Return the URIs whose entries in the failures table are out of date.
+
+        These are all the selected objects but those that this run had to read and did not reach.
+        """
         unreached = np.isin(selected.keys, self.work.keys[self._unreached])
         catalog, rows = selected.catalog, selected.sources.take(~unreached).flat()
         chunks = redact_uris(catalog.objects["uri"].take(rows)).chunks
         scenes, assets = catalog.column("scene"), catalog.column("asset")
         if scenes is not None and assets is not None:
-            # The name under which a STAC Item's asset was listed while it was lacking.
+            # An asset that a STAC Item lacked has no URI, so its failure was stored as
+            # "scene#asset".
             chunks += pc.binary_join_element_wise(scenes.take(rows), assets.take(rows), "#").chunks
         return pa.chunked_array(chunks, pa.string())

@@ -21,8 +21,9 @@ from rasterbatch_workers.tasks.estimate import EstimateTask
 
 _DEFAULT_SAMPLE = 64
 _LISTED_AT_ONCE = 2**16
-# The lock, record, ledger and reports of a short run in a remote output folder.
-_UPKEEP = Usage.of(list=6, head=1, get=4, put=9, delete=2)
+# The requests that a short run spends on the lock, record, ledger and side tables of a remote
+# output folder.
+_OUTPUT_FOLDER_USAGE = Usage.of(list=6, head=1, get=4, put=9, delete=2)
 
 
 class Cost(TypedDict):
@@ -38,7 +39,7 @@ class PlannedDiscovery(TypedDict):
 
 
 class Plan(Cost):
-    """What a run would do; the figures of `Cost` are the run's."""
+    """What a run would do. The inherited `Cost` fields are the forecast for that run."""
 
     discovery: PlannedDiscovery
     objects: int
@@ -53,11 +54,11 @@ class Plan(Cost):
     basis: Literal["index", "sample", "none"]
     sampled_units: int
     failures: list[Failure]
-    """Of the sampled units. A run would meet these too."""
+    """The failures among the sampled units, which a run would also have."""
     default_gdal: Cost
     """One open per window with GDAL's defaults: a LIST, a header GET, and the window's ranges."""
     spent: Cost
-    """By making this plan."""
+    """What making this plan has cost."""
 
 
 class PlannedUnit(TypedDict):
@@ -66,7 +67,7 @@ class PlannedUnit(TypedDict):
 
 
 async def list_units(options: Options) -> AsyncGenerator[list[PlannedUnit], None]:
-    """Yield the work list in its order, a stretch at a time."""
+    """Yield the units of the work list in order, in batches."""
     async with connected(Job.from_options(options)) as context:
         work = (await prepare(context)).work
     for start in range(0, len(work), _LISTED_AT_ONCE):
@@ -108,19 +109,19 @@ async def plan(options: Options) -> Plan:
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),
         failures=[failure_of(error) for error in forecast.errors],
-        **_cost(_whole_run(context, discovery, forecast), job.prices),
+        **_cost(_usage_of_run(context, discovery, forecast), job.prices),
         default_gdal=_cost(forecast.default_gdal(), job.prices),
         spent=_cost(context.budget.total(), job.prices),
     )
 
 
-def _whole_run(context: Context, discovery: Discovery, forecast: Forecast) -> Usage:
-    """Return the reading, with the steps that a run shares with this plan, and its writes."""
+def _usage_of_run(context: Context, discovery: Discovery, forecast: Forecast) -> Usage:
+    """Return the forecast for reading, plus the usage of preparing a run and writing its output."""
     job, usage = context.job, forecast.reading()
     for phase in ("inputs", "discovery", "checks"):
         usage.add(context.budget.usage(phase))
     if job.out and scheme(job.out):
-        usage.add(_UPKEEP)
+        usage.add(_OUTPUT_FOLDER_USAGE)
         saved_listings = 1 if discovery.path == "listing" else 0
         files = forecast.frames if job.task.files else 0
         usage.requests["put"] += saved_listings + files

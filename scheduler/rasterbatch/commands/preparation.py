@@ -1,4 +1,4 @@
-"""The one way from a job to its work list, which `run`, `plan`, `tune` and streams all take."""
+"""The steps from a job to its work list, shared by `run`, `plan`, `tune` and streams."""
 
 import asyncio
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
@@ -55,7 +55,7 @@ class Prepared:
 
 
 class PreparationHooks:
-    """The points at which a run records its progress and changes its folder. These do nothing."""
+    """Callbacks with which `run` records progress and changes its folder; by default no-ops."""
 
     def stage(self, name: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -76,7 +76,8 @@ async def prepare(
 ) -> Prepared:
     """Load the windows, discover the objects, plan the units and leave out the finished ones.
 
-    `folder` defaults to the job's output folder, if it has one. Only `hooks` can change it.
+    `folder` defaults to the job's output folder, if the job has one. This function only reads the
+    folder; any write is made by `hooks`.
     """
     job, hooks = context.job, hooks or PreparationHooks()
     if folder is None and job.out:
@@ -139,6 +140,7 @@ async def _load_windows(context: Context) -> Windows:
 
 
 async def find_objects(context: Context, windows: Windows) -> Discovery:
+    """Discover the job's objects, using the windows' ids or URIs where those select objects."""
     selection = context.job.selection
     if windows and "{id}" in (selection.template or ""):
         selection = replace(selection, field_ids=_ids_in_keys(windows))
@@ -173,10 +175,10 @@ async def _plan(context: Context, discovery: Discovery, windows: Windows) -> Pla
 
 
 async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) -> None:
-    """Refuse an output folder that knows one of the URLs by its query instead of by the digest.
+    """Raise InputError if the output folder stores one of the URLs with its query unredacted.
 
-    Earlier releases stored most queries as they were. Such an object would now count as new, and
-    its rows would be there twice.
+    Earlier releases stored most query strings in full, where this one stores a digest. Such an
+    object would now count as new, and its rows would be written a second time.
     """
     out = context.job.out
     if out is None or context.job.overwrite:

@@ -28,6 +28,8 @@ _CHECKPOINT_S = 10.0
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReadingStage:
+    """Runs the workers, and meanwhile commits their results and saves the run record."""
+
     context: Context
     recorder: Recorder
     folder: Folder
@@ -55,25 +57,26 @@ class ReadingStage:
             await self._supervise(dispatcher, workers.pool)
 
     async def _supervise(self, dispatcher: Dispatcher, pool: WorkerPool) -> None:
-        over = asyncio.Event()
-        # Asked to end rather than cancelled, since a write that is cut off could not be counted.
-        committer = asyncio.create_task(self._commit_regularly(dispatcher, pool, over))
+        stopping = asyncio.Event()
+        # The committer is stopped by an event and not cancelled, because the requests of an
+        # interrupted write could not be counted.
+        committer = asyncio.create_task(self._commit_regularly(dispatcher, pool, stopping))
         try:
             await dispatcher.run()
         finally:
-            over.set()
+            stopping.set()
             self.collector.commit_due.set()
             self._observe(dispatcher, pool, last=True)
             await shielded(committer)
 
     async def _commit_regularly(
-        self, dispatcher: Dispatcher, pool: WorkerPool, over: asyncio.Event
+        self, dispatcher: Dispatcher, pool: WorkerPool, stopping: asyncio.Event
     ) -> None:
         """Commit results and rewrite the record every so often."""
         writer, commit_due = self.collector.writer, self.collector.commit_due
         committed_at = checkpointed_at = time.monotonic()
         try:
-            while not over.is_set():
+            while not stopping.is_set():
                 commit_due.clear()
                 self._observe(dispatcher, pool, last=False)
                 if writer.due or time.monotonic() - committed_at > _COMMIT_S:

@@ -1,4 +1,4 @@
-"""`manifest reconcile`: how a manifest differs from what is really there."""
+"""`manifest reconcile`: how a manifest differs from a fresh listing of the store."""
 
 from dataclasses import fields, replace
 
@@ -38,11 +38,11 @@ async def reconcile(options: Options) -> Reconciliation:
             corrected = refresh(claimed, listing)
             level = manifest.level or "stat"
             await write_manifest(context, corrected, selection, level, outputs=manifest.outputs)
-        return _described(compare(claimed, listing), most=None)
+        return _as_reconciliation(compare(claimed, listing), most=None)
 
 
 def _scope(selection: Selection, manifest: Manifest) -> Selection:
-    """Return what to list: unless told otherwise, what one of our manifests was built from."""
+    """Return what to list; the default is the source and pattern that the manifest records."""
     same_source = manifest.source and selection.source in (None, manifest.source)
     if not same_source or selection.glob or selection.template:
         return selection
@@ -55,18 +55,19 @@ async def reconcile_with_listing(
     context: Context, claimed: Catalog, *, most: int
 ) -> Reconciliation:
     """Return how a run's objects differ from a listing, naming at most `most` of each kind."""
-    # What narrows a run's objects but not a listing must not show as a difference.
+    # Drop the filters that a listing cannot apply, or the objects that they exclude would show as
+    # differences.
     selection = replace(context.job.selection, assets=())
     if not Pattern.of(selection).has_dates:
         selection = replace(selection, start=None, stop=None)
     if selection != context.job.selection or "{id}" in (selection.template or ""):
         manifest = await read_manifest(context.store("checks"), selection)
         claimed = Pattern.of(selection).select(manifest.catalog, rasters_only=manifest.rasters_only)
-    return _described(compare(claimed, await _list(context, selection, claimed)), most)
+    return _as_reconciliation(compare(claimed, await _list(context, selection, claimed)), most)
 
 
 async def _list(context: Context, selection: Selection, claimed: Catalog) -> Catalog:
-    """Return what lies under SOURCE, with the objects of unusual names that the manifest has."""
+    """List SOURCE, keeping objects without a raster extension if the manifest names them."""
     if selection.source is None:
         raise InputError("give SOURCE, the folder that the manifest describes")
     pattern = Pattern.of(selection)
@@ -89,7 +90,7 @@ def _endings(uris: pa.ChunkedArray) -> list[str]:
     return list(pc.utf8_slice_codeunits(uris, -len(".tiff")).unique().to_pylist())
 
 
-def _described(differences: Differences, most: int | None) -> Reconciliation:
+def _as_reconciliation(differences: Differences, most: int | None) -> Reconciliation:
     found = {
         field.name: redact_uris(getattr(differences, field.name)) for field in fields(differences)
     }

@@ -1,4 +1,4 @@
-"""`run`: the folder's lock, the stages in their order, and a record whatever happens."""
+"""`run`: lock the output folder, run the stages in order, and always write a run record."""
 
 import contextlib
 import itertools
@@ -47,7 +47,8 @@ from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.uris import is_web, scheme
 from rasterbatch_workers.core.windows import Windows
 
-# What a stopped run needs on a remote store to keep its work, and to write its record.
+# Requests kept back from the budget, so that a stopped run can still commit its work to a remote
+# folder and write its record.
 _CLOSING_REQUESTS = 16
 _RECORD_REQUESTS = 2
 
@@ -55,7 +56,7 @@ _RECORD_REQUESTS = 2
 async def run(
     options: Options, observer: Observer | None = None, prestarted: WorkerProcess | None = None
 ) -> RunRecord:
-    """Return the record of a run that went well; any other raises, with the record attached."""
+    """Run the job and return its record. A failure raises, with the record in `error.record`."""
     job = Job.from_options(options)
     if job.out is None:
         raise InputError("give --out, the folder for the results")
@@ -64,12 +65,16 @@ async def run(
 
 
 class _Run(PreparationHooks):
+    """One run of a job. It is also the hooks of its own `prepare` call."""
+
     def __init__(self, context: Context, out: str, observer: Observer | None) -> None:
         self._context, self._job, self._observer = context, context.job, observer
         remote = bool(scheme(out))
         context.budget.reserve = _CLOSING_REQUESTS * remote
         self._folder = Folder(out, context.store("output", reserve=_RECORD_REQUESTS * remote))
-        self._last_resort = replace(self._folder, store=context.store("output", reserve=0))
+        # The same folder, but allowed to spend the reserved requests, for the lock and the final
+        # record.
+        self._folder_using_reserve = replace(self._folder, store=context.store("output", reserve=0))
         self._recorder = Recorder(context.job, context.budget.phases)
         self._record, self._emit = self._recorder.record, self._recorder.on
 
@@ -78,22 +83,22 @@ class _Run(PreparationHooks):
             await self._recorder.save(self._folder)
             logs.event("info", "run_started", run_id=self._record["run_id"])
             try:
-                async with locks.claim(self._last_resort, self._job.shard) as lock:
+                async with locks.claim(self._folder_using_reserve, self._job.shard) as lock:
                     await self._stages(lock)
             except ObjectError as error:
                 raise OutputError(f"cannot use the output folder: {error}") from error
         except BaseException as error:
             with contextlib.suppress(BatchError):  # The first error is the one to report.
-                await self._conclude(_status_of(error), redact(str(error)) or None)
+                await self._write_final_record(_status_of(error), redact(str(error)) or None)
             error.record = self._record  # type: ignore[attr-defined]
             raise
-        await self._conclude("ok", None)
+        await self._write_final_record("ok", None)
         return self._record
 
-    async def _conclude(self, status: Status, error: str | None) -> None:
+    async def _write_final_record(self, status: Status, error: str | None) -> None:
         record = self._record
         self._emit(events.RunEnded(status, error))
-        await shielded(self._recorder.save(self._last_resort))
+        await shielded(self._recorder.save(self._folder_using_reserve))
         logs.event(
             "info",
             "run_finished",
@@ -159,7 +164,8 @@ class _Run(PreparationHooks):
         self._emit(_discovered(discovery, job))
         if reason := discovery.fallback_reason:
             self._emit(Warned("fell_back_to_listing", f"{reason}; listed instead"))
-        # The listing of a URL is that one URL, whose query would be stored with it.
+        # Do not save the listing of a web URL: it holds only that URL, whose query string may be a
+        # secret.
         if discovery.path == "listing" and not is_web(job.selection.source or ""):
             uri = await side_tables.write_listing(self._folder, discovery.catalog, job.selection)
             self._emit(events.ListingSaved(uri))
@@ -224,20 +230,20 @@ class _Run(PreparationHooks):
     ) -> None:
         windows, untouched = requested.windows, output.untouched(requested)
         # One shard cannot know what the rasters of the other shards will touch.
-        knows_all, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
-        if untouched.all() and collector.untouched_grid and knows_all and succeeded:
+        unsharded, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
+        if untouched.all() and collector.untouched_grid and unsharded and succeeded:
             await output.remove_empty_parts(collector.writer)
             raise nothing_touches(windows, collector.untouched_grid)
         await side_tables.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
         self._emit(events.UntouchedCounted(count, uri if count else None))
-        if count and knows_all:
+        if count and unsharded:
             which = "raster" if succeeded else "raster that could be read"
             message = f"{count} of {len(windows)} window(s) touch no {which}; {uri} has their ids"
             self._emit(Warned("untouched_fields", message))
 
     def _check_status(self, status: RunStatus) -> None:
-        """Raise RunFailed if the run has failed, and warn of missing objects that are not why."""
+        """Raise RunFailed if the run failed; warn of missing objects unless they caused that."""
         failures_uri = self._folder.uri("failures")
         if status.missing and (status.failed or not status.has_failed):
             self._emit(Warned("objects_missing", status.describe(failures_uri, missing=True)))

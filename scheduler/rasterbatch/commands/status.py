@@ -13,7 +13,7 @@ from rasterbatch_workers.core.errors import (
 
 
 def allowed_missing(max_missing: float, objects: int) -> float:
-    """Return how many objects may be gone; `max_missing` is a share up to 1 and a count above."""
+    """Return how many objects may be missing; `max_missing` is a fraction up to 1, else a count."""
     return max_missing * objects if max_missing <= 1 else max_missing
 
 

@@ -1,4 +1,4 @@
-"""Windows as a stream, for code that would rather pull pixels than be called with them."""
+"""Windows as a stream, for callers that iterate over pixels instead of passing a function."""
 
 import asyncio
 import contextlib
@@ -25,41 +25,41 @@ _WINDOWS_AHEAD = 32
 
 
 class _WindowQueue:
-    """The task of a stream. Readers wait while it holds its limit of windows."""
+    """A bounded queue of windows from the reader threads to the stream's consumer."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._room = threading.Semaphore(_WINDOWS_AHEAD)
+        self._free_slots = threading.Semaphore(_WINDOWS_AHEAD)
         self._closed = False
-        self._passed: dict[int, tuple[int, object]] = {}
-        """For each unit in progress, how many of its windows have passed, and of which version."""
+        self._queued: dict[int, tuple[int, object]] = {}
+        """By unit in progress: how many windows were queued, and from which object version."""
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
     def offer(self, streamed: StreamedWindow) -> None:
-        """Pass a window on, unless an earlier attempt at its unit already has."""
+        """Queue a window, blocking while the queue is full; skip one that a retry repeats."""
         unit, position, version, window = streamed
-        passed, passed_version = self._passed.get(unit, (0, version))
-        if version != passed_version:
+        queued, queued_version = self._queued.get(unit, (0, version))
+        if version != queued_version:
             detail = "it was overwritten after some of its windows had been yielded"
             raise ObjectError(window.uri, Reason.CHANGED, detail)
-        if position < passed:
+        if position < queued:
             return
-        self._passed[unit] = position + 1, version
-        self._room.acquire()
+        self._queued[unit] = position + 1, version
+        self._free_slots.acquire()
         if self._closed:
-            self._room.release()
+            self._free_slots.release()
             raise Abandoned
         self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
 
-    def forget(self, unit: int) -> None:
-        self._passed.pop(unit, None)
+    def on_unit_finished(self, unit: int) -> None:
+        self._queued.pop(unit, None)
 
-    def taken(self) -> None:
-        self._room.release()
+    def on_window_taken(self) -> None:
+        self._free_slots.release()
 
     def close(self) -> None:
         self._closed = True
-        self._room.release()
+        self._free_slots.release()
 
 
 async def stream(options: Options) -> AsyncGenerator[Window, None]:
@@ -80,8 +80,10 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
-        may_miss = allowed_missing(job.max_missing, work.sources.total + len(prepared.planned.gaps))
-        sink = _StreamSink(window_queue, may_miss)
+        missing_allowed = allowed_missing(
+            job.max_missing, work.sources.total + len(prepared.planned.gaps)
+        )
+        sink = _StreamSink(window_queue, missing_allowed)
         for gap in prepared.planned.gaps:
             sink.fail(gap)
         if not len(work):
@@ -91,7 +93,7 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             reading.add_done_callback(lambda _: window_queue.windows.put_nowait(None))
             try:
                 while (window := await window_queue.windows.get()) is not None:
-                    window_queue.taken()
+                    window_queue.on_window_taken()
                     yield window
                 await reading
             finally:
@@ -99,8 +101,8 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
                 reading.cancel()
                 with contextlib.suppress(asyncio.CancelledError, Exception):
                     await reading
-        if prepared.windows and sink.some_grid and not sink.touched:
-            raise nothing_touches(prepared.windows, sink.some_grid)
+        if prepared.windows and sink.untouched_grid and not sink.touched:
+            raise nothing_touches(prepared.windows, sink.untouched_grid)
 
 
 class _StreamSink:
@@ -108,22 +110,22 @@ class _StreamSink:
 
     full = False
 
-    def __init__(self, window_queue: _WindowQueue, may_miss: float) -> None:
+    def __init__(self, window_queue: _WindowQueue, missing_allowed: float) -> None:
         self._window_queue = window_queue
-        self._may_miss = may_miss
+        self._missing_allowed = missing_allowed
         self.touched = False
-        self.some_grid: str | None = None
+        self.untouched_grid: str | None = None
 
     def add(self, unit: Unit, result: UnitResult) -> None:
-        self._window_queue.forget(result.number)
+        self._window_queue.on_unit_finished(result.number)
         if result.output:
             self.touched |= len(result.output.windows) > 0
-            self.some_grid = self.some_grid or result.output.grid
+            self.untouched_grid = self.untouched_grid or result.output.grid
         elif isinstance(result.error, ObjectError):
             self.fail(result.error, len(unit.assets))
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
-        self._may_miss -= objects
-        if error.reason is not Reason.MISSING or self._may_miss < 0:
+        self._missing_allowed -= objects
+        if error.reason is not Reason.MISSING or self._missing_allowed < 0:
             raise error
         logs.event("warning", "object_failed", **failure_of(error))

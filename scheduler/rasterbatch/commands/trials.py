@@ -1,4 +1,4 @@
-"""Judging the trials of `tune`: their rates, the best of them, and what limits it."""
+"""Comparing the trials of `tune`: their throughput, the best trial, and the bottleneck."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -13,6 +13,8 @@ _BUSY_SHARE = 0.8
 
 
 class Trial(TypedDict):
+    """The measurements at one setting of processes and concurrency."""
+
     processes: int
     concurrency: int
     units: int
@@ -22,17 +24,18 @@ class Trial(TypedDict):
     requests: int
     throttles: int
     cpu_share: float
-    """Of the cores that its processes could use."""
+    """The busy fraction of the cores that the trial's processes could use."""
     machine_cpu_share: float
-    """Of all the machine's cores, other programs included."""
+    """The busy fraction of all the machine's cores, other programs included."""
     peak_memory_bytes: int
 
 
 def steady_rate(finished_s: Sequence[float], concurrency: int) -> float:
-    """Return units a second, from the sorted times since the start at which units finished.
+    """Return units per second, given each unit's finish time since the start, sorted.
 
-    It is the pace from the middle of the first wave to the middle of the last. Dividing by the
-    whole time would charge a high concurrency for its longer ramp-up and drain.
+    The rate is measured between the mean finish times of the first and the last `concurrency`
+    units. Dividing by the whole time would penalise a high concurrency for its longer ramp-up and
+    drain.
     """
     if len(finished_s) >= 2 * concurrency:
         between_s = fmean(finished_s[-concurrency:]) - fmean(finished_s[:concurrency])
@@ -42,15 +45,15 @@ def steady_rate(finished_s: Sequence[float], concurrency: int) -> float:
 
 
 def worth_doubling(series: Sequence[Trial]) -> bool:
-    """Return whether to go on, after these trials at rising concurrency."""
+    """Return whether to double the concurrency again, given trials at rising concurrency."""
     return not _throttled(series[-1]) and _gained(series, _WORTHWHILE_GAIN)
 
 
 def best_of(trials: Sequence[Trial]) -> Trial:
     """Return the smallest setting that is nearly as fast as any, and if possible unthrottled."""
-    calm = [trial for trial in trials if not _throttled(trial)] or trials
-    fastest = max(trial["units_per_s"] for trial in calm)
-    good = (trial for trial in calm if trial["units_per_s"] >= _NEAR_BEST * fastest)
+    unthrottled = [trial for trial in trials if not _throttled(trial)] or trials
+    fastest = max(trial["units_per_s"] for trial in unthrottled)
+    good = (trial for trial in unthrottled if trial["units_per_s"] >= _NEAR_BEST * fastest)
     return min(good, key=lambda trial: (trial["processes"], trial["concurrency"]))
 
 
@@ -64,7 +67,7 @@ def bottleneck_of(trials: Sequence[Trial]) -> Bottleneck:
         return "cpu"
     if _gained(series, _CLEAR_GAIN):
         return "latency"
-    # More requests no longer overlap their waits, so they queue for the cores or for the pipe.
+    # More concurrency no longer helps, so the limit is either the CPU or the network.
     return "cpu" if series[-1]["machine_cpu_share"] >= _BUSY_SHARE else "bandwidth"
 
 

@@ -34,6 +34,8 @@ _TRIALS_TO_COME = 6
 
 
 class Tuning(TypedDict):
+    """The result of `tune`."""
+
     trials: list[Trial]
     bottleneck: Bottleneck
     recommended: dict[str, int]
@@ -43,7 +45,7 @@ class Tuning(TypedDict):
 
 
 async def tune(options: Options) -> Tuning:
-    """Return the trials and their verdict, having read at most `sample` units."""
+    """Return the trials and the recommended settings, having read at most `sample` units."""
     job = Job.from_options(options).without_cache()
     stated = _DEFAULT_SAMPLE if options.sample is None else options.sample
     most_units = parsing.whole_number("sample", stated, 1)
@@ -98,7 +100,7 @@ class _TrialSink:
 
 
 class _Tuner:
-    """Spends a sample on trials. No unit is used twice, so no cache can flatter a trial."""
+    """Runs trials on a sample. No unit is read twice, so caches cannot speed up a later trial."""
 
     def __init__(self, context: Context, prepared: Prepared, sample: WorkList) -> None:
         self._context, self._prepared, self._sample = context, prepared, sample
@@ -115,17 +117,17 @@ class _Tuner:
         job = replace(job, capacity=replace(job.capacity, processes=processes))
         context = replace(self._context, job=job)
         async with self._prepared.start_workers(context, self._sample, job.task) as workers:
-            self.trials += await self._double(workers, stop=self.used + units)
+            self.trials += await self._double_concurrency(workers, stop=self.used + units)
 
-    async def _double(self, workers: Workers, *, stop: int) -> list[Trial]:
-        """Double the concurrency for as long as that helps, and the units before `stop` last."""
+    async def _double_concurrency(self, workers: Workers, *, stop: int) -> list[Trial]:
+        """Double the concurrency until that stops helping or the sample is used up to `stop`."""
         pool = workers.pool
         concurrency = min(_FIRST_PER_PROCESS * pool.expected, max(1, (stop - self.used) // 8))
         if stop - self.used > _LEAST_WAVES * concurrency:
-            # Starting the workers and placing the fields are not to be measured.
-            await self._try(workers, concurrency, units=concurrency)
+            # Warm up first, so that starting workers and rasterizing fields are not measured.
+            await self._run_trial(workers, concurrency, units=concurrency)
         series: list[Trial] = []
-        while trial := await self._try(
+        while trial := await self._run_trial(
             workers, concurrency, units=_trial_size(stop - self.used, concurrency)
         ):
             logs.event("info", "trial_finished", **trial)
@@ -137,7 +139,7 @@ class _Tuner:
                 break
         return series
 
-    async def _try(self, workers: Workers, concurrency: int, *, units: int) -> Trial | None:
+    async def _run_trial(self, workers: Workers, concurrency: int, *, units: int) -> Trial | None:
         """Return a trial on the next units, or None if none of them could be read."""
         work, pool = self._sample.take(slice(self.used, self.used + units)), workers.pool
         all_ready = pool.workers and len(pool.ready) == len(pool.workers)

@@ -1,4 +1,4 @@
-"""Asking the store for the current version of objects that a manifest cannot vouch for."""
+"""Fetching current ETags from the store, for objects whose manifest entry may be stale."""
 
 from dataclasses import replace
 
@@ -15,14 +15,15 @@ _HEADS_AT_ONCE = 128
 
 
 async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
-    """Return the work list with the chosen units' ETags fresh from the store, for a HEAD each."""
+    """Return the work list with current ETags for the chosen units, at one HEAD per object."""
     objects, rows = work.catalog.objects, work.sources.take(chosen).flat()
 
     async def etag_of(uri: str) -> str | None:
         try:
             return (await store.stat(uri)).etag
         except ObjectError as error:
-            return error.reason.value  # No version matches it, so the unit is tried and reported.
+            # This matches no stored ETag, so the unit is read again and its failure is reported.
+            return error.reason.value
 
     known = work.catalog.column("etag")
     etags = np.full(len(objects), None) if known is None else known.to_numpy(zero_copy_only=False)
