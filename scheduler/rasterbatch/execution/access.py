@@ -14,7 +14,7 @@ _REFRESH_S = 0.25
 
 
 class WorkerAccess:
-    """The access to the buckets that units have needed so far. Its requests go to `store`."""
+    """Tracks the endpoint, region and credentials of each bucket that units have needed."""
 
     def __init__(self, store: Store, written_folder: str | None) -> None:
         self._store = store
@@ -22,22 +22,22 @@ class WorkerAccess:
         self._written = {split_bucket(written)[0]} if written.startswith("s3://") else set()
         self._refreshed_at = 0.0
         self.shared = SharedAccess()
-        """A new object after each change."""
+        """The access to send to workers. Each change replaces the object, so `is` detects one."""
 
     async def typical(self, work: WorkList) -> S3Access | None:
-        """Return the access that a run's record shows: that to its first object, if S3 is used."""
+        """Return the S3 access for the run record: the first object's, or None without S3."""
         if not self._written and not work.has_scheme("s3"):
             return None
         uri = work.names(slice(1))[0].as_py()
         if uri.startswith("s3://"):
-            return await self._settled(uri)
+            return await self._with_region_confirmed(uri)
         return await self._store.connections.source(None)
 
-    async def _settled(self, uri: str) -> S3Access:
-        """Return the access to the bucket of `uri`, once its region is as sure as it can be."""
+    async def _with_region_confirmed(self, uri: str) -> S3Access:
+        """Return the access to the bucket of `uri`, after trying to confirm the bucket's region."""
         s3 = self._store.connections.s3
         assert s3.regions
-        # If the store does not answer, the objects will fail and say why.
+        # If the store does not answer, reading each object will fail and report the cause.
         with contextlib.suppress(ObjectError):
             await self._store.retrying(partial(s3.regions.settle, uri, self._store.meter))
         return await s3.access(uri)
@@ -53,12 +53,12 @@ class WorkerAccess:
             bucket: await connections.s3.access(f"s3://{bucket}/") for bucket in self.shared.buckets
         }
         for bucket in sorted(wanted):
-            buckets[bucket] = await self._settled(f"s3://{bucket}/")
+            buckets[bucket] = await self._with_region_confirmed(f"s3://{bucket}/")
         if buckets != self.shared.buckets:
             self.shared = SharedAccess(buckets)
 
     async def correct(self, error: ObjectError, used: SharedAccess) -> None:
-        """Learn from the failure of a unit that was sent with the access `used`."""
+        """Update the bucket's region after a unit that was sent with the access `used` failed."""
         regions = self._store.connections.s3.regions
         assert regions
         access = used.buckets[split_bucket(error.uri)[0]]

@@ -1,4 +1,4 @@
-"""Noticing that everything fails the same way."""
+"""A circuit breaker, which stops a run when many objects in a row fail for the same reason."""
 
 import math
 from collections.abc import Container
@@ -6,7 +6,8 @@ from collections.abc import Container
 from rasterbatch_workers.core.errors import ObjectError, Reason
 
 _STREAK = 32
-# These can set in half-way through a run. The others are properties of the objects.
+# These failures can begin partway through a run and then affect every object. The other reasons are
+# properties of single objects.
 _SYSTEMIC = (
     Reason.DENIED,
     Reason.EXPIRED_CREDENTIALS,
@@ -17,7 +18,11 @@ _SYSTEMIC = (
 
 
 class Breaker:
-    """Counts the failures in a row that have one reason."""
+    """Counts consecutive failures that have the same reason.
+
+    URIs in `known_failures` do not count. After a success, or if `proven` says that an earlier run
+    had one, only systemic failures count.
+    """
 
     def __init__(
         self,
@@ -26,7 +31,7 @@ class Breaker:
         *,
         proven: bool = False,
     ) -> None:
-        # A run that retries last night's failures must get past those that will always fail.
+        # A run that retries earlier failures must get past the objects that always fail.
         self._known_failures = known_failures
         self._missing_share = max(missing_share, 0.5)
         self._succeeded = proven
@@ -47,16 +52,17 @@ class Breaker:
 
     @property
     def tripped(self) -> str | None:
-        """Why to start no more units, unless one of those in flight succeeds."""
-        if self._last is None or self._streak < self._enough(self._last.reason):
+        """The reason to start no more units, or None. A later success resets the breaker."""
+        if self._last is None or self._streak < self._streak_to_trip(self._last.reason):
             return None
         return f"stopped after {self._streak} objects in a row failed alike, such as {self._last}"
 
-    def _enough(self, reason: Reason) -> float:
+    def _streak_to_trip(self, reason: Reason) -> float:
         if reason is Reason.MISSING:
-            # As unlikely, with the allowed share missing, as 32 heads in a row.
+            # With the allowed share of objects missing, a streak of this length is as unlikely as
+            # 32 heads in a row from a fair coin.
             return (
                 _STREAK / -math.log2(self._missing_share) if self._missing_share < 1 else math.inf
             )
-        # Each crash costs the start of a process.
+        # Stop sooner for crashes, because each one costs the start of a new process.
         return _STREAK // 8 if reason is Reason.CRASHED else _STREAK * (8 if self._succeeded else 1)

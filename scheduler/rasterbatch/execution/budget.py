@@ -8,10 +8,10 @@ _NOTHING = Limit(0, 0)
 
 
 class Budget:
-    """The usage of each phase of a command, and the allowances that units are out with.
+    """The usage of each phase of a command, and the allowances reserved for units in flight.
 
-    A unit may spend only its allowance, so workers never have to ask, and the limit holds even
-    if one of them dies.
+    A unit may spend only its allowance, so workers never have to ask the scheduler, and the limit
+    holds even if a worker dies.
     """
 
     def __init__(self, limit: Limit | None, prices: Prices) -> None:
@@ -27,13 +27,14 @@ class Budget:
         return self.phases[phase]
 
     def meter(self, phase: str, *, reserve: int | None = None) -> Meter:
-        """Return a meter for the scheduler's own requests, which leaves `reserve` or the usual."""
+        """Return a meter for the scheduler's own requests; `reserve` overrides `self.reserve`."""
         return _PhaseMeter(self, phase, reserve)
 
     def total(self) -> Usage:
         return Usage.sum(self.phases.values())
 
     def left(self, reserve: int | None = None) -> Limit:
+        """Return what is neither spent, reserved for units, nor kept back as `reserve`."""
         limit, spent = self.limit or Limit(), self.total()
         kept = self.reserve if reserve is None else reserve
         kept_usd = kept * self.prices.of_request("put")
@@ -43,7 +44,7 @@ class Budget:
         )
 
     def reserve_allowance(self, share: float, at_least: Limit) -> Limit | None:
-        """Return an allowance of `share` of what is left, or None if `at_least` is not there."""
+        """Reserve `share` of what is left, or `at_least` if more; None if too little is left."""
         left = self.left()
         if left.requests < at_least.requests or left.usd < at_least.usd:
             return None
@@ -51,16 +52,16 @@ class Budget:
             max(at_least.requests, _floor(left.requests * share)),
             max(at_least.usd, left.usd * share),
         )
-        self._move(allowance, 1)
+        self._adjust_reserved(allowance, 1)
         return allowance
 
     def release(self, allowance: Limit | None, usage: Usage) -> None:
-        """Take back an allowance and book what was used of it."""
+        """Release a unit's allowance, and add what the unit spent to the reading phase."""
         self.usage("reading").add(usage)
         if allowance:
-            self._move(allowance, -1)
+            self._adjust_reserved(allowance, -1)
 
-    def _move(self, allowance: Limit, sign: int) -> None:
+    def _adjust_reserved(self, allowance: Limit, sign: int) -> None:
         requests, usd = (
             0 if math.isinf(x) else sign * x for x in (allowance.requests, allowance.usd)
         )
@@ -81,41 +82,45 @@ class _PhaseMeter(Meter):
 
 
 class Allowances:
-    """Decides how much each unit may spend, learning what units need."""
+    """Sizes each unit's allowance from what earlier units have spent."""
 
-    _UNTRIED = 1000
-    _SPARE = 3
+    _INITIAL_REQUESTS = 1000
+    _MARGIN_REQUESTS = 3
 
     def __init__(self, budget: Budget, costliest_kind: Kind) -> None:
         self._budget = budget
         self._request_usd = budget.prices.of_request(costliest_kind)
         self._usual: Limit | None = None
         self._needs: dict[int, Limit] = {}
-        self._all_that_was_left: set[int] = set()
+        self._given_all_that_was_left: set[int] = set()
         self.exhausted = False
 
     def grant(self, number: int, *, concurrency: int, alone: bool) -> Limit | None:
-        """Return a unit's allowance, or None if it must wait for others to return theirs."""
-        need = self._needs.get(number) or self._usual or self._of(self._UNTRIED)
+        """Return a unit's allowance, or None if the unit must wait for others to release theirs.
+
+        `alone` says that no unit is in flight. The unit may then have all that is left.
+        """
+        need = self._needs.get(number) or self._usual or self._limit_for(self._INITIAL_REQUESTS)
         if allowance := self._budget.reserve_allowance(1 / (2 * concurrency), need):
             return allowance
         if alone:
-            self._all_that_was_left.add(number)
-            allowance = self._budget.reserve_allowance(1, self._of(1))
+            self._given_all_that_was_left.add(number)
+            allowance = self._budget.reserve_allowance(1, self._limit_for(1))
             self.exhausted |= allowance is None
         return allowance
 
     def finished(self, number: int, usage: Usage) -> None:
         self._needs.pop(number, None)
-        spare, usual = self._of(self._SPARE), self._usual or _NOTHING
+        margin, usual = self._limit_for(self._MARGIN_REQUESTS), self._usual or _NOTHING
         self._usual = Limit(
-            max(usual.requests, usage.total_requests + spare.requests),
-            max(usual.usd, usage.cost_usd(self._budget.prices) + spare.usd),
+            max(usual.requests, usage.total_requests + margin.requests),
+            max(usual.usd, usage.cost_usd(self._budget.prices) + margin.usd),
         )
 
     def ran_out(self, number: int, allowance: Limit) -> None:
+        """Note that a unit exceeded its allowance, so that its retry gets four times as much."""
         self._needs[number] = Limit(4 * allowance.requests, 4 * allowance.usd)
-        self.exhausted |= number in self._all_that_was_left
+        self.exhausted |= number in self._given_all_that_was_left
 
-    def _of(self, requests: int) -> Limit:
+    def _limit_for(self, requests: int) -> Limit:
         return Limit(requests, requests * self._request_usd)

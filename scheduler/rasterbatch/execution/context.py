@@ -1,4 +1,4 @@
-"""A job, and what its requests go through."""
+"""The context of a command: its job, its budget and its connections to the stores."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -22,9 +22,10 @@ class Context:
     budget: Budget
     connections: Connections
     prestarted: WorkerProcess | None
-    """A process that was started ahead of the job."""
+    """A worker process that was started early, so that its imports overlap with planning."""
 
     def store(self, phase: str, *, reserve: int | None = None) -> Store:
+        """Return a store whose requests count against the budget under `phase`."""
         return Store(self.connections, self.budget.meter(phase, reserve=reserve))
 
     def note_signers(self, catalog: Catalog) -> None:
@@ -38,5 +39,6 @@ class Context:
 
 @contextlib.asynccontextmanager
 async def connected(job: Job, prestarted: WorkerProcess | None = None) -> AsyncIterator[Context]:
+    """Yield a context for the job, and close its connections afterwards."""
     async with Connections(AccessResolver(job.s3)) as connections:
         yield Context(job, Budget(job.limit, job.prices), connections, prestarted)

@@ -1,4 +1,4 @@
-"""Workers on a Dask cluster: one of ours inside each of Dask's, fed in batches."""
+"""Running one rasterbatch worker inside each Dask worker, with messages sent in batches."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,16 @@ from rasterbatch_workers.core.errors import BatchError, InputError
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.runtime.messages import Stop, ToWorker
 
-_CENSUS_S = 0.5
+_POLL_WORKERS_S = 0.5
 _HEARTBEAT_S = 10.0
 _CONNECT_S = 15
-_PATIENCE_S = 300
+_NO_WORKER_TIMEOUT_S = 300
 
 
-def _exchange(token: str, orders: bytes, first: bool) -> bytes:
+def _exchange(token: str, messages: bytes, first: bool) -> bytes:
     from rasterbatch_workers.runtime.dask_worker import exchange
 
-    return exchange(token, orders, first)
+    return exchange(token, messages, first)
 
 
 @contextlib.asynccontextmanager
@@ -49,11 +49,11 @@ async def _connected(cluster: Any) -> AsyncIterator[Any]:
 
 
 async def on_dask(cluster: Any, listener: PoolListener) -> None:
-    """Link to each worker that the cluster has or gains, until the board closes."""
+    """Connect to each worker that the cluster has or gains, until the listener closes."""
     workers: dict[str, asyncio.Task[None]] = {}
     clock = asyncio.get_running_loop().time
     async with _connected(cluster) as client, task_group() as group:
-        staffed_at = clock()
+        had_workers_at = clock()
         while not listener.closing:
             try:
                 present = await client.nthreads()
@@ -63,46 +63,47 @@ async def on_dask(cluster: Any, listener: PoolListener) -> None:
                 if task.done() or address not in present:
                     workers.pop(address).cancel()
             for address in present.keys() - workers.keys():
-                workers[address] = group.create_task(_link(client, address, listener))
+                workers[address] = group.create_task(_relay_messages(client, address, listener))
             if present:
-                staffed_at = clock()
-            elif clock() - staffed_at > _PATIENCE_S:
-                raise BatchError(f"the Dask cluster has had no worker for {_PATIENCE_S} s")
+                had_workers_at = clock()
+            elif clock() - had_workers_at > _NO_WORKER_TIMEOUT_S:
+                raise BatchError(f"the Dask cluster has had no worker for {_NO_WORKER_TIMEOUT_S} s")
             if workers:
                 await asyncio.wait(
-                    workers.values(), timeout=_CENSUS_S, return_when="FIRST_COMPLETED"
+                    workers.values(), timeout=_POLL_WORKERS_S, return_when="FIRST_COMPLETED"
                 )
             else:
-                await asyncio.sleep(_CENSUS_S)
+                await asyncio.sleep(_POLL_WORKERS_S)
 
 
-async def _link(client: Any, address: str, listener: PoolListener) -> None:
-    """Trade orders for reports with one Dask worker, until it is stopped or gone."""
+async def _relay_messages(client: Any, address: str, listener: PoolListener) -> None:
+    """Exchange batches of messages with one Dask worker, until it is stopped or gone."""
     token, first, stopped = uuid.uuid4().hex, True, False
-    orders: list[ToWorker] = []
-    ordered = asyncio.Event()
+    messages: list[ToWorker] = []
+    has_messages = asyncio.Event()
 
-    def send(order: ToWorker) -> None:
-        orders.append(order)
-        ordered.set()
+    def send(message: ToWorker) -> None:
+        messages.append(message)
+        has_messages.set()
 
     listener.on_connect(worker := WorkerHandle(send))
     cause = "its Dask worker left"
     try:
         while not stopped:
-            # While it is busy, a batch goes even with no orders, to fetch the reports.
+            # While the worker is busy, even an empty batch is sent, to fetch its results.
             if first or (worker.ready and not worker.units):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ordered.wait(), None if first else _HEARTBEAT_S)
-            stopped = any(isinstance(order, Stop) for order in orders)
-            batch = pickle.dumps(orders)
-            orders.clear()
-            ordered.clear()
-            # Pinned, because Dask would rerun a lost batch elsewhere, unseen by counts and budgets.
+                    await asyncio.wait_for(has_messages.wait(), None if first else _HEARTBEAT_S)
+            stopped = any(isinstance(message, Stop) for message in messages)
+            batch = pickle.dumps(messages)
+            messages.clear()
+            has_messages.clear()
+            # The task is pinned to one worker. Otherwise Dask would rerun a lost batch elsewhere,
+            # and those requests would escape the counts and the budget.
             answer = client.submit(_exchange, token, batch, first, workers=[address], pure=False)
             first = False
-            for report in pickle.loads(await answer):
-                listener.on_message(worker, report)
+            for reply in pickle.loads(await answer):
+                listener.on_message(worker, reply)
     except Exception as error:
         cause = f"its Dask task failed with {error!r}"
     finally:

@@ -68,11 +68,11 @@ class Dispatcher:
             raise self._failure
 
     def wake(self) -> None:
-        """Look again at what can start, such as when the sink has room."""
+        """Make the dispatcher check again for units to start, such as when the sink has room."""
         self._changed.set()
 
     def abort(self, error: BaseException) -> None:
-        """Make `run` raise `error`, unless it has another to raise."""
+        """Make `run` raise `error`, unless an earlier error is already pending."""
         self._failure = self._failure or error
         self.wake()
 
@@ -138,7 +138,8 @@ class Dispatcher:
                 if not pool.closing:
                     logs.event("warning", "worker_died", cause=message.cause, units=units)
                     self._deliver(state.on_exit(worker, message.cause))
-        except Exception as error:  # The pool would take it for a failure of the connection.
+        # If the error propagated, the pool would treat it as a failed connection to the worker.
+        except Exception as error:
             self.abort(error)
 
     def _deliver(self, finished: Iterable[Finished]) -> None:

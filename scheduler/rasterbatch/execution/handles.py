@@ -9,6 +9,8 @@ from rasterbatch_workers.runtime.messages import FromWorker, ToWorker
 
 @dataclass(eq=False, slots=True)
 class WorkerHandle:
+    """The scheduler's view of one worker, and the function that sends it a message."""
+
     send: Callable[[ToWorker], None]
     pid: int | None = None
     units: int = 0
@@ -17,16 +19,16 @@ class WorkerHandle:
 
 
 class WorkerExited(NamedTuple):
-    """The worker is gone, and with it the units that it had."""
+    """The message that a worker has exited, losing any units that it was running."""
 
     cause: str
 
 
 class PoolListener(Protocol):
-    """What a way of running workers reports to."""
+    """The interface through which local and Dask workers reach the pool."""
 
     closing: bool
 
     def on_connect(self, worker: WorkerHandle) -> None: ...
 
-    def on_message(self, worker: WorkerHandle, report: FromWorker | WorkerExited) -> None: ...
+    def on_message(self, worker: WorkerHandle, message: FromWorker | WorkerExited) -> None: ...

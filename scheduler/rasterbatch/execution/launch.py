@@ -25,7 +25,7 @@ from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.runtime.messages import WorkerConfig
 from rasterbatch_workers.tasks.base import Task
 
-# Starting a process costs about as much as this many milliseconds of work on each core.
+# A job with less estimated CPU time than this is not worth starting more processes for.
 _SMALL_JOB_MS = 1000
 _OBJECT_MS = 5
 _MEGABYTE_MS = 4
@@ -95,22 +95,23 @@ async def start_workers(
 
 
 def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPool:
-    """Return workers for a work list: a process per core, unless the job is small."""
+    """Return a pool for a work list: one process per core, unless the job is small."""
     job, cores = context.job, resources.cores()
     capacity = job.capacity
     if capacity.dask is not None:
-        # What each of the cluster's workers may use, since their machines are unknown here.
+        # The cluster's machines are unknown here, so this is the memory of each Dask worker.
         memory_bytes = capacity.memory_bytes or 2**31
-        alone = Capacity(concurrency=None, processes=0, memory_bytes=memory_bytes, dask=None)
+        per_worker = Capacity(concurrency=None, processes=0, memory_bytes=memory_bytes, dask=None)
         return WorkerPool(
-            resources.divide(alone, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
+            resources.divide(per_worker, wanted_processes=0, cores=1, used_bytes=0), capacity.dask
         )
     wanted = min(cores, len(work))
     if _work_ms(job, work, windows) < _SMALL_JOB_MS:
         wanted = int(context.prestarted is not None)
     if job.task.function:
-        # Its cost is unknown, and if it crashes it must not take the run with it.
-        wanted = min(cores, len(work)) if _can_be_sent(job.task.function) else 0
+        # A user's function has an unknown cost, and may crash, so run it in worker processes if it
+        # can be pickled.
+        wanted = min(cores, len(work)) if _can_be_pickled(job.task.function) else 0
     if work.has_scheme("memory"):
         wanted = 0
     divided = resources.divide(
@@ -120,7 +121,7 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPoo
         used_bytes=psutil.Process().memory_info().rss,
         fields_bytes=_FIELD_BYTES * len(windows),
     )
-    # A function may bring threads of its own.
+    # A user's function may start its own threads, so its processes are not pinned to CPUs.
     return WorkerPool(
         divided if job.task.function else resources.pinned(divided), prestarted=context.prestarted
     )
@@ -138,7 +139,7 @@ def _work_ms(job: Job, work: WorkList, windows: Windows) -> float:
     return float((_OBJECT_MS + np.nan_to_num(reading_ms) + task_ms).sum())
 
 
-def _can_be_sent(function: object) -> bool:
+def _can_be_pickled(function: object) -> bool:
     with contextlib.suppress(InputError):
         return bool(pickled(function))
     return False

@@ -11,13 +11,13 @@ async def in_this_process(listener: PoolListener) -> None:
 
     mailbox = Mailbox()
     listener.on_connect(worker := WorkerHandle(mailbox.put))
-    await serve(mailbox.take, lambda report: listener.on_message(worker, report))
+    await serve(mailbox.take, lambda message: listener.on_message(worker, message))
 
 
 async def in_a_process(
     listener: PoolListener, started: WorkerProcess | None, cpu: int | None
 ) -> None:
-    """Run one worker in a process of its own, and in another if that one dies."""
+    """Run one worker in a child process, and replace the process whenever it dies."""
     while not listener.closing:
         process, started = started or WorkerProcess(), None
         if cpu is not None:
@@ -25,9 +25,9 @@ async def in_a_process(
         channel = await Channel.over(process.socket)
         try:
             listener.on_connect(worker := WorkerHandle(channel.send, process.pid))
-            while reports := await channel.receive():
-                for report in reports:
-                    listener.on_message(worker, report)
+            while messages := await channel.receive():
+                for message in messages:
+                    listener.on_message(worker, message)
         finally:
             cause = process.end()
             await channel.close()

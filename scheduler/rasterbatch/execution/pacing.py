@@ -1,4 +1,7 @@
-"""Slowing down the prefixes that answer SlowDown, and only those. Time is an argument."""
+"""Limiting the request rate of each key prefix that the store throttles (S3's SlowDown).
+
+Nothing here reads a clock; callers pass the time.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +11,8 @@ _STRAY_SHARE = 0.02
 _FIRST_CUT = 0.5
 _DEEPEST_CUT = 0.3
 _GENTLEST_CUT = 0.88
-# Growth per accepted request, against the cut per throttle, sets the share throttled: about 1%.
+# The rate grows with each accepted request and is cut at a throttle. The ratio of the two keeps
+# about 1% of requests throttled.
 _GROWTH = 0.001
 _GROWTH_PER_S = 0.1
 _CALM_S = 2.0
@@ -21,13 +25,14 @@ _SLOWEST_PER_S = 1.0
 
 @dataclass(slots=True)
 class _Interval:
-    """What a prefix has been sent, and has answered, since some moment."""
+    """Counts of the requests to one prefix since `start`."""
 
     start: float
     sent: float = 0.0
     accepted: int = 0
     throttled: int = 0
     floored: bool = False
+    """Whether a rate cut in this interval was limited by the minimum rate."""
 
     @property
     def accepted_share(self) -> float:
@@ -36,15 +41,16 @@ class _Interval:
 
 @dataclass(slots=True)
 class Pacer:
-    """The request rate of one prefix: unlimited until it is throttled, then searched for."""
+    """The request rate of one prefix: unlimited until it is throttled, and adaptive after that."""
 
     rate_per_s: float | None = None
     ready_at: float = 0.0
+    """The earliest time at which the prefix's next unit may start."""
     _second: _Interval = field(default_factory=lambda: _Interval(float("-inf")))
     _since_cut: _Interval = field(default_factory=lambda: _Interval(0.0))
     _earlier_sent_per_s: float = 0.0
     _proven_per_s: float = 0.0
-    """The most that the prefix has accepted in a second, unless it has been overloaded since."""
+    """The highest rate that the prefix is believed to accept; halved after an overload."""
 
     def sent(self, now: float, requests: float) -> None:
         self._current_second(now).sent += requests
@@ -58,7 +64,8 @@ class Pacer:
         if self.rate_per_s is None or calm_s > _FORGET_S:
             self.rate_per_s = None
             return
-        # A long calm means that the last cut was too deep, or that S3 has split the prefix.
+        # A long time without a cut means that the last cut was too deep, or that S3 has split the
+        # prefix's partition, so grow faster.
         calm = min(calm_s / _CALM_S, self._since_cut.accepted / _CALM_REQUESTS)
         growth = min(_GROWTH, _GROWTH_PER_S / self.rate_per_s) * (1 + calm**2)
         self.rate_per_s = min(1e6, self.rate_per_s * (1 + growth * requests))
@@ -71,11 +78,11 @@ class Pacer:
         strays = _STRAY_THROTTLES + _STRAY_SHARE * max(self._earlier_sent_per_s, second.accepted)
         if self.rate_per_s is None and second.throttled <= strays:
             return
-        # What was sent before the last cut says nothing about the rate since.
+        # A throttle of a unit sent before the last cut says nothing about the current rate.
         cut_at = self._since_cut.start
         if self.rate_per_s is None or sent_at > cut_at or now - cut_at > 1:
             self.rate_per_s, self._since_cut = self._lower_rate(now), _Interval(now)
-        # The worker will repeat the request, which takes a turn like any other.
+        # The worker will retry the request, and the retry counts against the rate too.
         if self.ready_at < now + 0.5:
             self.ready_at = max(self.ready_at, now) + 1 / self.rate_per_s
 

@@ -1,4 +1,4 @@
-"""The workers of one command: started early, given the job when it is known, always stopped."""
+"""The pool of workers of one command: starting, configuring and stopping them."""
 
 import asyncio
 import contextlib
@@ -72,9 +72,9 @@ class WorkerPool:
         if self._dask is not None:
             from rasterbatch.execution.dask import on_dask
 
-            ways = [on_dask(self._dask, self)]
+            runners = [on_dask(self._dask, self)]
         else:
-            ways = [
+            runners = [
                 local.in_a_process(self, None if number else self._prestarted, cpu)
                 for number, cpu in enumerate(
                     self.resources.cpus or [None] * self.resources.processes
@@ -82,10 +82,13 @@ class WorkerPool:
             ]
         if self._prestarted and not self.resources.processes:
             self._prestarted.end()
-        self._tasks = [asyncio.create_task(way) for way in ways or [local.in_this_process(self)]]
+        self._tasks = [
+            asyncio.create_task(runner) for runner in runners or [local.in_this_process(self)]
+        ]
         for task in self._tasks:
-            task.add_done_callback(self._ended)
-        await asyncio.sleep(0)  # Processes now import their libraries while the job is planned.
+            task.add_done_callback(self._on_task_done)
+        # Let the processes start, so that they import their libraries while setup continues.
+        await asyncio.sleep(0)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -108,6 +111,7 @@ class WorkerPool:
         await asyncio.wait(self._tasks)
 
     def configure(self, config: WorkerConfig) -> None:
+        """Send the configuration to every worker, including those that connect later."""
         self._config = (
             pickled(config) if self.resources.processes or self._dask is not None else config
         )
@@ -126,6 +130,7 @@ class WorkerPool:
             self._on_message = None
 
     def start(self, worker: WorkerHandle, unit: Unit) -> None:
+        """Send a unit to a worker."""
         worker.units += 1
         worker.send(unit)
 
@@ -159,25 +164,25 @@ class WorkerPool:
         elif self._config is not None:
             worker.send(self._config)
 
-    def on_message(self, worker: WorkerHandle, report: FromWorker | WorkerExited) -> None:
-        if isinstance(report, UnitResult):
+    def on_message(self, worker: WorkerHandle, message: FromWorker | WorkerExited) -> None:
+        if isinstance(message, UnitResult):
             worker.units -= 1
-        elif isinstance(report, Ready):
-            worker.ready, self._failed_starts, self.gdal_version = True, 0, report.gdal_version
+        elif isinstance(message, Ready):
+            worker.ready, self._failed_starts, self.gdal_version = True, 0, message.gdal_version
             if self._access.buckets:
                 worker.send(self._access)
-        elif isinstance(report, BatchError):
-            self.failure = report
-        elif isinstance(report, WorkerExited):
+        elif isinstance(message, BatchError):
+            self.failure = message
+        elif isinstance(message, WorkerExited):
             self.workers.remove(worker)
             self._failed_starts += not worker.ready
             if self._failed_starts >= _FAILED_STARTS and not self.closing:
                 self.failure = self.failure or BatchError(
-                    f"workers die as they start: {report.cause}"
+                    f"workers die as they start: {message.cause}"
                 )
         if self._on_message:
-            self._on_message(worker, report)
+            self._on_message(worker, message)
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():
             self.failure = self.failure or task.exception()

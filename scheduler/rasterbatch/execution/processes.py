@@ -1,4 +1,4 @@
-"""Starting a worker's process. Importing this is quick, so that one can be started first."""
+"""Starting a worker process. This module imports little, so a worker can be started early."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ from typing import Self
 
 from rasterbatch_workers.gdal.settings import PROCESS_OPTIONS
 
-_DEFAULTS = {
-    # There is a worker per core already.
+_DEFAULT_ENVIRONMENT = {
+    # There is already one worker per core, so libraries should not start thread pools.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # glibc would map and unmap every block-sized array, and keep a heap per thread.
@@ -29,19 +29,25 @@ class WorkerProcess:
     """
 
     def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
+        self.socket, child_socket = socket.socketpair()
         search_path = os.pathsep.join(entry or os.curdir for entry in map(str, sys.path))
-        arguments = str(theirs.fileno()), str(os.getpid())
-        with theirs:
+        arguments = str(child_socket.fileno()), str(os.getpid())
+        with child_socket:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rasterbatch_workers", *arguments],
-                env={**_DEFAULTS, **os.environ, **PROCESS_OPTIONS, "PYTHONPATH": search_path},
-                pass_fds=[theirs.fileno()],
+                env={
+                    **_DEFAULT_ENVIRONMENT,
+                    **os.environ,
+                    **PROCESS_OPTIONS,
+                    "PYTHONPATH": search_path,
+                },
+                pass_fds=[child_socket.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a task prints must not end up in the JSON on standard output.
             )
         self.pid = self._process.pid
-        # Otherwise every thread that wakes pushes the computing one aside, only to await the GIL.
+        # Without SCHED_BATCH, each thread that wakes preempts the computing thread, and then only
+        # waits for the GIL.
         with _where_supported():
             if os.sched_getscheduler(self.pid) == os.SCHED_OTHER:
                 os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
@@ -54,7 +60,7 @@ class WorkerProcess:
         self.socket.close()
 
     def pin(self, cpu: int) -> None:
-        """Keep the threads on one CPU, where they hand over the GIL with their caches warm."""
+        """Pin the process to one CPU, so that its threads pass the GIL on with warm caches."""
         with _where_supported():
             os.sched_setaffinity(self.pid, {cpu})
 

@@ -1,4 +1,4 @@
-"""The units still to start, in work-list order except where a prefix is being held back."""
+"""The units still to start, in work-list order except where a prefix is being slowed down."""
 
 import heapq
 from collections import deque
@@ -13,35 +13,36 @@ _UNITS_AHEAD = 4096
 
 
 class UnitQueue:
-    """Makes messages of only a few units per lane at a time."""
+    """One queue per prefix group. `Unit` objects are built a batch at a time, to save memory."""
 
     def __init__(self, work: WorkList, *, with_metadata: bool) -> None:
         self._work, self._with_metadata = work, with_metadata
-        prefix_groups = len(work.prefix_names)
-        sizes = np.bincount(work.prefix_groups, minlength=prefix_groups)
-        self._unmade = np.split(
+        group_count = len(work.prefix_names)
+        sizes = np.bincount(work.prefix_groups, minlength=group_count)
+        self._unbuilt = np.split(
             np.argsort(work.prefix_groups, kind="stable"), np.cumsum(sizes)[:-1]
         )
-        self._made: list[deque[Unit]] = [deque() for _ in range(prefix_groups)]
+        self._built: list[deque[Unit]] = [deque() for _ in range(group_count)]
         self._ready = [
             (int(numbers[0]), prefix_group)
-            for prefix_group, numbers in enumerate(self._unmade)
+            for prefix_group, numbers in enumerate(self._unbuilt)
             if len(numbers)
         ]
         heapq.heapify(self._ready)
         self._paused: list[tuple[float, int, int]] = []
         self._returned: deque[Unit] = deque()
-        self.pacers = [Pacer() for _ in range(prefix_groups)]
+        self.pacers = [Pacer() for _ in range(group_count)]
 
     def __bool__(self) -> bool:
         return bool(self._returned or self._ready or self._paused)
 
     @property
     def resumes_at(self) -> float | None:
-        """When the first held-back prefix may go on."""
+        """The earliest time at which a paused prefix group may start a unit."""
         return self._paused[0][0] if self._paused else None
 
     def put_back(self, unit: Unit) -> None:
+        """Return a unit to the front of the queue."""
         self._returned.appendleft(unit)
 
     def pop(self, now: float) -> Unit | None:
@@ -58,12 +59,12 @@ class UnitQueue:
         return None
 
     def _next_of(self, prefix_group: int) -> Unit:
-        made = self._made[prefix_group]
-        if len(made) < 2 and len(unmade := self._unmade[prefix_group]):
-            step = _UNITS_AHEAD // len(self._made)
-            made += self._work.units(unmade[:step], with_metadata=self._with_metadata)
-            self._unmade[prefix_group] = unmade[step:]
-        unit = made.popleft()
-        if made:
-            heapq.heappush(self._ready, (made[0].number, prefix_group))
+        built = self._built[prefix_group]
+        if len(built) < 2 and len(unbuilt := self._unbuilt[prefix_group]):
+            step = _UNITS_AHEAD // len(self._built)
+            built += self._work.units(unbuilt[:step], with_metadata=self._with_metadata)
+            self._unbuilt[prefix_group] = unbuilt[step:]
+        unit = built.popleft()
+        if built:
+            heapq.heappush(self._ready, (built[0].number, prefix_group))
         return unit

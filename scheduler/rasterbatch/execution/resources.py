@@ -26,6 +26,8 @@ _MOST_WORKING_BYTES = 4096 * _MIB
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resources:
+    """The number of worker processes, and the cores, memory and open objects of each."""
+
     processes: int
     """0 where the one worker runs in the scheduler's process."""
     cores_each: int
@@ -37,7 +39,10 @@ class Resources:
 
 
 def pinned(resources: Resources) -> Resources:
-    """Give each process a CPU, if that leaves none out: runs that overlap then still share all."""
+    """Pin each process to a CPU, but only if there is one process for every allowed CPU.
+
+    With fewer processes, concurrent runs would all be pinned to the same few CPUs.
+    """
     cpus = allowed_cpus()
     return replace(resources, cpus=cpus) if len(cpus) == resources.processes else resources
 
@@ -66,9 +71,9 @@ def _cgroup(name: str) -> list[int]:
 def divide(
     capacity: Capacity, *, wanted_processes: int, cores: int, used_bytes: int, fields_bytes: int = 0
 ) -> Resources:
-    """Return what each worker gets, given what the scheduler already uses.
+    """Return each worker's share of cores and memory, after the scheduler's `used_bytes`.
 
-    Processes that the user has not fixed are given up where memory is short.
+    Unless the user has set the number of processes, it is reduced when memory is short.
     """
     memory_bytes = capacity.memory_bytes or default_memory_bytes()
     free_bytes = memory_bytes - used_bytes - _SCHEDULER_GROWTH_BYTES
@@ -77,11 +82,11 @@ def divide(
     if processes is None:
         fitting = free_bytes // (fixed_bytes + 2 * _LEAST_WORKING_BYTES)
         processes = min(wanted_processes, capacity.concurrency or cores, max(0, fitting))
-    # In this process, Python and NumPy are paid for already.
+    # A worker inside the scheduler's process shares its Python and NumPy, so it needs less.
     share_bytes = (
         free_bytes // processes - fixed_bytes if processes else free_bytes - _WORKER_BYTES // 2
     )
-    # The default is only an estimate, so it never refuses one process for each core.
+    # The default memory limit is only an estimate, so it never rules out one process per core.
     if share_bytes < _LEAST_WORKING_BYTES and (capacity.memory_bytes or processes > cores):
         least = memory_bytes + (_LEAST_WORKING_BYTES - share_bytes) * max(1, processes)
         fewer = ", or use fewer --processes" if processes > 1 else ""

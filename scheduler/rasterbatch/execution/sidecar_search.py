@@ -13,14 +13,18 @@ _PROBES = 10
 
 
 async def sidecar_search(context: Context, discovery: Discovery, work: WorkList) -> SidecarSearch:
-    """Return which objects workers are to probe, after a few requests where nothing says."""
+    """Return which objects workers probe for sidecars.
+
+    If neither discovery nor the options decide that, a few sample requests do.
+    """
     stated = context.job.probe_sidecars
     if discovery.sidecars == "listing":
         return "listed"
     if stated is not None:
         return "probe" if stated else "trusted"
     if discovery.sidecars == "manifest":
-        return "unmasked"  # That concerns only the objects of which the manifest knows nothing.
+        # This applies only to objects whose sidecars the manifest does not record.
+        return "unmasked"
     uris = work.catalog.objects["uri"].take(work.sources.take(slice(_PROBES)).flat()).to_pylist()
     # Local files are always probed, since that costs nothing.
     guesses = [name for uri in uris if "://" in uri for name in sidecars.overriding(uri)]
@@ -30,7 +34,8 @@ async def sidecar_search(context: Context, discovery: Discovery, work: WorkList)
         try:
             return bool(await sidecars.existing(store, [uri]))
         except NoLogin:
-            return False  # Only GDAL may know the login, so our own probes show nothing.
+            # Only GDAL may have the credentials, so a probe from here shows nothing.
+            return False
         except ObjectError:
             return True  # The store gave no answer, so each object must ask for its own sidecars.
 

@@ -23,7 +23,7 @@ from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
 W = TypeVar("W", bound=Hashable)
-"""Whatever the caller names a worker by."""
+"""The type by which the caller identifies a worker."""
 
 _FIRST_UNITS_PER_WORKER = 32
 _CRASHES_ALONE = 2
@@ -68,7 +68,7 @@ class Finished(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """A unit failed in a way that other keys or another region might avoid."""
+    """A unit failed in a way that renewed credentials or another region might fix."""
 
     finished: Finished
     error: ObjectError
@@ -162,7 +162,8 @@ class DispatchState(Generic[W]):
             if not running[idlest]:
                 return idlest, True
             workers.remove(idlest)  # It gets no new unit, so that it becomes idle.
-        # Workers that are still starting keep their share, or the first would take a short list.
+        # Leave a share for workers that are still starting. Otherwise the first worker to be ready
+        # would take all of a short work list.
         concurrency = self.concurrency(pool.expected)
         share = -(-min(concurrency, self.unfinished) // pool.expected)
         worker = min(workers, key=lambda each: len(running[each]), default=None)
@@ -171,7 +172,7 @@ class DispatchState(Generic[W]):
         return worker, False
 
     def _admit(self, unit: Unit, pool: PoolStatus[W]) -> Unit | None:
-        """Return the unit with its allowance, or None if it must wait for that or for access."""
+        """Return the unit with its allowance, or None if it must wait for budget or S3 access."""
         for asset in unit.assets:
             for uri in (asset.uri, *(asset.sidecars or ())):
                 if uri.startswith("s3://") and split_bucket(uri)[0] not in self._access.buckets:
@@ -188,9 +189,10 @@ class DispatchState(Generic[W]):
     def on_result(
         self, now: float, worker: W, result: UnitResult, *, workers: int, saturated: bool
     ) -> Finished | None:
-        """Return the unit if this result is final. Raise an error that must end the whole run.
+        """Return the unit if this result is final, or None if the unit may be retried.
 
-        `workers` is the size of the pool, and `saturated` says that no core of theirs is idle.
+        Raise the result's error if that must end the whole run. `workers` is the size of the pool,
+        and `saturated` says that the workers' cores are busy.
         """
         self._running[worker].discard(result.number)
         unit, _, access = self._in_flight.pop(result.number)
@@ -222,9 +224,10 @@ class DispatchState(Generic[W]):
             self._queue.pacers[self._prefix_of[number]].throttled(now, sent.sent_at)
 
     def on_access(self, access: SharedAccess, corrected: int) -> list[Finished]:
-        """Take the workers' new access, which reflects the first `corrected` of `refused`.
+        """Adopt new S3 access, and return the refused units that have now failed for good.
 
-        A refused unit is tried again if the access to its bucket has changed, and else has failed.
+        `access` reflects the errors of the first `corrected` units of `refused`. Each of those is
+        retried if the access to its bucket has changed, and fails otherwise.
         """
         self._access = access
         self.wanted_buckets -= access.buckets.keys()
@@ -242,7 +245,7 @@ class DispatchState(Generic[W]):
         return len(self._running[worker])
 
     def on_exit(self, worker: W, cause: str) -> list[Finished]:
-        """Retry a dead worker's units one at a time, so that the next crash shows the guilty one.
+        """Retry a dead worker's units one at a time, to find which of them causes the crash.
 
         Return the unit that has now crashed a worker too often, if there is one.
         """
