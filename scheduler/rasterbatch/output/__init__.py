@@ -1,1 +1,1 @@
-"""The output folder: results that survive a kill, and the knowledge of what is done."""
+"""The output folder: results that survive a killed run, and the record of finished units."""

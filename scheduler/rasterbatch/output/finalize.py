@@ -1,7 +1,7 @@
-"""Bringing a folder to rest: outdated rows dropped, one schema in all parts, ledgers closed.
+"""Finalizing a folder: dropping superseded rows, and giving all parts the same schema.
 
-Every step can be repeated, and a ledger is closed last, so the next run completes whatever a kill
-interrupts.
+Every step can be repeated, and a ledger is marked `settled` last, so the next run completes
+whatever a killed run left unfinished.
 """
 
 import numpy as np
@@ -30,16 +30,16 @@ async def finalize(
     named: WorkList | None,
     files: OutputFiles | None,
 ) -> None:
-    """Settle every ledger but those that other shards may still be writing.
+    """Finalize every part except those that other shards may still be writing.
 
-    `named` is the job's units, where its windows are keyed by URI.
+    `named` is the job's work list if the windows are keyed by URI, and None otherwise.
     """
     idle = [each for each in ledgers if each.settled or not each.part.belongs_to_peer_of(shard)]
     if all(each.settled for each in idle):
         return
     schema = schemas.unify(*(each.schema for each in ledgers))
     newer = _Replacements(idle, named)
-    outdated = [newer.concerns(position) for position in range(len(idle))]
+    outdated = [newer.affects(position) for position in range(len(idle))]
     if any(outdated):
         newer.window_sets = await load_window_sets(folder, newer.set_names)
     dropped_files: set[str] = set()
@@ -76,7 +76,7 @@ async def finalize(
 
 
 class _Replacements:
-    """The entries of unsettled ledgers that may outdate rows of earlier parts."""
+    """The entries of ledgers not yet finalized that may supersede rows of earlier parts."""
 
     def __init__(self, ledgers: list[Ledger], named: WorkList | None) -> None:
         self._ledgers, self._named = ledgers, named
@@ -99,8 +99,8 @@ class _Replacements:
         self.set_names: list[int] = sorted(set(self._sets.tolist()))
         self.window_sets: dict[int, WindowDigests] = {}
 
-    def concerns(self, position: int) -> bool:
-        """Return whether a later part has redone any unit of this one."""
+    def affects(self, position: int) -> bool:
+        """Return whether a later part has recomputed any unit of the part at `position`."""
         if not len(self._keys):
             return False
         keys = self._ledgers[position].entries["key"].to_numpy()
@@ -128,7 +128,7 @@ class _Replacements:
 async def _remove_files(
     folder: Folder, files: OutputFiles, dropped: set[str], newer: list[Ledger]
 ) -> None:
-    """Delete the files of dropped rows, but for those that a newer row has written again."""
+    """Delete the files of dropped rows, except those that a newer row has written again."""
     names = {uri.rpartition("/")[2] for uri in dropped}
     for ledger in newer:
         if ledger.rows and (found := await folder.read_table(ledger.part.results)):

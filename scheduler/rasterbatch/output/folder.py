@@ -64,7 +64,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """Names are relative to `root`. Every write replaces a file atomically."""
+    """An output folder. File names are relative to `root`, and every write is atomic."""
 
     root: str
     store: Store
@@ -126,5 +126,6 @@ def encode_table(table: pa.Table, header: Mapping[str, Any]) -> bytes:
 
 
 def check_version(uri: str, header: Mapping[str, Any]) -> None:
+    """Raise InputError unless the header has this release's format version."""
     if header.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{uri} was written by a later release; upgrade rasterbatch")

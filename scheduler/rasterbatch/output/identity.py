@@ -69,6 +69,7 @@ async def store_identity(folder: Folder, identity: Identity) -> None:
 
 
 def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputError:
+    """Return the error that lists how the folder's stored job differs from this one."""
     stored = stored or {}
     differences = "; ".join(
         f"{name} was {stored.get(name, 'unset')} and is now {wanted.get(name, 'unset')}"
@@ -82,9 +83,10 @@ def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputE
 
 
 async def remove_results(folder: Folder) -> None:
-    """Delete what earlier runs computed. Their records, and everybody else's files, stay."""
+    """Delete what earlier runs computed, but keep their run records and any unrelated files."""
     await folder.delete([names.OUTPUTS, names.FAILURES, names.UNTOUCHED])
-    # Results before their ledgers, so that a kill in between leaves no row unaccounted for.
+    # Delete results before their ledgers, so that a kill in between leaves no results file without
+    # a ledger.
     await folder.delete(part.results for part in await folder.parts(names.RESULTS))
     await folder.delete(part.ledger for part in await folder.parts(names.LEDGERS))
     for name, ours in (
@@ -96,7 +98,7 @@ async def remove_results(folder: Folder) -> None:
 
 
 async def remove_drafts(folder: Folder) -> None:
-    """Delete the hidden files that a killed run was writing to a local disk."""
+    """Delete the temporary files that a killed run left in a local folder."""
     if not folder.remote:
         for name in (
             names.RESULTS,

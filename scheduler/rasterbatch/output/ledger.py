@@ -1,7 +1,8 @@
 """Ledgers: which units each results file completes, in which version and for which windows.
 
-A ledger is written before its results file, whose header says how many entries it covers. So the
-one atomic write of the results file commits both, and a kill leaves at worst some spare entries.
+A ledger is written before its results file, whose header says how many ledger entries it covers. So
+the one atomic write of the results file commits both, and a kill leaves at worst some extra
+entries, which are ignored.
 """
 
 import base64
@@ -22,9 +23,9 @@ SCHEMA = pa.schema(
     {
         "key": pa.uint64(),
         "windows": pa.uint64(),
-        # Computed from scratch, so that earlier entries for the unit no longer count.
+        # Whether the unit was computed from scratch, so that its earlier entries no longer count.
         "fresh": pa.bool_(),
-        # Rows of earlier parts may be outdated by it.
+        # Whether this entry may supersede rows of earlier parts.
         "replaces": pa.bool_(),
         "code": pa.uint64(),
         "etag_listed": pa.uint64(),
@@ -41,13 +42,15 @@ SCHEMA = pa.schema(
 
 @dataclass(slots=True)
 class Ledger:
+    """The units that one results file completes, as a table of `SCHEMA`."""
+
     part: Part
     entries: pa.Table
     schema: pa.Schema
-    """Of the results file."""
+    """The schema of the results file."""
     rows: int
     settled: bool = False
-    """Whether it matches its results file, and the rows that it outdates are gone."""
+    """Whether it is finalized: it matches its results file, and superseded rows are dropped."""
 
     async def save(self, folder: Folder) -> None:
         schema = base64.b64encode(self.schema.serialize()).decode()
@@ -59,9 +62,9 @@ class Ledger:
 async def load_ledgers(
     folder: Folder, known: list[Ledger] | None = None
 ) -> tuple[list[Ledger], list[Part]]:
-    """Return the ledgers of all results files, oldest first, and those that have no such file.
+    """Return the ledgers of all results files, oldest first, and the parts with only a ledger.
 
-    Those in `known` are not read again. A results file without a ledger is an InputError.
+    Ledgers in `known` are not read again. A results file without a ledger is an InputError.
     """
     present = set(await folder.parts(RESULTS))
     recorded = await folder.parts(LEDGERS)
@@ -109,6 +112,7 @@ async def load_history(folder: Folder, ledgers: list[Ledger]) -> History:
 
 
 async def load_window_sets(folder: Folder, names: list[int]) -> dict[int, WindowDigests]:
+    """Return the stored window sets by name, leaving out any whose file is missing."""
     names = [name for name in names if name != EVERY_WINDOW]
     found: list[Any] = await concurrently(folder.read_table(_set_file(name)) for name in names)
     return {

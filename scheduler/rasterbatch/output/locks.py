@@ -1,4 +1,4 @@
-"""Locks on an output folder, which a killed holder does not keep."""
+"""Locks on an output folder, which do not stay locked after their holder is killed."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ class FileLock:
         return True
 
     async def renew(self) -> None:
-        """It cannot be lost."""
+        """Do nothing, since a file lock cannot be lost."""
 
     async def release(self) -> None:
         if self._file:
@@ -65,9 +65,10 @@ class FileLock:
 
 
 class Lease:
-    """An object that its holder keeps rewriting, by conditional writes.
+    """A lock on an object store: an object that its holder renews with conditional writes.
 
-    A holder on this machine is looked up; one elsewhere counts as dead after LEASE_S of silence.
+    A holder on this machine is checked by its process id. A holder elsewhere counts as dead once
+    the object has not changed for LEASE_S.
     """
 
     def __init__(self, folder: Folder, uri: str) -> None:
@@ -81,7 +82,7 @@ class Lease:
         found = await self._read()
         if found and await self._is_alive(found):
             return False
-        # The holder may have released it while we watched.
+        # The holder may have deleted the lease while `_is_alive` waited, so also try to create it.
         return (found is not None and await self._write(found.etag)) or await self._write(ABSENT)
 
     async def renew(self) -> None:
@@ -102,7 +103,8 @@ class Lease:
         return await unless_missing(self._store.read(self._uri))
 
     async def _is_alive(self, found: Body) -> bool:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # A damaged one lapses too.
+        # A damaged lease is treated like one from another machine: it expires unless renewed.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             holder = json.loads(found.data)
             if holder["machine"] == _machine():
                 return bool(_started_at(holder["pid"]) == holder["started_at"])
@@ -113,18 +115,20 @@ class Lease:
                 return now is not None
         return False
 
-    async def _write(self, over: str | None) -> bool:
+    async def _write(self, expected_etag: str | None) -> bool:
         pid = os.getpid()
         holder: dict[str, Any] = {"machine": _machine(), "pid": pid, "started_at": _started_at(pid)}
         data = json.dumps(holder | {"token": self._token, "time": time.time()}).encode()
         try:
-            self._etag = await self._store.write(self._uri, data, etag=over)
+            self._etag = await self._store.write(self._uri, data, etag=expected_etag)
         except ObjectError as error:
-            # A lease can be missing only where it was to be replaced; else the bucket is missing.
-            is_gone = error.reason is Reason.MISSING and over != ABSENT
+            # When replacing a lease, "missing" means that the lease was deleted. When creating one,
+            # it means that the bucket does not exist.
+            is_gone = error.reason is Reason.MISSING and expected_etag != ABSENT
             if error.reason is not Reason.CHANGED and not is_gone:
                 raise OutputError(f"cannot write {error}") from error
-            # The first attempt may have arrived although its answer did not.
+            # A retried write fails its condition if the first attempt succeeded but the response
+            # was lost, so check whose lease is there.
             if (found := await self._read()) is None or found.data != data:
                 return False
             self._etag = found.etag
@@ -188,7 +192,11 @@ async def shared_files_lock(folder: Folder, shard: tuple[int, int]) -> AsyncIter
 
 @contextlib.asynccontextmanager
 async def _held(lock: Lock) -> AsyncIterator[None]:
-    """Renew a lock, then release it. Whoever commits work calls `renew` too, and sees a loss."""
+    """Keep renewing a lock during the block, then release it.
+
+    Errors of renewal are ignored here. Code that commits work calls `renew` itself, and so finds
+    out if the lock has been lost.
+    """
 
     async def renew() -> None:
         while not done.is_set():
@@ -205,5 +213,6 @@ async def _held(lock: Lock) -> AsyncIterator[None]:
     finally:
         done.set()
         await task
-        with contextlib.suppress(BatchError):  # It then lapses by itself.
+        # A lease that cannot be released expires by itself.
+        with contextlib.suppress(BatchError):
             await lock.release()

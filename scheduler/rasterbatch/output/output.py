@@ -1,4 +1,4 @@
-"""One run's use of an output folder, from taking it over to leaving it at rest."""
+"""One run's use of an output folder, from checking it to publishing the outputs manifest."""
 
 import secrets
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from rasterbatch_workers.core.windows import Windows
 
 
 class Output:
-    """The caller holds the lock on its shard throughout."""
+    """An output folder as one job uses it. A caller that writes must hold its shard's lock."""
 
     def __init__(self, folder: Folder, job: Job, windows: Windows) -> None:
         self._folder, self._job = folder, job
@@ -55,12 +55,13 @@ class Output:
         return self._history
 
     async def prepare(self, selected: WorkList) -> None:
-        """Make the folder this job's, and complete what a killed run left half done."""
+        """Store this job's identity, remove any other job's results, and finalize earlier parts."""
         folder, shard = self._folder, self._job.shard
         self._named = selected if self._keyed_by_uri else None
         async with locks.shared_files_lock(folder, shard):
             if shard[1] > 1:
-                await self.inspect()  # Another shard may have been here since.
+                # Another shard may have changed the folder since the first inspection.
+                await self.inspect()
             else:
                 await identity.remove_drafts(folder)
             if self._stored != self._identity:
@@ -72,6 +73,7 @@ class Output:
             await self._finalize()
 
     async def writer(self, remaining: Remaining, requested: RequestedWork) -> PartWriter:
+        """Return a writer whose parts sort after all the existing parts."""
         generation = max((each.part.generation for each in self._ledgers), default=0) + 1
         first = Part(generation, self._job.shard, secrets.token_hex(4), 0)
         ids = requested.windows.ids
@@ -86,7 +88,7 @@ class Output:
     async def finish(
         self, writer: PartWriter, failures: Sequence[Failure], superseded: pa.ChunkedArray
     ) -> None:
-        """Commit what is left, settle the folder and bring `failures/` up to date."""
+        """Commit the remaining results, finalize the folder and bring `failures/` up to date."""
         folder, shard = self._folder, self._job.shard
         # Even a job without rows leaves a file, so that readers find its columns.
         await writer.commit(even_if_empty=not self._ledgers and not writer.committed)
@@ -108,7 +110,8 @@ class Output:
         """Remove this run's parts if they hold no rows, so that the next run looks again."""
         ours = {each.part for each in writer.committed}
         earlier = ledger.all_entries([each for each in self._ledgers if each.part not in ours])
-        # Without the entry that outdated its rows, a unit would pass for done.
+        # Keep a part that has an entry for a unit of an earlier part. Without that entry, the unit
+        # would count as done although its rows were dropped.
         empty = [
             each.part
             for each in writer.committed

@@ -1,4 +1,4 @@
-"""The rows of results, built a column at a time from many outcomes."""
+"""Building the results table, a column at a time, from the outputs of many units."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from rasterbatch_workers.tasks.schemas import conform, unify
 
 
 class RowBuilder:
-    """`schema` holds every row admitted so far, and those of the folder's earlier parts."""
+    """Builds results tables. `schema` fits the earlier parts and every row admitted so far."""
 
     def __init__(
         self,
@@ -39,11 +39,11 @@ class RowBuilder:
             ) from error
 
     def size_bytes(self, rows: Any) -> int:
-        """Return roughly what the rows of one product will take in a table."""
+        """Return the approximate size of one unit's rows in a table."""
         return 0 if rows is None else self._task.size_bytes(rows)
 
     def admit(self, rows: Any) -> None:
-        """Widen the schema for a product's rows, or raise TypeError if it cannot hold them."""
+        """Widen the schema to fit one unit's rows, or raise TypeError if that is impossible."""
         schema = None if rows is None else self._task.schema_of(rows)
         if schema is None or schema in self._admitted:
             return

@@ -42,6 +42,7 @@ async def update_failures(
 
 
 async def write_untouched(folder: Folder, windows: Windows, untouched: Flags) -> None:
+    """Write the ids of untouched windows with reasons; delete the table if there are none."""
     rows = np.flatnonzero(untouched)
     if not len(rows):
         await folder.delete([names.UNTOUCHED])

@@ -1,7 +1,8 @@
 """Committing finished units every few seconds, without making many files.
 
-Each commit rewrites the current part with all its rows so far. So no file is ever deleted from
-under a reader, no row is ever in two files, and a part is closed only when it is large.
+Each commit rewrites the current part (results file) with all its rows so far, and a new part starts
+only when the current one is large. So no file is deleted while someone reads it, and no row is ever
+in two files.
 """
 
 import asyncio
@@ -35,7 +36,7 @@ class _Finished(NamedTuple):
 
 
 class PartWriter:
-    """Takes the outcomes of one work list. Only one `commit` may run at a time."""
+    """Writes the results of one work list to parts. Only one `commit` may run at a time."""
 
     def __init__(
         self,
@@ -49,15 +50,17 @@ class PartWriter:
         self._folder, self._part, self._builder = folder, first, builder
         self._remaining, self._requested = remaining, requested
         self._listed = versions.listed(remaining.work)
-        every = requested.digests
-        # The last one is what ALL_WINDOWS indexes.
+        all_windows = requested.digests
+        # The set of all windows comes last, because ALL_WINDOWS is the index -1.
         self._sets = (
-            [every.take(rows) for rows in remaining.work.subsets] + [every] if every else []
+            [all_windows.take(rows) for rows in remaining.work.subsets] + [all_windows]
+            if all_windows
+            else []
         )
         self._set_names = np.array(
             [each.name for each in self._sets] or [versions.EVERY_WINDOW], np.uint64
         )
-        self._touched = np.isin(every.fingerprints, touched) if every else None
+        self._touched = np.isin(all_windows.fingerprints, touched) if all_windows else None
         self._waiting: list[_Finished] = []
         self._waiting_bytes = 0
         self._rows = builder.schema.empty_table()
@@ -88,7 +91,7 @@ class PartWriter:
             await ledgers.save_window_set(self._folder, self._sets[index])
 
     def add(self, result: UnitResult) -> None:
-        """Keep a product for the next commit; raise TypeError if its rows fit no table."""
+        """Keep a result for the next commit; raise TypeError if its rows do not fit the schema."""
         assert result.output is not None
         self._builder.admit(result.output.rows)
         first_touched = None
