@@ -12,32 +12,33 @@ from rasterbatch_workers.geometry import antimeridian, projection, shapes
 from rasterbatch_workers.geometry.conversion import Conversion
 from rasterbatch_workers.geometry.shapes import Flags, Floats, Geometries
 
-_TRUE_SCALE = 0.002
+_SCALE_TOLERANCE = 0.002
 # Across a polygon up to this size, the scale of a projection hardly changes.
 _SMALL_M = 200_000
 # The outline of a larger polygon is buffered in pieces of about this size.
 _PIECE_M = 10_000
 _MAX_PIECES = 2**16
-# A reprojected edge may stray by this share of the distance, or else by the least tolerance.
+# A reprojected edge may be off by this fraction of the buffer distance, or by _LEAST_TOLERANCE_M if
+# that is more.
 _TOLERANCE = 0.002
 _LEAST_TOLERANCE_M = 0.02
 
 
 def shrunk(windows: Windows, metres: float) -> Windows:
-    """Return the fields with their polygons shrunk.
+    """Return the fields with their polygons buffered inward by `metres`.
 
-    A polygon that vanishes, or that cannot be measured on the ground, is named as a problem.
+    A polygon that vanishes, or that cannot be measured on the ground, is listed in `problems`.
     """
     assert windows.geometries is not None
     geometries = windows.geometries.copy()
-    solid = np.flatnonzero(shapely.get_dimensions(geometries) == 2)
-    geometries[solid] = _shrink(geometries[solid], windows.crs, metres)
+    polygon_rows = np.flatnonzero(shapely.get_dimensions(geometries) == 2)
+    geometries[polygon_rows] = _shrink(geometries[polygon_rows], windows.crs, metres)
     problems = dict.fromkeys(
-        solid[shapely.is_missing(geometries[solid])].tolist(),
+        polygon_rows[shapely.is_missing(geometries[polygon_rows])].tolist(),
         f"unusable: {metres:g} m cannot be measured in from its edge, which comes too near a pole "
         "or the limit of its CRS; give the field in a projection that suits its place",
     )
-    vanished = solid[shapely.is_empty(geometries[solid])]
+    vanished = polygon_rows[shapely.is_empty(geometries[polygon_rows])]
     geometries[vanished] = None
     problems |= dict.fromkeys(
         vanished.tolist(), f"unusable: nothing is left {metres:g} m in from its edge"
@@ -47,18 +48,20 @@ def shrunk(windows: Windows, metres: float) -> Windows:
 
 def _shrink(polygons: Geometries, crs: str | None, metres: float) -> Geometries:
     """Return the polygons shrunk, with None for any that cannot be measured on the ground."""
-    way = projection.conversion(crs, antimeridian.LONLAT)
-    if crs is None or way is None or not len(polygons):
+    to_lonlat = projection.conversion(crs, antimeridian.LONLAT)
+    if crs is None or to_lonlat is None or not len(polygons):
         return np.asarray(shapely.buffer(polygons, -metres))
     bounds = shapely.bounds(polygons)
-    small = shapes.diagonals(bounds) * way.source.unit_m <= _SMALL_M
-    true = small & _has_true_scale(way.unchecked(bounds[:, :2]), crs)
+    small = shapes.diagonals(bounds) * to_lonlat.source.unit_m <= _SMALL_M
+    true_scale = small & _has_true_scale(to_lonlat.unchecked(bounds[:, :2]), crs)
     result: Geometries = np.full(len(polygons), None, object)
-    result[true] = shapely.buffer(polygons[true], -metres / way.source.unit_m)
-    # In degrees, or in a projection that stretches as Web Mercator does, go by way of UTM.
-    result[small & ~true] = _buffer_in_utm(polygons[small & ~true], crs, way, -metres)
+    result[true_scale] = shapely.buffer(polygons[true_scale], -metres / to_lonlat.source.unit_m)
+    # Where the CRS is in degrees, or distorts distances as Web Mercator does, buffer in UTM.
+    result[small & ~true_scale] = _buffer_in_utm(
+        polygons[small & ~true_scale], crs, to_lonlat, -metres
+    )
     for row in np.flatnonzero(shapely.is_missing(result)):
-        result[row] = _without_border(polygons[row], crs, way, metres)
+        result[row] = _without_border(polygons[row], crs, to_lonlat, metres)
     return result
 
 
@@ -67,36 +70,38 @@ def _has_true_scale(lonlat: Floats, crs: str) -> Flags:
         return np.zeros(len(lonlat), bool)
     factors = pyproj.Proj(crs).get_factors(*lonlat.T)
     scales = np.array([factors.meridional_scale, factors.parallel_scale])
-    return np.asarray((np.abs(scales - 1) < _TRUE_SCALE).all(axis=0))
+    return np.asarray((np.abs(scales - 1) < _SCALE_TOLERANCE).all(axis=0))
 
 
-def _buffer_in_utm(geometries: Geometries, crs: str, way: Conversion, metres: float) -> Geometries:
+def _buffer_in_utm(
+    geometries: Geometries, crs: str, to_lonlat: Conversion, metres: float
+) -> Geometries:
     """Return small geometries buffered in their UTM zones; None where that cannot be done."""
-    longitudes = way.unchecked(shapely.bounds(geometries)[:, :2])[:, 0]
+    longitudes = to_lonlat.unchecked(shapely.bounds(geometries)[:, :2])[:, 0]
     zones = np.nan_to_num((antimeridian.nearest(longitudes, 0) + 180) // 6 + 1).astype(int)
     tolerance_m = max(_LEAST_TOLERANCE_M, abs(metres) * _TOLERANCE)
     result: Geometries = np.full(len(geometries), None, object)
     for zone in np.unique(zones[zones > 0]).tolist():
         utm, rows = f"EPSG:{32600 + zone}", np.flatnonzero(zones == zone)
-        there, back = projection.conversion(crs, utm), projection.conversion(utm, crs)
-        if there and back:
-            buffered = shapely.buffer(there.reproject(geometries[rows], tolerance_m), metres)
-            moved = back.reproject(buffered, tolerance_m / way.source.unit_m)
+        to_utm, from_utm = projection.conversion(crs, utm), projection.conversion(utm, crs)
+        if to_utm and from_utm:
+            buffered = shapely.buffer(to_utm.reproject(geometries[rows], tolerance_m), metres)
+            moved = from_utm.reproject(buffered, tolerance_m / to_lonlat.source.unit_m)
             result[rows] = np.where(shapely.is_empty(buffered), buffered, moved)
     return result
 
 
 def _without_border(
-    polygon: shapely.Geometry, crs: str, way: Conversion, metres: float
+    polygon: shapely.Geometry, crs: str, to_lonlat: Conversion, metres: float
 ) -> shapely.Geometry | None:
     """Return a polygon of any size less all that lies within `metres` of its outline, or None."""
     parts = shapes.simple_parts(polygon)
     area = shapely.union_all(parts[shapely.get_dimensions(parts) == 2])
-    piece_length, turn = _PIECE_M / way.source.unit_m, way.source.turn
+    piece_length, turn = _PIECE_M / to_lonlat.source.unit_m, to_lonlat.source.turn
     if area.length > piece_length * _MAX_PIECES:
         return None
     pieces = _pieces(_outline(area, turn), piece_length)
-    strips = _buffer_in_utm(pieces, crs, way, metres)
+    strips = _buffer_in_utm(pieces, crs, to_lonlat, metres)
     if shapely.is_missing(strips).any():
         return None
     border = shapely.union_all(shapely.make_valid(strips))
@@ -106,14 +111,14 @@ def _without_border(
 
 
 def _outline(area: shapely.Geometry, turn: float | None) -> shapely.Geometry:
-    """Return the outline on the ground, which has no edge along a pole or where two parts meet."""
+    """Return the outline, without the artificial edges along a pole or the antimeridian."""
     if turn is None:
         return area.boundary
     west, _, east, _ = area.bounds
     joined = antimeridian.repeated(area, west - 1, east + 1, turn)
-    # A hair's breadth leaves out the poles, and keeps the edges at the western and eastern ends.
-    hair, pole = turn * 1e-12, turn / 4
-    window = shapely.box(west - hair, hair - pole, east + hair, pole - hair)
+    # A tiny margin leaves out the poles, and keeps the westernmost and easternmost edges.
+    margin, pole = turn * 1e-12, turn / 4
+    window = shapely.box(west - margin, margin - pole, east + margin, pole - margin)
     return shapely.intersection(joined.boundary, window)
 
 

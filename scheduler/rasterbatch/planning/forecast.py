@@ -1,4 +1,4 @@
-"""Predicting what a work list costs from a few of its units, each standing for others like it."""
+"""Predicting the cost of a work list from a weighted sample of its units."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from rasterbatch_workers.gdal.settings import COPY_FIRST_BYTES
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.tasks.estimate import Estimate
 
-# Pricing these costs no request, only time.
+# Units with a block index are estimated without any request, so only time limits their number.
 _MOST_INDEXED_UNITS = 2000
 _NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)
 
@@ -24,9 +24,9 @@ _NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)
 class UnitSample(NamedTuple):
     numbers: Ints
     weights: NDArray[np.float64]
-    """How many units each stands for."""
+    """How many units of the work list each sampled unit represents."""
     unrepresented: Flags
-    """The units that none stands for, because too few may be opened."""
+    """Which units no sampled unit represents, because the sample is too small."""
 
 
 def has_layouts(work: WorkList) -> Flags:
@@ -37,7 +37,7 @@ def has_layouts(work: WorkList) -> Flags:
 
 
 def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> UnitSample:
-    """Return units spread evenly over each kind: indexed, fetched whole, and the rest."""
+    """Return a stratified sample of the units: indexed, small enough to fetch whole, and others."""
     sizes = _sizes(work)
     indexed = has_layouts(work) & _for_all(work, sizes > COPY_FIRST_BYTES) & uses_index
     small = _fetched_whole(work, sizes)
@@ -48,7 +48,8 @@ def choose(work: WorkList, *, most_opens: int, uses_index: bool) -> UnitSample:
         (small, small_opens),
         (others, most_opens - small_opens),
     ]
-    # Cost follows the number of windows, and then the size.
+    # Cost depends most on the number of windows, and then on size, so sample evenly along that
+    # order.
     ranked = np.lexsort((work.keys, work.sources.reduce(np.add, sizes), work.window_counts))
     numbers, weights, unrepresented = [], [], np.zeros(len(work), bool)
     for kind, most in kinds:
@@ -73,7 +74,7 @@ class Forecast:
         sizes, remote = _sizes(work), _remote(work)
         whole = _fetched_whole(work, sizes)
         self._size_is_known = whole[sample.numbers]
-        # Of units that nothing stands for, all that is certain is one request for each object.
+        # For unrepresented units, count only what is certain: one request per object.
         windows = np.where(sample.unrepresented, work.window_counts, 0)
         plain_opens = int((windows * objects)[remote].sum())
         self._sums = defaultdict[str, float](
@@ -110,7 +111,7 @@ class Forecast:
 
     @property
     def frames(self) -> int:
-        """Windows, with each far-flung part of a field counted."""
+        """The number of windows, counting distant parts of one field separately."""
         return self._total("frames")
 
     def reading(self) -> Usage:
@@ -126,7 +127,7 @@ class Forecast:
 
 
 def _share(total: int, ours: int, theirs: int) -> int:
-    """Return our part of `total`, in proportion, leaving neither side with nothing if possible."""
+    """Return the part of `total` in proportion to `ours`; each side gets some if possible."""
     if not ours or not theirs:
         return total if ours else 0
     return min(max(1, round(total * ours / (ours + theirs))), max(0, total - 1))

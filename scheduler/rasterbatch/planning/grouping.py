@@ -38,7 +38,7 @@ def group(
     if assets is None or catalog.column("scene") is None:
         members, gaps = np.arange(len(catalog))[:, None], []
     else:
-        # An asset that only the condition uses comes last, so that it does not name the unit.
+        # An asset that only --where uses comes last, because the first asset names the unit.
         names = list(wanted) or sorted(
             available, key=lambda name: name in task.band_selection.formula_assets
         )
@@ -117,19 +117,23 @@ def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequen
 
 
 def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> None:
-    doubts, band_selection = catalog.column("offset_doubt"), task.band_selection
-    if doubts is None or band_selection.raw or task.access != "pixels":
+    conflicts, band_selection = catalog.column("offset_doubt"), task.band_selection
+    if conflicts is None or band_selection.raw or task.access != "pixels":
         return
-    doubted = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
-    names = doubted["asset"].unique().to_pylist()
-    settled = [
+    conflicting = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
+    names = conflicting["asset"].unique().to_pylist()
+    with_stated_offset = [
         name for name in names if band_selection.stated(band_selection.offset, name) is not None
     ]
-    stated = pc.is_in(doubted["asset"], pa.array(settled, pa.string()))
-    doubted = doubted.filter(pc.and_(doubted["offset_doubt"].is_valid(), pc.invert(stated)))
-    if doubted.num_rows:
-        first = doubted.slice(0, 1).to_pylist()[0]
-        flags = " ".join(f"--offset {name}=VALUE" for name in doubted["asset"].unique().to_pylist())
+    stated = pc.is_in(conflicting["asset"], pa.array(with_stated_offset, pa.string()))
+    conflicting = conflicting.filter(
+        pc.and_(conflicting["offset_doubt"].is_valid(), pc.invert(stated))
+    )
+    if conflicting.num_rows:
+        first = conflicting.slice(0, 1).to_pylist()[0]
+        flags = " ".join(
+            f"--offset {name}=VALUE" for name in conflicting["asset"].unique().to_pylist()
+        )
         raise InputError(
             f"the offset of {redact(first['uri'])} cannot be told: {first['offset_doubt']}; "
             f"state it with {flags}, or use --raw"

@@ -19,18 +19,20 @@ from rasterbatch_workers.geometry.shapes import Geometries
 # Past this many pairs of footprint and field, windows are counted on a sample of the fields.
 MAX_EXACT_PAIRS = 5_000_000
 _PROBES = 100
-# Every worker gets the whole join, which for more footprints costs more than a search of its own.
+# The whole join is sent to every worker. With more footprints than this, it is cheaper for each
+# worker to search the fields itself.
 _MAX_KEPT_FOOTPRINTS = 100_000
 _BOXES_AT_ONCE = 1024
-# A catalog's footprint often lies a little inside its raster. This is a share of its size.
+# A catalog's footprint often lies a little inside its raster, so each footprint's box is widened by
+# this fraction of its size.
 _BOX_MARGIN = 0.02
 _TOUCHING_DEGREES = 1e-12
 
 
 def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
-    """Return fields in the coordinates of footprints, or None where they have no place on Earth.
+    """Return the fields in longitude and latitude, or None if their CRS cannot be converted.
 
-    A field whose exact outline in degrees is in doubt is replaced by a box that holds it.
+    A field whose exact outline in degrees is uncertain is replaced by a box that contains it.
     """
     if crs is None:
         return None
@@ -39,7 +41,8 @@ def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
         return None
     ellipsoid = projection.parse(crs).ellipsoid
     if ellipsoid and ellipsoid.semi_major_metre != EARTH_RADIUS_M:
-        # A worker goes from an older datum straight to the raster's, not by way of WGS 84.
+        # Workers transform from an older datum straight to the raster's, not through WGS 84, so
+        # their positions can differ slightly from these. Allow a margin.
         margins = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
         moved = shapely.box(*(shapely.bounds(moved) + margins).T)
     return antimeridian.cut(moved)
@@ -49,7 +52,10 @@ class Joined(NamedTuple):
     """The result of joining fields to a column of footprints."""
 
     counts: Ints
-    """How many fields touch each footprint; all of them, where it is unknown. Zero is exact."""
+    """How many fields touch each footprint, or the number of fields for a null footprint.
+
+    Counts may be estimated from a sample, but a count of zero is always exact.
+    """
     join: FieldJoin | None
     """None where it would be too large to keep."""
     footprints: NDArray[np.int32]
@@ -57,7 +63,7 @@ class Joined(NamedTuple):
 
 
 def fields_to_footprints(footprints: pa.ChunkedArray, fields: Geometries) -> Joined:
-    """Join fields to footprints. Dates share footprints, so each distinct one is looked up once."""
+    """Join fields to footprints, looking up each distinct footprint only once."""
     shapes, shape_of = _distinct(footprints)
     tree = shapely.STRtree(fields)
     probes = shapes[:: max(1, len(shapes) // _PROBES)]
@@ -66,7 +72,8 @@ def fields_to_footprints(footprints: pa.ChunkedArray, fields: Geometries) -> Joi
     if stride == 1:
         counts, kept = _touching(tree, shapes), _near_boxes(tree, shapes)
     else:
-        # Shuffled, since files often list fields in an order that a stride would beat against.
+        # Shuffle first, because files often list fields in a regular pattern, which would bias a
+        # sample taken at a fixed stride.
         sample = np.random.default_rng(0).permutation(fields)[::stride]
         counts, kept = _touching(shapely.STRtree(sample), shapes) * stride, None
         unsure = np.flatnonzero(counts == 0)
@@ -100,7 +107,7 @@ def _near_boxes(tree: shapely.STRtree, shapes: Geometries) -> FieldJoin | None:
 def count_paired(
     footprints: pa.ChunkedArray, fields: Geometries, pairing: Pairing, rows: Ints
 ) -> Ints:
-    """Return how many of its own fields touch each footprint; `rows` are the objects' own."""
+    """Return how many of its paired fields touch each footprint; `rows` are catalog rows."""
     shapes, shape_of = _distinct(footprints)
     group = pairing.of_object[rows]
     starts, sizes = pairing.edges[group], np.diff(pairing.edges)[group]

@@ -1,4 +1,4 @@
-"""The error for windows that have nothing to do with the rasters."""
+"""The errors for a job in which no window overlaps any raster."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
     if footprints is not None and windows.are_fields:
         from rasterbatch.planning.join import extent_of
 
-        return nothing_touches(windows, f"{_listed(extent_of(footprints))} in EPSG:4326")
+        return nothing_touches(windows, f"{_format_extent(extent_of(footprints))} in EPSG:4326")
     named = windows.ids if windows.uris is None else redact_uris(windows.uris.drop_null())
     return InputError(
         f"no window belongs to any object: the windows name {named[0]} and the like, "
@@ -25,10 +25,10 @@ def nothing_needed(windows: Windows, catalog: Catalog) -> InputError:
 
 
 def nothing_touches(windows: Windows, rasters: str) -> InputError:
-    """Return the error that names both extents; `rasters` is theirs, in words."""
+    """Return an error that gives the windows' extent and `rasters`, the rasters' extent as text."""
     if windows.rects is not None:
         corners, sizes = windows.rects[:, :2], windows.rects[:, 2:]
-        reach = _listed([*corners.min(axis=0), *(corners + sizes).max(axis=0)])
+        reach = _format_extent([*corners.min(axis=0), *(corners + sizes).max(axis=0)])
         return InputError(
             f"no window touches any raster: the windows span {reach}, and the rasters are {rasters}"
         )
@@ -41,10 +41,10 @@ def nothing_touches(windows: Windows, rasters: str) -> InputError:
     span = [*np.nanmin(bounds[:, :2], axis=0), *np.nanmax(bounds[:, 2:], axis=0)]
     return InputError(
         f"no field touches any raster: the fields span "
-        f"{_listed(span)} in {crs_label(windows.crs)}, and the "
+        f"{_format_extent(span)} in {crs_label(windows.crs)}, and the "
         f"rasters span {rasters}; if the fields' CRS is wrong, state it with --fields-crs"
     )
 
 
-def _listed(extent: Iterable[float]) -> str:
+def _format_extent(extent: Iterable[float]) -> str:
     return f"({', '.join(f'{value:.7g}' for value in extent)})"

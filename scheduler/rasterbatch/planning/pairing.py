@@ -15,13 +15,17 @@ from rasterbatch_workers.core.windows import Rows, Windows
 
 @dataclass(frozen=True, slots=True)
 class Pairing:
-    """Windows in groups. The last group is empty and stands for objects that no window names."""
+    """The windows, grouped by the object that they name.
+
+    The last group is empty, and is the group of every object that no window names.
+    """
 
     of_object: Ints
     """The group of each catalog row."""
     rows: Rows
     """The windows, group by group."""
     edges: Ints
+    """Group `g` is `rows[edges[g] : edges[g + 1]]`."""
     common: Rows
     """The windows that apply to every object."""
 
@@ -30,16 +34,16 @@ class Pairing:
         if not windows:
             return None
         if windows.uris is not None and windows.uris.null_count < len(windows):
-            theirs, ours = windows.uris, catalog.objects["uri"]
+            window_names, object_names = windows.uris, catalog.objects["uri"]
         elif (paired_ids := catalog.column("field")) is not None:
-            theirs, ours = windows.ids.cast(pa.string()), paired_ids
+            window_names, object_names = windows.ids.cast(pa.string()), paired_ids
         else:
             return None
-        encoded = pc.dictionary_encode(theirs)
+        encoded = pc.dictionary_encode(window_names)
         group, groups = encoded.indices.fill_null(-1).to_numpy(), len(encoded.dictionary)
         rows = np.argsort(group, kind="stable")
         edges = np.searchsorted(group[rows], np.arange(groups + 2))
-        of_object = pc.index_in(ours, encoded.dictionary).fill_null(groups).to_numpy()
+        of_object = pc.index_in(object_names, encoded.dictionary).fill_null(groups).to_numpy()
         return cls(of_object, rows, edges, rows[: edges[0]])
 
     def windows(self, sources: NDArray[np.int32]) -> Rows:

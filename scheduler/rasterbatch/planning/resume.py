@@ -37,7 +37,7 @@ class RequestedWork:
     digests: WindowDigests | None
     """None for whole rasters and grids, whose windows have no rows."""
     code: int
-    """The revision of the user's function."""
+    """A hash of the revision of the user's function."""
     divisible: bool
     """Whether some of a unit's windows can be computed without the others."""
 
@@ -54,13 +54,17 @@ class RequestedWork:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Remaining:
+    """The work that earlier runs have left to do."""
+
     work: WorkList
     rows_to_drop: WorkList
-    """Units that redrawn fields have moved away from: rows to drop, but nothing to read."""
+    """Units that changed fields no longer touch: they have rows to drop, but nothing to read."""
     replaces_rows: tuple[bool, ...] = ()
-    """For each subset, whether it outdates rows."""
+    """For each of `work.subsets`, whether its results supersede earlier rows."""
     skipped: int = 0
+    """The number of objects that need not be read again."""
     unchecked: int = 0
+    """How many skipped objects have no ETag or modification time that could show a change."""
 
     @classmethod
     def everything(cls, work: WorkList) -> "Remaining":
@@ -68,52 +72,63 @@ class Remaining:
 
 
 def finished_before(work: WorkList, history: History) -> Flags:
+    """Return which units have an entry in the history, whatever its version."""
     return np.isin(work.keys, history.entries["key"].to_numpy())
 
 
 def remaining(work: WorkList, history: History, requested: RequestedWork) -> Remaining:
-    """Return the units that are new or changed, and of the others the windows that are."""
-    pasts = _UnitHistory(history.entries)
-    if not len(pasts.keys) or not len(work):
+    """Return new or changed units, plus the new or changed windows of unchanged units."""
+    unit_history = _UnitHistory(history.entries)
+    if not len(unit_history.keys) or not len(work):
         return Remaining.everything(work)
-    past = np.searchsorted(pasts.keys, work.keys) % len(pasts.keys)
+    history_row = np.searchsorted(unit_history.keys, work.keys) % len(unit_history.keys)
     now = listed(work)
-    current = (pasts.keys[past] == work.keys) & pasts.unchanged(past, now, requested.code)
+    current = (unit_history.keys[history_row] == work.keys) & unit_history.unchanged(
+        history_row, now, requested.code
+    )
     pending, rows_to_drop = ~current, np.zeros(len(work), bool)
     subset, counts = work.subset.copy(), work.window_counts.copy()
     subsets: list[Rows] = []
     replaces_rows: list[bool] = []
-    for units in _groups(np.flatnonzero(current), pasts.signatures[past]):
+    for units in _groups(np.flatnonzero(current), unit_history.signatures[history_row]):
         if requested.digests is None:
             break
-        sets = [history.window_sets.get(name) for name in pasts.window_sets(past[units[0]])]
-        lacking, outdates = _lacking(requested.digests, [each for each in sets if each])
-        # A set whose file is gone may have left rows of any window.
-        outdates |= bool(pasts.restarted[past[units[0]]]) or not all(sets)
-        if not lacking.any():
-            continue
-        own = (
-            work.pairing.counts(work.sources.take(units), lacking)
-            if work.pairing
-            else np.full(len(units), lacking.sum())
+        sets = [
+            history.window_sets.get(name)
+            for name in unit_history.window_sets(history_row[units[0]])
+        ]
+        uncomputed, supersedes = _uncomputed_windows(
+            requested.digests, [each for each in sets if each]
         )
-        near = (own > 0) & _may_touch(
-            work.take(units), pasts.extents(past[units]), requested.windows, lacking
+        # If the file of a window set is missing, any window may have earlier rows.
+        supersedes |= bool(unit_history.restarted[history_row[units[0]]]) or not all(sets)
+        if not uncomputed.any():
+            continue
+        own_counts = (
+            work.pairing.counts(work.sources.take(units), uncomputed)
+            if work.pairing
+            else np.full(len(units), uncomputed.sum())
+        )
+        near = (own_counts > 0) & _may_touch(
+            work.take(units),
+            unit_history.extents(history_row[units]),
+            requested.windows,
+            uncomputed,
         )
         if requested.divisible:
-            subset[units], counts[units] = len(subsets), np.minimum(counts[units], own)
-            subsets.append(np.flatnonzero(lacking))
-            replaces_rows.append(outdates)
-        pending[units] = near if requested.divisible or not outdates else own > 0
-        rows_to_drop[units] = (own > 0) & ~pending[units] & outdates
+            subset[units], counts[units] = len(subsets), np.minimum(counts[units], own_counts)
+            subsets.append(np.flatnonzero(uncomputed))
+            replaces_rows.append(supersedes)
+        pending[units] = near if requested.divisible or not supersedes else own_counts > 0
+        rows_to_drop[units] = (own_counts > 0) & ~pending[units] & supersedes
     work = replace(work, subset=subset, window_counts=counts, subsets=tuple(subsets))
-    blind = ~pending & (now.etag == UNKNOWN) & (now.time == UNKNOWN)
+    unchecked = ~pending & (now.etag == UNKNOWN) & (now.time == UNKNOWN)
     return Remaining(
         work=work.take(pending),
         rows_to_drop=work.take(rows_to_drop),
         replaces_rows=tuple(replaces_rows),
         skipped=work.sources.take(~pending).total,
-        unchecked=work.sources.take(blind).total,
+        unchecked=work.sources.take(unchecked).total,
     )
 
 
@@ -133,6 +148,7 @@ class _UnitHistory:
         self._sets = self._column("windows")
         self.restarted: Flags = self._starts > firsts[usable]
         """Whether rows of an earlier version may remain, for windows not selected since."""
+        # Units with equal signatures were computed for the same sequence of window sets.
         self.signatures = (
             self._summed(hashing.mix(position - last_fresh, self._sets)) + self.restarted
         )
@@ -147,33 +163,34 @@ class _UnitHistory:
         before = np.append(UNKNOWN, np.cumsum(values, dtype=np.uint64))
         return before[self._stops] - before[self._starts]  # type: ignore[no-any-return]
 
-    def window_sets(self, past: int) -> list[int]:
-        return list(self._sets[self._starts[past] : self._stops[past]].tolist())
+    def window_sets(self, history_row: int) -> list[int]:
+        return list(self._sets[self._starts[history_row] : self._stops[history_row]].tolist())
 
-    def extents(self, pasts: Ints) -> NDArray[np.float64]:
-        rows = self._entries.select(EXTENT).take(self._order[self._starts[pasts]])
+    def extents(self, history_rows: Ints) -> NDArray[np.float64]:
+        rows = self._entries.select(EXTENT).take(self._order[self._starts[history_rows]])
         return np.column_stack([column.to_numpy() for column in rows.columns])
 
-    def unchanged(self, pasts: Ints, now: Listed, code: int) -> Flags:
-        """Return which units are as they were, as far as discovery can tell."""
+    def unchanged(self, history_rows: Ints, now: Listed, code: int) -> Flags:
+        """Return which units have the same listed version and user code as last time."""
 
-        def then(name: str) -> Hashes:
-            return np.asarray(self._column(name)[self._starts[pasts]])
+        def recorded(name: str) -> Hashes:
+            return np.asarray(self._column(name)[self._starts[history_rows]])
 
-        # A stale manifest goes on naming the version that it named last time.
-        same_etag = (now.etag == then("etag_listed")) | (now.etag == then("etag_read"))
+        # A stale manifest still lists the old ETag, so accept either the ETag that was listed or
+        # the one that was read.
+        same_etag = (now.etag == recorded("etag_listed")) | (now.etag == recorded("etag_read"))
         same_size = (
             (now.size == UNKNOWN)
-            | (now.size == then("size_listed"))
-            | (now.size == then("size_read"))
+            | (now.size == recorded("size_listed"))
+            | (now.size == recorded("size_read"))
         )
         same_time = (
             (now.time == UNKNOWN)
-            | (then("time_listed") == UNKNOWN)
-            | (now.time == then("time_listed"))
+            | (recorded("time_listed") == UNKNOWN)
+            | (now.time == recorded("time_listed"))
         )
         same = np.where(now.etag != UNKNOWN, same_etag, same_size & same_time)
-        return same & (then("code") == np.uint64(code)) & ~self._mixed[pasts]
+        return same & (recorded("code") == np.uint64(code)) & ~self._mixed[history_rows]
 
 
 def _groups(units: Ints, signatures: Hashes) -> list[Ints]:
@@ -181,13 +198,18 @@ def _groups(units: Ints, signatures: Hashes) -> list[Ints]:
     return np.split(units, group_starts(signatures[units])[1:]) if len(units) else []
 
 
-def _lacking(wanted: WindowDigests, computed: list[WindowDigests]) -> tuple[Flags, bool]:
-    """Return which windows the sets, oldest first, do not cover, and whether any is redrawn."""
+def _uncomputed_windows(wanted: WindowDigests, computed: list[WindowDigests]) -> tuple[Flags, bool]:
+    """Return which wanted windows are new or changed, and whether any of them is changed.
+
+    `computed` holds the window sets of earlier runs, oldest first.
+    """
     keys = np.concatenate([wanted.keys[:0], *(each.keys for each in reversed(computed))])
-    prints = np.concatenate([wanted.keys[:0], *(each.fingerprints for each in reversed(computed))])
+    fingerprints = np.concatenate(
+        [wanted.keys[:0], *(each.fingerprints for each in reversed(computed))]
+    )
     keys, newest = np.unique(keys, return_index=True)
-    lacking = ~np.isin(wanted.fingerprints, prints[newest])
-    return lacking, bool(np.isin(wanted.keys[lacking], keys).any())
+    uncomputed = ~np.isin(wanted.fingerprints, fingerprints[newest])
+    return uncomputed, bool(np.isin(wanted.keys[uncomputed], keys).any())
 
 
 def _may_touch(

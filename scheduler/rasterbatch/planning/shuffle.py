@@ -1,4 +1,4 @@
-"""The seeded order of a work list, which deals prefixes out in turn."""
+"""The seeded order of a work list, which interleaves prefixes to spread the load on S3."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,14 +20,14 @@ _MAX_LEVELS = 4
 class Shuffled(NamedTuple):
     order: Ints
     prefix_groups: NDArray[np.uint8]
-    """For each input, its stretch of neighbouring prefixes, which S3 would throttle together."""
+    """The group of each URI: a range of neighbouring prefixes that S3 may throttle together."""
     prefix_names: list[str]
 
 
 def shuffle(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Shuffled:
-    """Return an order that takes each folder's subfolders in turn, at every level.
+    """Return an order that visits each folder's subfolders round-robin, at every level.
 
-    It depends on the seed and the set of URIs alone; `keys` are their hashes.
+    The order depends only on the seed and the set of URIs; `keys` are the URIs' hashes.
     """
     salt = int(hashing.mix(np.array([seed]))[0])
     order = np.argsort(hashing.mix(keys, salt))
@@ -38,14 +38,14 @@ def shuffle(uris: pa.Array | pa.ChunkedArray, keys: Hashes, seed: int) -> Shuffl
     for group_of_folder, names in reversed(levels):
         rank = np.argsort(np.argsort(hashing.mix(hashing.of_column(names), salt)))
         group = group_of_folder[folder[order]]
-        order = order[np.argsort(_turns(group, len(names)) * len(names) + rank[group])]
+        order = order[np.argsort(_positions_in_group(group, len(names)) * len(names) + rank[group])]
     top_of_folder, names = levels[0] if levels else (np.zeros(len(folders), np.int32), folders)
     group_of_top, prefix_names = _prefix_groups(names)
     return Shuffled(order, group_of_top[top_of_folder][folder], prefix_names)
 
 
 def _prefix_groups(prefixes: pa.Array) -> tuple[NDArray[np.uint8], list[str]]:
-    """Return each prefix's lane, and each lane's name. Neighbours share where lanes run short."""
+    """Return each prefix's group and the groups' names; neighbours share if there are too many."""
     by_name = pc.sort_indices(prefixes).to_numpy()
     prefix_groups = (
         np.argsort(by_name) * min(MAX_PREFIX_GROUPS, len(prefixes)) // max(1, len(prefixes))
@@ -75,11 +75,11 @@ def _levels(folders: pa.Array) -> Iterator[tuple[NDArray[np.int32], pa.Array]]:
             yield ancestor, names
 
 
-def _turns(group: NDArray[Any], groups: int) -> Ints:
-    """Return how many earlier items are of the same group."""
+def _positions_in_group(group: NDArray[Any], groups: int) -> Ints:
+    """Return, for each item, how many earlier items are in the same group."""
     # NumPy sorts 16-bit integers by radix, several times faster.
     by_group = np.argsort(group.astype(np.uint16) if groups <= 2**16 else group, kind="stable")
     sizes = np.bincount(group, minlength=groups)
-    turns = np.empty(len(group), np.int64)
-    turns[by_group] = np.arange(len(group)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return turns
+    positions = np.empty(len(group), np.int64)
+    positions[by_group] = np.arange(len(group)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return positions

@@ -1,4 +1,4 @@
-"""Digests that show whether a unit's objects, or a window, are still what they were."""
+"""Digests that show whether a unit's objects, or a window, have changed since an earlier run."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.windows import Windows
 
 EVERY_WINDOW = 0
-"""The name of the set of windows of a job that has no table of them."""
+"""The name of the window set of a job with no table of windows: whole rasters or a grid."""
 
 
 class Listed(NamedTuple):
-    """What discovery says of each unit, summed over its files; UNKNOWN if any is not said."""
+    """Each unit's version from discovery, summed over its files; UNKNOWN if a file lacks it."""
 
     etag: Hashes
     size: Hashes
@@ -26,6 +26,7 @@ class Listed(NamedTuple):
 
 
 def listed(work: WorkList) -> Listed:
+    """Return each unit's version according to the catalog. Sidecars count, except overviews."""
     catalog = work.catalog
     etags, sizes, times = (np.zeros(len(catalog), np.uint64) for _ in range(3))
     if (column := catalog.column("etag")) is not None:
@@ -57,12 +58,15 @@ def digest_of_etags(etags: Iterable[str | None]) -> int:
 
 
 class WindowDigests(NamedTuple):
-    """Windows that share a key are replaced together, so they share a fingerprint too."""
+    """Two hashes per window: a key that identifies it, and a fingerprint that shows a change.
+
+    Windows that share a key are replaced together, so they share a fingerprint too.
+    """
 
     keys: Hashes
-    """Of the id, and of the URI where every window has one."""
+    """The hash of the id, and also of the URI if every window has one."""
     fingerprints: Hashes
-    """Of the key and of all that the results depend on."""
+    """The hash of the key and of everything about the window that the results depend on."""
 
     @property
     def name(self) -> int:
@@ -84,8 +88,8 @@ def window_keys(ids: pa.Array | pa.ChunkedArray, uris: pa.Array | pa.ChunkedArra
 def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     """Return the keys that the window of each result may have, as rows x candidates.
 
-    `named` is the units, where windows are keyed by URI. A row shows the first asset of its scene,
-    but its window may have named any other.
+    `named` is the work list if windows are keyed by URI, and None otherwise. A row has the URI of
+    its scene's first asset, but its window may have named any asset of the scene.
     """
     uris = [None if named is None else rows["uri"]]
     if named is not None and named.most_sources > 1:
@@ -97,7 +101,7 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
 
 
 def window_set(windows: Windows, *, with_attributes: bool) -> WindowDigests:
-    """Return the digests of windows that are packed."""
+    """Return the digests of `windows`, which must come from `Windows.packed`."""
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
     if windows.rects is not None:
         content = window_keys(windows.ids, windows.uris)

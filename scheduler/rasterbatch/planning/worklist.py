@@ -26,7 +26,7 @@ _ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale",
 
 
 class UnitLabels(NamedTuple):
-    """What the results say of units. A unit that is one object or scene borrows its first row."""
+    """The values that identify units in the results. A unit uses the row of its first object."""
 
     names: pa.ChunkedArray
     """The column `uri` of the results, without secrets."""
@@ -48,9 +48,9 @@ class WorkList:
     """The hash of each unit's name, by which shards and the output folder know it."""
     prefix_groups: NDArray[np.uint8]
     window_counts: Ints
-    """Without footprints, every window that might touch."""
+    """How many windows touch each unit; without footprints, how many might."""
     subset: NDArray[np.int32]
-    """Which of `subsets` is still to do, or ALL_WINDOWS."""
+    """For each unit, the index in `subsets` of the windows still to do, or ALL_WINDOWS."""
     prefix_names: list[str]
     subsets: tuple[Rows, ...] = ()
     pairing: Pairing | None = None
@@ -93,7 +93,7 @@ class WorkList:
         return None if values is None else values.take(self.sources.flat())
 
     def units(self, numbers: Ints, *, with_metadata: bool) -> list[Unit]:
-        """Return a few units as messages."""
+        """Return the units with these numbers as `Unit` messages for workers."""
         chosen = self.take(numbers)
         columns = map(chosen.of_sources, _ASSET_COLUMNS)
         values = [repeat(None) if column is None else column.to_pylist() for column in columns]
@@ -128,14 +128,17 @@ class WorkList:
 def _asset(
     uri: str, name: str | None, size: int | None, etag: str | None, sidecars: Any, *rest: Any
 ) -> Asset:
-    beside = None if sidecars is None else tuple(sidecar["uri"] for sidecar in sidecars)
-    return Asset(uri, name or "", size, etag, beside, *rest)
+    sidecar_uris = None if sidecars is None else tuple(sidecar["uri"] for sidecar in sidecars)
+    return Asset(uri, name or "", size, etag, sidecar_uris, *rest)
 
 
 @dataclass(frozen=True, slots=True)
 class Planned:
+    """The result of planning one shard."""
+
     work: WorkList
     gaps: list[ObjectError]
+    """An error for each asset that a scene lacks."""
     unneeded: int
     """Objects that no window can touch, and that are therefore not opened."""
 
@@ -158,7 +161,7 @@ def plan_work(
     needed = counts > 0
     unneeded = sources.take(~needed).total
     sources, label, keys, counts = sources.take(needed), label[needed], keys[needed], counts[needed]
-    # Ten million names are not copied where every object is a unit, in the catalog's order.
+    # If every object is a unit, in catalog order, avoid copying what may be millions of names.
     in_place = len(label) == len(catalog) and catalog.column("asset") is None
     order, prefix_groups, prefix_names = shuffle(
         labels.names if in_place else labels.names.take(label), keys, job.seed
@@ -181,7 +184,7 @@ def plan_work(
 
 
 def _labels(catalog: Catalog, sources: Ragged) -> UnitLabels:
-    """Return a label for each catalog row, so that a unit can go by that of its first object."""
+    """Return a label for each catalog row; a unit uses the label of its first object."""
     named = ("scene", "asset") if (sources.sizes == 1).all() else ("scene",)
     columns = {name: column for name in named if (column := catalog.column(name)) is not None}
     return UnitLabels(_distinct_redacted_uris(catalog), columns | catalog.extra_columns)
@@ -203,7 +206,7 @@ def _distinct_redacted_uris(catalog: Catalog) -> pa.ChunkedArray:
 
 
 def _for_results(catalog: Catalog, *, has_ids: bool) -> Catalog:
-    """Return the catalog ready to take rows from, with its `id` out of the way of the windows'."""
+    """Return the catalog in single chunks, with `id` renamed if it would clash with window ids."""
     renamed = {"id": "manifest_id"} if has_ids else {}
     # Taking rows from a column in many chunks would join the chunks every time.
     extra_columns = {
