@@ -1,4 +1,11 @@
-"""Turning runs into few rectangles to read and few batches to reduce."""
+"""Grouping the pixels of many windows into a few reads and a few NumPy reductions.
+
+A patch is a rectangle of the raster that is read in one piece. It lies within neighbouring cells,
+where a cell is the rectangle of blocks that `cell_shape` gives.
+
+A batch is a flat array of window pixels, gathered from one or more patches and reduced in one step.
+A segment is a consecutive range of a batch whose pixels all belong to one window.
+"""
 
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -11,55 +18,65 @@ from rasterbatch_workers.core.arrays import Ints, group_starts, ragged_range
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow, cell_shape
 from rasterbatch_workers.masks.runs import Runs
 
-# So few take no memory to speak of, and longer to work out than to use.
+# Up to this many segments are cached: they take little memory, and computing them again would take
+# longer than using them.
 _FEW_SEGMENTS = 16
 _FIRST = np.zeros(1, np.int64)
 
 
 @dataclass(slots=True)
 class Gather:
-    """Stretches of one patch, by their place in its flattened pixels."""
+    """The ranges of one patch's flattened pixels that go into a batch."""
 
     patch: int
     firsts: Ints | None = None
-    """None for the whole patch."""
+    """The start of each range, or None to take the whole patch."""
     lengths: Ints | None = None
-    kept: Ints | None = None
+    cached: Ints | None = None
 
     def index(self, *, keep: bool) -> Ints | None:
-        if self.kept is not None or self.firsts is None or self.lengths is None:
-            return self.kept
+        """Return the flat index of each pixel, or None for the whole patch; `keep` caches it."""
+        if self.cached is not None or self.firsts is None or self.lengths is None:
+            return self.cached
         index = ragged_range(self.firsts, self.lengths)
-        self.kept = index if keep else None
+        self.cached = index if keep else None
         return index
 
 
 @dataclass(slots=True)
 class Batch:
-    """Pixels that are reduced together. They come in segments, each of one window."""
+    """Pixels that are reduced together. `owners` and `starts` have one entry per segment."""
 
     gathers: list[Gather]
     owners: Ints
     starts: Ints
     weights: tuple[NDArray[np.float32], Ints] | None = None
     """The weight and the length of each run."""
-    _kept: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = field(default_factory=dict)
+    _segment_cache: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = field(default_factory=dict)
 
     def segments(self, bands: int, size: int) -> tuple[Ints, Ints, Ints]:
-        """Return group, start and length of each segment, for bands of `size` laid end to end."""
-        if kept := self._kept.get((bands, size)):
-            return kept
+        """Return the group, start and length of each segment in each band.
+
+        The bands have `size` pixels each and lie end to end. A group is one band of one window.
+        """
+        if cached := self._segment_cache.get((bands, size)):
+            return cached
         band = np.arange(bands)[:, None]
         groups, starts = (self.owners * bands + band).ravel(), (self.starts + band * size).ravel()
         segments = groups, starts, np.concatenate((starts[1:], [bands * size])) - starts
         if len(starts) <= _FEW_SEGMENTS:
-            self._kept[bands, size] = segments
+            self._segment_cache[bands, size] = segments
         return segments
 
 
 class Batching(NamedTuple):
+    """The patches to read for some windows, and the batches in which to reduce their pixels."""
+
     patches: list[PixelWindow]
-    """In block order, unless few. None needs a block that no window needs, give or take a cell."""
+    """The rectangles to read, which cover only cells that a window touches.
+
+    They are in file order, except that `batch_rects` keeps the order of its input.
+    """
     batches: list[Batch]
     pixels: int
 
@@ -99,7 +116,10 @@ def batch_rects(rects: list[PixelWindow]) -> Batching:
 
 
 def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:
-    """Return patches of at most `max_pixels` that hold the runs, and batches of about as many."""
+    """Return patches that cover the runs, and the batches that gather the runs from them.
+
+    A patch has at most `max_pixels` pixels, and a batch about a quarter as many.
+    """
     if not len(runs.row):
         return Batching([], [], 0)
     height, width = cell_shape(block_shape, max_pixels)
@@ -116,13 +136,13 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
     patches = [PixelWindow(*row) for row in np.column_stack([left, top, widths, heights]).tolist()]
 
     lengths = runs.stop - runs.start
-    places = (runs.row - top[patch]) * widths[patch] + runs.start - left[patch]
+    flat_starts = (runs.row - top[patch]) * widths[patch] + runs.start - left[patch]
     offsets = np.cumsum(lengths) - lengths
     batches = []
     # A quarter of a patch keeps the float64 copies of a batch in the processor's cache.
     for part in _slices(group_starts(offsets // (max_pixels // 4)), 0, len(lengths)):
         gathers = [
-            Gather(int(patch[piece.start]), places[piece], lengths[piece])
+            Gather(int(patch[piece.start]), flat_starts[piece], lengths[piece])
             for piece in _slices(group_starts(patch[part]), part.start, part.stop)
         ]
         segments = group_starts(runs.owner[part]) + part.start
@@ -134,7 +154,10 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
 
 
 def _patch_of(row: Ints, col: Ints, cells_per_patch: int) -> Ints:
-    """Number the stretches of neighbouring cells in a row, which are neighbours in the file."""
+    """Return each run's patch number, given the row and column of the run's cell.
+
+    Adjacent cells of one row share a patch, because their blocks are adjacent in the file.
+    """
     stride = int(col.max()) + 2
     cells, cell_of_run = np.unique(row * stride + col, return_inverse=True)
     new = (np.diff(cells, prepend=-2) != 1) | (cells % stride % cells_per_patch == 0)

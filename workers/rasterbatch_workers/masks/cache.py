@@ -1,4 +1,4 @@
-"""Placing a job's windows once per distinct grid, however many dates share it."""
+"""Computing the masks of a job's windows once per grid, however many rasters share the grid."""
 
 import threading
 from collections import OrderedDict
@@ -21,13 +21,14 @@ _FEW_RECTS = 16
 
 
 class WindowMaskCache:
-    """A cache of placements that stays within `memory_bytes`, shared by a worker's threads."""
+    """A least-recently-used cache of WindowMasks within `memory_bytes`, shared by threads."""
 
     def __init__(
         self, windows: Windows, subsets: Sequence[Rows], join: FieldJoin | None, memory_bytes: int
     ) -> None:
         self._windows, self._subsets, self._memory_bytes = windows, subsets, memory_bytes
-        # One at a time, since threads mostly want the same grid.
+        # Masks are computed under the lock: threads mostly need the same grid, and would otherwise
+        # repeat each other's work.
         self._lock = threading.Lock()
         self._masks: OrderedDict[Hashable, tuple[WindowMasks, int]] = OrderedDict()
         self._used_bytes = 0
@@ -38,11 +39,11 @@ class WindowMaskCache:
 
     def close(self) -> None:
         if self._windows.are_fields:
-            # A placement that is still under way has been abandoned.
+            # If the lock is still held, its thread's unit was abandoned, so do not wait for it.
             self._fields.close(wait=not self._lock.locked())
 
     def place(self, uri: str, grid: GeoBox, unit: Unit) -> WindowMasks:
-        """Return the placement of a unit's windows on one of its grids."""
+        """Return the masks of a unit's windows on one of the unit's grids."""
         windows = unit.windows
         shape = grid if self._windows.are_fields else grid[:2]
         key = shape, windows.tobytes() if isinstance(windows, np.ndarray) else windows
@@ -62,7 +63,7 @@ class WindowMaskCache:
     def batching(
         self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
     ) -> Batching:
-        """Return how to read and reduce a placement."""
+        """Return the patches and batches for the masks, computing them on first use."""
         key = block_shape, max_pixels
         with self._lock:
             if key not in window_masks.batching:
@@ -86,7 +87,7 @@ class WindowMaskCache:
         return batches.batch_runs(window_masks.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:
-        """Return whether the place of every pixel is worth remembering for the next date."""
+        """Return whether an index of this many pixels is small enough to cache for reuse."""
         return pixels * _INDEX_BYTES <= self._memory_bytes / 4
 
     def _place(

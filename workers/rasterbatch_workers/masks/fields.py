@@ -1,4 +1,4 @@
-"""Placing fields on a grid: find, reproject, rasterise."""
+"""Computing the masks of fields on a grid: find the nearby fields, reproject and rasterise."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -22,18 +22,19 @@ from rasterbatch_workers.masks.runs import Runs
 from rasterbatch_workers.masks.tracing import TOLERANCE_PIXELS
 from rasterbatch_workers.masks.window_masks import WindowMasks, clip_rects
 
+# A multipart field whose bounding box has more pixels than this is split into several frames.
 _COMPACT_PIXELS = 2**18
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Projected:
-    """The fields near a grid, once PROJ has done its part."""
+    """The fields near a grid, after all the steps that need PROJ."""
 
     rows: Rows
     geometries: Geometries
     """Each of `rows` in the grid's CRS; None where it could not be reprojected as a whole."""
     located: dict[int, irregular.Located]
-    """The fields that could not, by row."""
+    """The fields that could not be reprojected as a whole, by row."""
     extent: Extent | None
     """The grid's own box in degrees."""
 
@@ -46,7 +47,8 @@ class Fields:
         assert windows.bounds is not None
         self._windows, self._wkb, self._bounds = windows, windows.wkb, windows.bounds
         self._lonlat_index = FieldIndex(windows, join)
-        # pyproj looks each transformation up anew in every thread, at tens of milliseconds each.
+        # pyproj rebuilds each transformation in every thread that uses it, which takes tens of
+        # milliseconds. All reprojection therefore runs on one thread.
         self._projector = ThreadPoolExecutor(1, "projection")
 
     def close(self, *, wait: bool) -> None:
@@ -59,7 +61,7 @@ class Fields:
     def place(
         self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None = None
     ) -> WindowMasks:
-        """Return those of `rows`, or of all fields, that touch the grid.
+        """Return the masks of the fields that touch the grid, among `rows` or else among all.
 
         `footprint` is the raster's row in the planner's join.
         """
@@ -67,8 +69,8 @@ class Fields:
         rule = self._windows.rule
         all_masks = [_rasterise(projected.geometries, projected.rows, grid, rule)]
         for row, located in projected.located.items():
-            if claimed := irregular.claim(located, grid, rule):
-                all_masks.append(_place_claimed(claimed, row, grid))
+            if pixels := irregular.rasterize_located(located, grid, rule):
+                all_masks.append(_irregular_masks(pixels, row, grid))
         window_masks = _joined(all_masks)
         window_masks.extent = projected.extent
         return window_masks
@@ -79,18 +81,18 @@ class Fields:
         source = self._windows.crs
         self._check(uri, grid)
         extent = projection.lonlat_extent(grid)
-        foreign = source is not None and not projection.same(source, grid.crs)
+        crs_differs = source is not None and not projection.same(source, grid.crs)
         if rows is None or len(rows) > 1:
-            near = self._near(grid, extent, foreign, footprint)
+            near = self._near(grid, extent, crs_differs, footprint)
             rows = near if rows is None else np.intersect1d(near, rows, assume_unique=True)
         geometries = given = shapely.from_wkb(self._wkb[rows])
         located = {}
-        if source and foreign and (way := projection.conversion(source, grid.crs)):
-            geometries = way.reproject(given, TOLERANCE_PIXELS * projection.pixel_size(grid))
+        if source and crs_differs and (conversion := projection.conversion(source, grid.crs)):
+            geometries = conversion.reproject(given, TOLERANCE_PIXELS * projection.pixel_size(grid))
             left = np.flatnonzero(shapely.is_missing(geometries) & ~shapely.is_missing(given))
             if len(left):
                 mesh = mesh_of(grid, source)
-                given[left] = projection.on_own_map(given[left], source)
+                given[left] = projection.wrap_to_map(given[left], source)
                 for index in left[mesh.may_touch(given[left])]:
                     located[rows[index]] = irregular.locate(given[index], mesh, self._windows.rule)
         return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
@@ -116,10 +118,13 @@ class Fields:
         raise ObjectError(uri, Reason.UNSUITABLE, problem)
 
     def _near(
-        self, grid: GeoBox, extent: Extent | None, foreign: bool, footprint: int | None
+        self, grid: GeoBox, extent: Extent | None, crs_differs: bool, footprint: int | None
     ) -> Rows:
         # An index wraps longitudes in degrees only, and a few systems count them in grads.
-        comparable = not foreign and projection.axes(self._windows.crs).turn in (None, TURN_DEGREES)
+        comparable = not crs_differs and projection.axes(self._windows.crs).turn in (
+            None,
+            TURN_DEGREES,
+        )
         if comparable and footprint is None:
             return self._native_index.query(projection.native_extent(grid))
         return self._lonlat_index.near(extent, footprint)
@@ -132,7 +137,7 @@ def describe(grid: GeoBox) -> str:
 
 
 def _rasterise(geometries: Geometries, rows: Rows, grid: GeoBox, rule: Rule) -> WindowMasks:
-    """Return the placement of geometries in the grid's CRS."""
+    """Return the masks of geometries that are already in the grid's CRS."""
     geometries, owner = _in_grid_longitudes(geometries, grid)
     shapes = shapely.transform(geometries, lambda points: projection.to_pixels(points, grid))
     touching = np.flatnonzero(rasterize.touch(shapes, grid))
@@ -155,9 +160,10 @@ def _rasterise(geometries: Geometries, rows: Rows, grid: GeoBox, rule: Rule) -> 
 
 
 def _in_grid_longitudes(geometries: Geometries, grid: GeoBox) -> tuple[Geometries, Ints]:
-    """Return a copy of each geometry for every turn at which it may meet the grid, and its origin.
+    """Return the geometries shifted into the grid's longitudes, and each copy's input index.
 
-    A geographic grid may count longitude from 0 to 360, and a field may run on past 180.
+    A geographic grid may count longitude from 0 to 360, and a field may extend past 180. A geometry
+    is copied once for each multiple of 360 degrees at which it may intersect the grid.
     """
     turn = projection.axes(grid.crs).turn
     grid_west, _, grid_east, _ = projection.native_extent(grid, margin_pixels=0)
@@ -165,7 +171,8 @@ def _in_grid_longitudes(geometries: Geometries, grid: GeoBox) -> tuple[Geometrie
     # A grid may be labelled as geographic by mistake, and span thousands of turns.
     if turn is None or grid_east - grid_west > 3 * turn or np.isnan(west).all():
         return geometries, np.arange(len(geometries))
-    # Two copies of a field that circles the Earth would both claim the pixels where they meet.
+    # Two copies of a field that circles the Earth would both count the pixels along their seam, so
+    # the copies of such a field are merged into one geometry.
     circling = np.flatnonzero(east - west > max(turn / 2, turn - 2 * projection.pixel_size(grid)))
     middle, half = (grid_west + grid_east) / 2, max(turn, grid_east - grid_west) / 2
     copies = [
@@ -175,20 +182,20 @@ def _in_grid_longitudes(geometries: Geometries, grid: GeoBox) -> tuple[Geometrie
     origins = [circling]
     span = float(np.nanmin(west)), float(np.nanmax(east))
     for shift in antimeridian.shifts(span, (grid_west, grid_east), turn):
-        meets = (west + shift <= grid_east) & (east + shift >= grid_west)
-        meets[circling] = False
+        overlaps = (west + shift <= grid_east) & (east + shift >= grid_west)
+        overlaps[circling] = False
         copies.append(
-            antimeridian.shifted(geometries[meets], shift) if shift else geometries[meets]
+            antimeridian.shifted(geometries[overlaps], shift) if shift else geometries[overlaps]
         )
-        origins.append(np.flatnonzero(meets))
+        origins.append(np.flatnonzero(overlaps))
     return np.concatenate([geometries[:0], *copies]), np.concatenate(origins)
 
 
-def _place_claimed(claimed: irregular.Claimed, row: int, grid: GeoBox) -> WindowMasks:
-    """Return the placement of one field whose pixels are already known."""
-    shape = _gathered(claimed.parts)
+def _irregular_masks(pixels: irregular.FieldPixels, row: int, grid: GeoBox) -> WindowMasks:
+    """Return the masks of one irregular field, whose pixels are already known."""
+    shape = _as_one_geometry(pixels.parts)
     clusters, owner = _split_far_parts(np.array([shape]))
-    runs = claimed.runs
+    runs = pixels.runs
     if len(clusters) > 1:
         centres = shapely.points(runs.start + 0.5, runs.row + 0.5)
         parts, cluster = shapely.get_parts(clusters, return_index=True)
@@ -197,7 +204,7 @@ def _place_claimed(claimed: irregular.Claimed, row: int, grid: GeoBox) -> Window
     frames, frame_owner, runs = _visible_frames(clusters, owner, runs, grid)
     return WindowMasks(
         windows=np.array([row]),
-        sizes=np.array([claimed.size]),
+        sizes=np.array([pixels.size]),
         frames=frames,
         frame_owner=frame_owner,
         runs=runs,
@@ -205,7 +212,7 @@ def _place_claimed(claimed: irregular.Claimed, row: int, grid: GeoBox) -> Window
     )
 
 
-def _gathered(parts: Geometries) -> shapely.Geometry:
+def _as_one_geometry(parts: Geometries) -> shapely.Geometry:
     """Return points, lines and polygons as one geometry of the simplest type that holds them."""
     if len(parts) == 1:
         return parts[0]
@@ -218,7 +225,7 @@ def _gathered(parts: Geometries) -> shapely.Geometry:
 
 
 def _joined(all_masks: list[WindowMasks]) -> WindowMasks:
-    """Return placements of different fields as one, in the order of their rows."""
+    """Merge the masks of different fields into one WindowMasks, sorted by field row."""
     if len(all_masks) == 1:
         return all_masks[0]
     owners, all_runs, geometries = [], [], []
@@ -250,7 +257,7 @@ def _joined(all_masks: list[WindowMasks]) -> WindowMasks:
 def _visible_frames(
     shapes: Geometries, owner: Ints, runs: Runs, grid: GeoBox
 ) -> tuple[Ints, Ints, Runs]:
-    """Return the frames that reach into the grid, their owners, and the runs owned by them."""
+    """Return the frames that overlap the grid, their windows, and the runs renumbered to match."""
     frames = _frames(shapes, runs, grid)
     visible = (frames[:, 2:] > 0).all(axis=1)
     return frames[visible], owner[visible], runs._replace(owner=np.cumsum(visible)[runs.owner] - 1)
@@ -259,7 +266,7 @@ def _visible_frames(
 def _frames(shapes: Geometries, runs: Runs, grid: GeoBox) -> Ints:
     """Return the rectangle of the grid that holds each shape and its runs."""
     boxes = rasterize.pixel_boxes(shapes)
-    # GDAL's all-touched rule can claim a pixel that a shape only borders on.
+    # GDAL's all-touched rule can include a pixel that a shape only borders on.
     np.minimum.at(boxes[:, 0], runs.owner, runs.start)
     np.minimum.at(boxes[:, 1], runs.owner, runs.row)
     np.maximum.at(boxes[:, 2], runs.owner, runs.stop)
@@ -268,7 +275,7 @@ def _frames(shapes: Geometries, runs: Runs, grid: GeoBox) -> Ints:
 
 
 def _split_far_parts(shapes: Geometries) -> tuple[Geometries, Ints]:
-    """Return the shapes with scattered ones broken into clusters, and where each came from."""
+    """Split scattered multipart shapes into clusters; return all shapes and their input indexes."""
     left, top, right, bottom = shapely.bounds(shapes).T
     wide = (right - left + 1) * (bottom - top + 1) > _COMPACT_PIXELS
     scattered = np.flatnonzero(wide & is_multipart(shapes))
@@ -277,7 +284,7 @@ def _split_far_parts(shapes: Geometries) -> tuple[Geometries, Ints]:
     pieces = [[shape] for shape in shapes]
     for index in scattered:
         parts = shapely.get_parts(shapes[index])
-        # Parts that could claim the same pixel stay together, so that it counts once.
+        # Parts that could cover the same pixel stay together, so that it counts once.
         boxes = shapely.box(*(rasterize.pixel_boxes(parts) + np.array([-1, -1, 1, 1])).T)
         clusters = shapely.get_parts(shapely.union_all(boxes))
         cluster, part = shapely.STRtree(shapely.centroid(boxes)).query(clusters, "intersects")

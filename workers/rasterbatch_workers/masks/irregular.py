@@ -1,7 +1,7 @@
-"""Fields that cannot be reprojected as a whole.
+"""Rasterising fields that cannot be reprojected as a whole.
 
-Such a field holds a pole, crosses a cut, reaches past the limit of a projection, or is so large
-that its edges would need a great many vertices.
+Such a field contains a pole, crosses a cut (see `geometry.conversion`), reaches past the limit of a
+projection, or is so large that its edges would need a great many vertices.
 """
 
 from dataclasses import dataclass
@@ -24,16 +24,16 @@ class Located:
     """Where the parts of a field lie on a grid, in columns and rows."""
 
     interior: Runs
-    """The pixels of the polygons, as `sampling.claim` gives them."""
+    """The pixels of the polygons, as `sampling.polygon_runs` gives them."""
     rings: Geometries
     """The outlines of the polygons, as lines."""
     lines_and_points: Geometries
     pixels_off_grid: float
-    """An estimate for the polygons."""
+    """An estimate of how many pixels the polygons have outside the grid."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Claimed:
+class FieldPixels:
     """The pixels of a field that touches a grid."""
 
     runs: Runs
@@ -50,32 +50,33 @@ def locate(geometry: shapely.Geometry, mesh: Mesh, rule: Rule) -> Located:
     pixels = mesh.to_pixels(shapely.get_coordinates(points))
     points = shapely.points(pixels[np.isfinite(pixels[:, 0])])
     return Located(
-        interior=sampling.claim(polygons, mesh, rule) if len(polygons) else Runs.join([]),
+        interior=sampling.polygon_runs(polygons, mesh, rule) if len(polygons) else Runs.join([]),
         rings=tracing.trace(shapely.get_rings(polygons), mesh),
         lines_and_points=np.concatenate([tracing.trace(lines, mesh), points]),
         pixels_off_grid=sampling.pixels_off_grid(polygons, mesh) if len(polygons) else 0,
     )
 
 
-def claim(located: Located, grid: GeoBox, rule: Rule) -> Claimed | None:
+def rasterize_located(located: Located, grid: GeoBox, rule: Rule) -> FieldPixels | None:
     """Return the pixels of a field, or None if the field does not touch the grid."""
-    rings = located.rings[shapely.intersects(located.rings, rasterize.core(grid))]
-    solid = _union([located.interior], rule)
-    shown = solid
-    # Polygons that hold no centre still have a frame, as they do when they are reprojected.
-    if rule == "all-touched" or not len(solid.row):
+    rings = located.rings[shapely.intersects(located.rings, rasterize.inset_box(grid))]
+    polygon_runs = _union([located.interior], rule)
+    framed = polygon_runs
+    # A polygon that contains no pixel centre still gets a frame, as it would if it had been
+    # reprojected. The frame comes from the pixels that its outline touches.
+    if rule == "all-touched" or not len(polygon_runs.row):
         touched, _ = _burn_together(rings, grid, "all-touched")
-        shown = _union([solid, touched], "all-touched")
-        solid = shown if rule == "all-touched" else solid
+        framed = _union([polygon_runs, touched], "all-touched")
+        polygon_runs = framed if rule == "all-touched" else polygon_runs
     others = located.lines_and_points
-    if not len(shown.row) and not rasterize.touch(others, grid).any():
+    if not len(framed.row) and not rasterize.touch(others, grid).any():
         return None
     drawn, drawn_off_grid = _burn_together(others, grid, rule)
-    runs = _union([solid, drawn], rule)
-    return Claimed(
+    runs = _union([polygon_runs, drawn], rule)
+    return FieldPixels(
         runs=runs,
         size=float(runs.sizes(1)[0]) + located.pixels_off_grid + drawn_off_grid,
-        parts=np.concatenate([_outlines(shown), others]),
+        parts=np.concatenate([_outlines(framed), others]),
     )
 
 

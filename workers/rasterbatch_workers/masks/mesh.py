@@ -1,6 +1,6 @@
-"""A grid as seen from the CRS of the fields: square cells of pixels, and where each cell lies.
+"""A quadtree of a grid's pixels, which records where each cell lies in the CRS of the fields.
 
-A cell is a row of column, row and side, in pixels. Its side is a power of two.
+A cell is a square of pixels, stored as (column, row, side). Its side is a power of two.
 """
 
 import functools
@@ -32,16 +32,17 @@ def quartered(cells: Floats) -> Floats:
 class Mesh:
     """Covers the part of a grid that is on the Earth with cells.
 
-    Across a smooth cell the way to the fields' CRS has no jump, so a few samples show where all of
-    its pixels lie. A cell that holds a cut, a pole or the edge of the Earth is split down to
-    `LEAF_SIDE`. The work therefore follows the length of those lines, not the area of the grid.
+    A cell is smooth if the conversion to the fields' CRS is continuous across it, so that a few
+    samples show where all its pixels lie. A cell that contains a cut, a pole or the edge of the
+    Earth is split down to `LEAF_SIDE`. The cost is therefore proportional to the length of those
+    lines, not to the area of the grid.
     """
 
-    def __init__(self, grid: GeoBox, way: Conversion) -> None:
-        self.grid, self.way = grid, way
+    def __init__(self, grid: GeoBox, conversion: Conversion) -> None:
+        self.grid, self.conversion = grid, conversion
         self._size = np.array([grid.width, grid.height], np.float64)
         self._middle_x = float(projection.from_pixels(self._size / 2, grid)[0])
-        self._slack_m = projection.pixel_size(grid) * way.target.unit_m / 2
+        self._slack_m = projection.pixel_size(grid) * conversion.target.unit_m / 2
         smooth, rough = self._divide()
         # These samples are half a pixel apart, so every pixel's centre is among them.
         rough_boxes = self._boxes(rough, samples=2 * LEAF_SIDE + 1, margin=0.5)
@@ -51,11 +52,13 @@ class Mesh:
     def to_source(self, pixels: Floats) -> Floats:
         """Return columns and rows in the fields' CRS; NaN for a place off the Earth."""
         points = projection.from_pixels(pixels, self.grid)
-        return self.way.source.near(self.way.backward(points, slack_m=self._slack_m), 0)
+        return self.conversion.source.near(
+            self.conversion.backward(points, slack_m=self._slack_m), 0
+        )
 
     def to_pixels(self, points: Floats) -> Floats:
-        """Return points of the fields' CRS in columns and rows; NaN for any that has no place."""
-        moved = self.way.target.near(self.way.forward(points), self._middle_x)
+        """Return points of the fields' CRS as columns and rows; NaN where conversion fails."""
+        moved = self.conversion.target.near(self.conversion.forward(points), self._middle_x)
         return projection.to_pixels(moved, self.grid)
 
     def sample(self, cells: Floats, samples: int) -> Floats:
@@ -75,13 +78,13 @@ class Mesh:
     def extent(self) -> Extent:
         """The box in the fields' CRS that holds every sample of the grid."""
         west, south, east, north = shapely.total_bounds(self._tree.geometries).tolist()
-        turn = self.way.source.turn
+        turn = self.conversion.source.turn
         if turn is not None and max(-west, east) >= turn / 2:
             west, east = -turn, turn
         return west, south, east, north
 
     def cells_near(self, geometry: shapely.Geometry) -> Floats:
-        """Return the cells whose boxes meet a geometry."""
+        """Return the cells whose bounding boxes intersect a geometry."""
         return np.asarray(self._cells[np.sort(self._tree.query(geometry, "intersects"))])
 
     def may_touch(self, geometries: Geometries) -> Flags:
@@ -89,7 +92,7 @@ class Mesh:
         near = np.zeros(len(geometries), bool)
         if not len(self._cells):
             return near
-        boxes, turn = shapely.envelope(geometries), self.way.source.turn
+        boxes, turn = shapely.envelope(geometries), self.conversion.source.turn
         span = tuple(shapely.total_bounds(boxes)[::2])
         for shift in antimeridian.shifts(span, self.extent[::2], turn) if turn else [0.0]:
             moved = antimeridian.shifted(boxes, shift)
@@ -99,14 +102,14 @@ class Mesh:
 
     def _sample(self, rects: Floats, samples: int) -> Floats:
         pixels = shapes.lattice(rects, samples).clip(_INSET_PIXELS, self._size - _INSET_PIXELS)
-        return self.way.source.continuous(self.to_source(pixels))
+        return self.conversion.source.continuous(self.to_source(pixels))
 
     def _boxes(self, cells: Floats, *, samples: int, margin: float) -> Geometries:
         bounds = np.empty((len(cells), 4))
         for batch in shapes.batches(len(cells), _BATCH_CELLS):
             bounds[batch] = shapes.boxes_around(self.sample(cells[batch], samples), margin)
         # A box without an area is an invalid polygon.
-        least = 1e-3 / self.way.source.unit_m
+        least = 1e-3 / self.conversion.source.unit_m
         return np.asarray(shapely.box(*(bounds[:, :2] - least).T, *(bounds[:, 2:] + least).T))
 
     def _divide(self) -> tuple[Floats, Floats]:
@@ -127,7 +130,8 @@ class Mesh:
 
     def _examine(self, cells: Floats) -> tuple[Flags, Flags]:
         """Return which cells are smooth, and which may hold a part of the Earth."""
-        # The samples reach past the cell, or the edge of the Earth could bulge in between them.
+        # The samples extend past the cell. Otherwise the curved edge of the Earth could enter the
+        # cell between two samples and go unnoticed.
         spans = np.minimum(2 * cells[:, 2:], self._size)
         corners = np.clip(cells[:, :2] - cells[:, 2:] / 2, 0, self._size - spans)
         points = self._sample(np.hstack([corners, corners + spans]), SMOOTHNESS_SAMPLES)
@@ -140,6 +144,6 @@ class Mesh:
 @functools.lru_cache(maxsize=4)
 def mesh_of(grid: GeoBox, crs: str) -> Mesh:
     """Return the mesh of a grid for fields in `crs`, which objects on the same grid share."""
-    way = projection.conversion(crs, grid.crs)
-    assert way is not None
-    return Mesh(grid, way)
+    conversion = projection.conversion(crs, grid.crs)
+    assert conversion is not None
+    return Mesh(grid, conversion)

@@ -2,6 +2,8 @@
 
 Each geometry is moved by whole pixels to a cell of its own on a shared canvas. That leaves its
 pixels as they are, and no geometry can overwrite another's.
+
+To burn a geometry is GDAL's term for rasterising it.
 """
 
 import json
@@ -27,20 +29,21 @@ _FAR = 2**40
 
 
 def pixel_boxes(shapes: Geometries) -> Ints:
-    """Return left, top, right, bottom of the pixels that each shape can claim under any rule."""
+    """Return left, top, right, bottom of the pixels that each shape can cover under any rule."""
     bounds = np.clip(shapely.bounds(shapes), -_FAR, _FAR)
     boxes = np.hstack([np.floor(bounds[:, :2]), np.floor(bounds[:, 2:]) + 1]).astype(np.int64)
-    # A polygon that ends on a pixel's edge has no share in that pixel.
+    # A polygon that ends exactly on a pixel's edge does not cover the pixel beyond that edge.
     mixed = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
-    solid = (shapely.get_dimensions(shapes) == 2) & ~mixed
-    boxes[:, 2:] -= solid[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
+    is_polygon = (shapely.get_dimensions(shapes) == 2) & ~mixed
+    boxes[:, 2:] -= is_polygon[:, None] & (bounds[:, 2:] == np.floor(bounds[:, 2:]))
     boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1)
     return boxes
 
 
-def core(grid: GeoBox) -> shapely.Polygon:
+def inset_box(grid: GeoBox) -> shapely.Polygon:
     """Return the box, in pixels, that a polygon must reach into in order to touch the grid."""
-    # Rounding in a reprojection must not make a neighbour's shared edge count.
+    # The box is slightly inset, so that a polygon that only shares an edge with the grid does not
+    # come to touch the grid through rounding in a reprojection.
     return shapely.box(1e-6, 1e-6, grid.width - 1e-6, grid.height - 1e-6)
 
 
@@ -52,13 +55,16 @@ def touch(shapes: Geometries, grid: GeoBox) -> Flags:
     if unsure.any():
         edge, box = shapes[unsure], shapely.box(0, 0, grid.width, grid.height)
         inside[unsure] = shapely.intersects(
-            edge, np.where(shapely.get_dimensions(edge) == 2, core(grid), box)
+            edge, np.where(shapely.get_dimensions(edge) == 2, inset_box(grid), box)
         )
     return np.asarray(inside)
 
 
 def burn(shapes: Geometries, grid: GeoBox, rule: Rule) -> tuple[Runs, NDArray[np.float64]]:
-    """Return the runs of shapes given in pixels, and each shape's size with its off-grid part."""
+    """Rasterise shapes that are in pixel coordinates; return their runs and pixel counts.
+
+    The runs are clipped to the grid, but the counts include pixels outside the grid.
+    """
     a, b, _, d, e, _ = grid.transform or (1, 0, 0, 0, 1, 0)
     # GDAL breaks ties by winding direction, so the canvas must be mirrored as the grid is.
     y_sign = -1 if a * e - b * d < 0 else 1
@@ -89,7 +95,10 @@ def _pixels_beyond(shape: shapely.Geometry, grid: GeoBox) -> int:
 def _burn_small(
     shapes: Geometries, boxes: Ints, chosen: Ints, rule: Rule, y_sign: int
 ) -> Iterator[Runs]:
-    """Pack cells into shelves, tallest first, and shelves into canvases."""
+    """Yield the runs of small shapes, rasterising many on each canvas.
+
+    The shapes' boxes are packed side by side in rows (shelves), tallest first.
+    """
     if not len(chosen):
         return
     chosen = chosen[np.argsort(boxes[chosen, 1] - boxes[chosen, 3], kind="stable")]
@@ -132,14 +141,14 @@ def _canvas(
     shapes = shapely.transform(shapes, lambda points: points + move)
     if rule == "coverage":
         shapes = _dissolved(shapes)
-        solid = shapely.get_dimensions(shapes) == 2
-        canvas = _coverage(shapes[solid], size)
-        return np.maximum(canvas, _centres(shapes[~solid], size, False, y_sign), out=canvas)
+        is_polygon = shapely.get_dimensions(shapes) == 2
+        canvas = _coverage(shapes[is_polygon], size)
+        return np.maximum(canvas, _centres(shapes[~is_polygon], size, False, y_sign), out=canvas)
     return _centres(shapes, size, rule == "all-touched", y_sign)
 
 
 def _dissolved(shapes: Geometries) -> Geometries:
-    """Return the shapes with each collection as one area, and its lines and points apart.
+    """Return the shapes with each collection split into one merged area, lines and points.
 
     exactextract refuses a mixed collection, and counts twice where its polygons overlap.
     """
@@ -147,8 +156,8 @@ def _dissolved(shapes: Geometries) -> Geometries:
     pieces = list(shapes[~collected])
     for collection in shapes[collected]:
         parts = simple_parts(collection)
-        solid = shapely.get_dimensions(parts) == 2
-        pieces += [shapely.union_all(shapely.make_valid(parts[solid])), *parts[~solid]]
+        is_polygon = shapely.get_dimensions(parts) == 2
+        pieces += [shapely.union_all(shapely.make_valid(parts[is_polygon])), *parts[~is_polygon]]
     return np.array([piece for piece in pieces if not piece.is_empty], object)
 
 

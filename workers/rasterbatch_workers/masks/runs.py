@@ -1,4 +1,8 @@
-"""Sets of pixels as horizontal runs, whose memory follows outlines rather than areas."""
+"""Run-length encoded sets of pixels.
+
+A run is a range of consecutive pixels in one row of a grid. Runs take memory in proportion to a
+shape's outline rather than its area.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,18 +14,21 @@ from rasterbatch_workers.core.arrays import Ints, ragged_range
 
 
 class Runs(NamedTuple):
-    """Columns `start` to `stop` of `row` belong to `owner`."""
+    """Parallel arrays of runs: columns `start` up to `stop` of `row` belong to `owner`.
+
+    An owner is an index into the caller's shapes, frames or windows.
+    """
 
     owner: Ints
     row: Ints
     start: Ints
     stop: Ints
     weight: NDArray[np.float32] | None = None
-    """The covered share of each pixel of the run; None for all of it."""
+    """The fraction of each pixel of the run that is covered; None if all are fully covered."""
 
     @classmethod
     def of_rects(cls, rects: Ints) -> "Runs":
-        """Return the runs of rows of col_off, row_off, width, height, owned by position."""
+        """Return the runs of (col_off, row_off, width, height) rows, with the index as owner."""
         owner = np.repeat(np.arange(len(rects)), rects[:, 3])
         start = rects[owner, 0]
         return cls(owner, ragged_range(rects[:, 1], rects[:, 3]), start, start + rects[owner, 2])
@@ -43,12 +50,12 @@ class Runs(NamedTuple):
         return Runs(self.owner[index], self.row[index], self.start[index], self.stop[index], weight)
 
     def clip(self, width: int, height: int) -> "Runs":
-        """Return what lies on a grid of that size."""
+        """Return the parts of the runs that lie on a grid of the given size."""
         runs = self._replace(start=np.maximum(self.start, 0), stop=np.minimum(self.stop, width))
         return runs.take((runs.row >= 0) & (runs.row < height) & (runs.start < runs.stop))
 
     def sizes(self, owners: int) -> NDArray[np.float64]:
-        """Return how many pixels each owner has, counting covered shares."""
+        """Return how many pixels each owner has, weighted by coverage."""
         lengths = self.stop - self.start
         shares = lengths if self.weight is None else lengths * self.weight.astype(np.float64)
         return np.bincount(self.owner, shares, owners).astype(np.float64)

@@ -1,7 +1,8 @@
-"""Finding the pixels of a polygon by moving the pixels into the polygon's CRS.
+"""Finding the pixels of a polygon by converting the pixels to the polygon's CRS.
 
-This is right for any polygon on any grid, but it is slower than reprojecting the polygon. Whole
-cells of pixels are settled at once, so the work follows the length of the polygon's outline.
+This is correct for any polygon on any grid, but slower than reprojecting the polygon. Cells that
+are wholly inside or outside are classified at once, so the cost is proportional to the length of
+the polygon's outline.
 """
 
 import numpy as np
@@ -21,7 +22,7 @@ _NUDGE_M = np.array([1e-4, 0.7e-4])
 # A cell is flat if its sides bend by less than this share of its size.
 _FLATNESS = 0.004
 _SMALLEST_SIDE = 1 / 16
-# The rows and the columns that lead around a lattice of 3 x 3 points.
+# The row and column indexes of the outer points of a 3 x 3 lattice, in ring order.
 _RING = ([0, 0, 0, 1, 2, 2, 2, 1], [0, 1, 2, 2, 2, 1, 0, 0])
 _AREA_SAMPLES = 2**13
 _MAX_OVERSAMPLING = 64
@@ -29,17 +30,21 @@ _MAX_OVERSAMPLING = 64
 _SEQUENCE = np.array([0.7548776662466927, 0.5698402909980532])
 
 
-def claim(polygons: Geometries, mesh: Mesh, rule: Rule) -> Runs:
+def polygon_runs(polygons: Geometries, mesh: Mesh, rule: Rule) -> Runs:
     """Return the pixels of a field's polygons as runs that do not overlap.
 
     Under all-touched, the pixels that only the outline passes through are left to the caller.
     """
     area = _near_grid(polygons, mesh)
     shapely.prepare(area)
-    inside, unsure = _settle_cells(area, mesh)
+    inside, unsure = _classify_cells(area, mesh)
     while len(unsure) and unsure[0, 2] > 1:
         unsure = mesh.split(unsure)
-    measure = {"centre": _hold_centres, "all-touched": _hold_samples, "coverage": _shares}[rule]
+    measure = {
+        "centre": _contains_centres,
+        "all-touched": _contains_samples,
+        "coverage": _coverage_fractions,
+    }[rule]
     shares = np.empty(len(unsure), np.float32)
     for batch in shapes.batches(len(unsure), _BATCH_PIXELS):
         shares[batch] = measure(area, unsure[batch], mesh)
@@ -70,8 +75,9 @@ def pixels_off_grid(polygons: Geometries, mesh: Mesh) -> float:
     pixels = mesh.to_pixels(points)
     off_grid = ((pixels < 0) | (pixels > mesh.grid[:2])).any(axis=1)
     densities = []
-    # A step across a cut would give a vast density, but at most one of two opposite steps can.
-    for step in np.array([1, -1]) / mesh.way.source.unit_m:
+    # The density is pixels per unit of area, measured by a small step. A step across a cut would
+    # give a huge density, so step in both directions and take the smaller result.
+    for step in np.array([1, -1]) / mesh.conversion.source.unit_m:
         moved = mesh.to_pixels(points[off_grid, None] + step * np.eye(2)) - pixels[off_grid, None]
         (a, b), (c, d) = moved.transpose(1, 2, 0)
         densities.append(np.abs(a * d - b * c) / step**2)
@@ -82,13 +88,13 @@ def _near_grid(polygons: Geometries, mesh: Mesh) -> shapely.Geometry:
     """Return the part of the polygons near the grid, in the longitudes that the mesh uses."""
     area = shapely.union_all(polygons)
     west, _, east, _ = mesh.extent
-    if turn := mesh.way.source.turn:
+    if turn := mesh.conversion.source.turn:
         return antimeridian.repeated(area, west, east, turn)
     return area
 
 
-def _settle_cells(area: shapely.Geometry, mesh: Mesh) -> tuple[Floats, Floats]:
-    """Return the cells that lie wholly in the area, and the smallest ones that may lie partly."""
+def _classify_cells(area: shapely.Geometry, mesh: Mesh) -> tuple[Floats, Floats]:
+    """Return the cells wholly inside the area, and the leaf cells that may be partly inside."""
     cells = mesh.cells_near(area)
     inside, unsure = [cells[:0]], [cells[:0]]
     while len(cells):
@@ -107,36 +113,39 @@ def _relate(area: shapely.Geometry, boxes: Geometries) -> tuple[Flags, Flags]:
     return within, shapely.intersects(area, boxes) & ~within
 
 
-def _holds(area: shapely.Geometry, points: Floats, mesh: Mesh) -> Flags:
+def _contains(area: shapely.Geometry, points: Floats, mesh: Mesh) -> Flags:
     """Return which points of the fields' CRS lie in the area. A NaN lies in none."""
-    axes = mesh.way.source
+    axes = mesh.conversion.source
     nudge = _NUDGE_M / axes.unit_m
     x, y = np.moveaxis(points + nudge, -1, 0)
     if axes.turn is not None:
         y = np.minimum(y, axes.turn / 4 - nudge[1])
     known = np.isfinite(x)
-    held = np.zeros(x.shape, bool)
-    held[known] = shapely.intersects_xy(area, x[known], y[known])
-    return held
+    contained = np.zeros(x.shape, bool)
+    contained[known] = shapely.intersects_xy(area, x[known], y[known])
+    return contained
 
 
-def _hold_centres(area: shapely.Geometry, cells: Floats, mesh: Mesh) -> Flags:
-    return _holds(area, mesh.to_source(cells[:, :2] + cells[:, 2:] / 2), mesh)
+def _contains_centres(area: shapely.Geometry, cells: Floats, mesh: Mesh) -> Flags:
+    return _contains(area, mesh.to_source(cells[:, :2] + cells[:, 2:] / 2), mesh)
 
 
-def _hold_samples(area: shapely.Geometry, pixels: Floats, mesh: Mesh) -> Flags:
-    """Return which pixels have their centre in the area, or other points if that is off Earth."""
+def _contains_samples(area: shapely.Geometry, pixels: Floats, mesh: Mesh) -> Flags:
+    """Return which pixels have their centre in the area.
+
+    Where a pixel's centre is off the Earth, any of 5 x 5 points across the pixel counts instead.
+    """
     centres = mesh.to_source(pixels[:, :2] + 0.5)
-    held, off_earth = _holds(area, centres, mesh), np.isnan(centres[:, 0])
-    held[off_earth] = _holds(area, mesh.sample(pixels[off_earth], 5), mesh).any(axis=(1, 2))
-    return held
+    contained, off_earth = _contains(area, centres, mesh), np.isnan(centres[:, 0])
+    contained[off_earth] = _contains(area, mesh.sample(pixels[off_earth], 5), mesh).any(axis=(1, 2))
+    return contained
 
 
-def _shares(area: shapely.Geometry, pixels: Floats, mesh: Mesh) -> Floats:
-    """Return the share of each pixel that the area covers.
+def _coverage_fractions(area: shapely.Geometry, pixels: Floats, mesh: Mesh) -> Floats:
+    """Return the fraction of each pixel that the area covers.
 
-    A flat cell has the same share covered in either CRS. Any other cell is quartered, and at
-    the smallest side its centre decides.
+    A flat cell, whose sides stay nearly straight, has the same fraction covered in either CRS. Any
+    other cell is split in four, and a cell of the smallest size counts if its centre is covered.
     """
     shares = np.zeros(len(pixels))
     cells, pixel = pixels, np.arange(len(pixels))
@@ -151,12 +160,12 @@ def _shares(area: shapely.Geometry, pixels: Floats, mesh: Mesh) -> Floats:
         flat = crossed & (bends <= _FLATNESS * (bounds[:, 2:] - bounds[:, :2])).all(axis=1)
         covered = within.astype(np.float64)
         covered[flat] = _overlaps(area, shapely.polygons(points[flat][:, *_RING]))
-        unsettled = (crossed & ~flat) | (known.any(axis=(1, 2)) & ~whole)
+        undecided = (crossed & ~flat) | (known.any(axis=(1, 2)) & ~whole)
         if side <= _SMALLEST_SIDE:
-            covered[unsettled] = _holds(area, points[unsettled, 1, 1], mesh)
-            unsettled[:] = False
+            covered[undecided] = _contains(area, points[undecided, 1, 1], mesh)
+            undecided[:] = False
         shares += np.bincount(pixel, covered * side**2, len(pixels))
-        cells, pixel = quartered(cells[unsettled]), pixel[unsettled].repeat(4)
+        cells, pixel = quartered(cells[undecided]), pixel[undecided].repeat(4)
     return shares
 
 
@@ -167,7 +176,8 @@ def _overlaps(area: shapely.Geometry, outlines: Geometries) -> Floats:
     chosen = np.flatnonzero(crossed & shapely.is_valid(outlines))
     for batch in shapes.batches(len(chosen), _BATCH_OUTLINES):
         some = outlines[chosen[batch]]
-        # An intersection costs as much as the area has vertices, and a batch lies close together.
+        # The cost of an intersection grows with the area's vertices. The outlines of a batch lie
+        # close together, so first clip the area to their bounds.
         nearby = shapely.intersection(area, shapely.box(*shapely.total_bounds(some)))
         shares[chosen[batch]] = shapely.area(shapely.intersection(nearby, some)) / shapely.area(
             some

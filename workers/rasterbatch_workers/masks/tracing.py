@@ -1,4 +1,4 @@
-"""Following lines onto a grid, across cuts and up to the limits of a projection."""
+"""Converting lines to pixel coordinates, across cuts and up to the limits of a projection."""
 
 import numpy as np
 import shapely
@@ -9,14 +9,15 @@ from rasterbatch_workers.masks.mesh import Mesh
 
 # How far a reprojected edge may stray from its true course.
 TOLERANCE_PIXELS = 0.004
-# Edges start this short, so that the ends and the middle of an edge speak for all of it.
+# Edges are first cut to this length, so that testing the ends and the midpoint is enough.
 _FIRST_EDGE_M = 50_000
 _MAX_FIRST_EDGES = 2**16
 # This many halvings take an edge from 50 km to less than a millimetre.
 _MAX_HALVINGS = 28
-# An edge that runs along a cut breaks wherever rounding changes its side, and is given up.
+# An edge that runs along a cut jumps wherever rounding moves it to the other side. After this many
+# jumps, its broken pieces are dropped.
 _MAX_BREAKS = 8
-# Off the grid only the length of a line matters, so an edge may stray by this share of its own.
+# Outside the grid only a line's length matters, so an edge may deviate by this share of its length.
 _OFF_GRID_TOLERANCE = 0.05
 
 
@@ -29,7 +30,8 @@ def trace(lines: Geometries, mesh: Mesh) -> Geometries:
     if not len(lines):
         return lines
     first_length = max(
-        _FIRST_EDGE_M / mesh.way.source.unit_m, shapely.length(lines).sum() / _MAX_FIRST_EDGES
+        _FIRST_EDGE_M / mesh.conversion.source.unit_m,
+        shapely.length(lines).sum() / _MAX_FIRST_EDGES,
     )
     edges = shapes.edges(shapely.segmentize(lines, first_length))
     found, origin = [], np.arange(len(edges))
@@ -38,8 +40,8 @@ def trace(lines: Geometries, mesh: Mesh) -> Geometries:
         pixels = mesh.to_pixels(points)
         straight, broken = _examine(pixels, mesh)
         found.append(pixels[straight, ::2])
-        hopeless = broken & (np.bincount(origin, broken)[origin] > _MAX_BREAKS)
-        halved = ~straight & ~hopeless & np.isfinite(pixels).any(axis=(1, 2))
+        dropped = broken & (np.bincount(origin, broken)[origin] > _MAX_BREAKS)
+        halved = ~straight & ~dropped & np.isfinite(pixels).any(axis=(1, 2))
         edges = np.concatenate([points[halved, :2], points[halved, 1:]])
         origin = np.tile(origin[halved], 2)
         if not len(edges):
@@ -51,9 +53,10 @@ def trace(lines: Geometries, mesh: Mesh) -> Geometries:
 
 
 def _examine(pixels: Floats, mesh: Mesh) -> tuple[Flags, Flags]:
-    """Return which edges, given by their start, middle and end, are straight, and which broken.
+    """Return which edges are straight and which are broken, from their start, middle and end.
 
-    A broken edge jumps, so that its middle lands beside one end, or it has a point with no place.
+    An edge is broken if it jumps, which puts its midpoint beside one end, or if one of its points
+    could not be converted.
     """
     start, middle, end = pixels.transpose(1, 0, 2)
     errors, lengths = shapes.lengths((start + end) / 2 - middle), shapes.lengths(end - start)

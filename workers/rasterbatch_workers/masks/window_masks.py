@@ -1,4 +1,8 @@
-"""A job's windows on one grid."""
+"""The pixels that each of a job's windows covers on one grid.
+
+A frame is the rectangle of pixels around a window. A window has one frame, unless it is a multipart
+field whose parts lie far apart; then each cluster of parts has its own frame.
+"""
 
 from dataclasses import dataclass, field
 
@@ -14,25 +18,26 @@ from rasterbatch_workers.masks.runs import Runs
 
 @dataclass(slots=True, kw_only=True)
 class WindowMasks:
-    """The windows that touch a grid, each as one frame, or several if its parts lie far apart."""
+    """The windows that touch a grid, with their frames and the pixels that they cover."""
 
     windows: Rows
     sizes: NDArray[np.float64]
-    """The pixels of each whole window, on the grid or off it."""
+    """The pixel count of each whole window, including any part outside the grid."""
     frames: Ints
     """Rows of col_off, row_off, width, height."""
     frame_owner: Ints
     """The position in `windows` of each frame, ascending."""
     runs: Runs | None = None
-    """Owned by frame, ascending. None where each window is all of its frame."""
+    """The covered pixels, sorted by owner, which is a frame. None if windows fill their frames."""
     geometries: NDArray[np.object_] | None = None
     """Each window in the grid's CRS."""
     extent: tuple[float, float, float, float] | None = None
     batching: dict[tuple[tuple[int, int], int], Batching] = field(default_factory=dict)
-    """Plans for reading it, kept here so that they are dropped with it."""
+    """Batchings by block shape and patch size, stored here to be evicted with the masks."""
 
     @classmethod
     def whole(cls, grid: GeoBox) -> "WindowMasks":
+        """Return the masks of a single window that is the whole grid."""
         return cls(
             windows=np.array([NO_WINDOW]),
             sizes=np.array([float(grid.rect.area)]),
@@ -42,6 +47,7 @@ class WindowMasks:
 
     @classmethod
     def of_rects(cls, rects: Ints, rows: Rows, grid: GeoBox) -> "WindowMasks":
+        """Return the masks of the rectangles that touch the grid; `rows` gives their windows."""
         corner = rects[:, :2]
         touching = ((corner < grid[:2]) & (corner + rects[:, 2:] > 0)).all(axis=1)
         rects = rects[touching]
@@ -67,7 +73,7 @@ class WindowMasks:
         return runs._replace(owner=self.frame_owner[runs.owner])
 
     def inside(self, frame: int) -> NDArray[np.bool_] | None:
-        """Return which pixels of a frame are its window's; None where all are."""
+        """Return which pixels of a frame belong to its window, or None if all do."""
         if self.runs is None:
             return None
         rect = PixelWindow(*self.frames[frame].tolist())
