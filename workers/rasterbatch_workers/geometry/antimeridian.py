@@ -1,4 +1,8 @@
-"""Wrapping longitudes, which repeat after every full turn around the Earth."""
+"""Wrapping longitudes, which repeat after every full turn around the Earth.
+
+A turn is one full circle of longitude in the units of the CRS, usually 360 degrees. An edge from
+179 to -179 can be read the short way round (2 degrees) or the long way round (358 degrees).
+"""
 
 import math
 
@@ -12,8 +16,8 @@ TURN_DEGREES = 360.0
 # A part this small is meant the short way round, since the alternative is a thin band that
 # stops just short of circling the Earth.
 _SMALL_DEGREES = 5
-# A box that is written from west to east is taken the short way round only up to the first size,
-# and the long way round only beyond the second.
+# For a box written from west to east: if it is at most the first size when read the short way
+# round, it is read that way. Above the second size it is read as written. Between, it is ambiguous.
 _PLAIN_BOX_DEGREES = (1, 10)
 # An edge longer than this is too coarse to be one step of an outline that crosses the antimeridian.
 _STEP_DEGREES = 30
@@ -25,7 +29,7 @@ def nearest(longitudes: Floats, reference: Floats | float, turn: float = TURN_DE
 
 
 def shifts(given: tuple[float, float], wanted: tuple[float, float], turn: float) -> list[float]:
-    """Return the multiples of `turn` that make one range of longitudes meet another."""
+    """Return the multiples of `turn` that shift the range `given` to overlap `wanted`."""
     first, last = (wanted[0] - given[1]) / turn, (wanted[1] - given[0]) / turn
     return [count * turn for count in range(math.ceil(first), math.floor(last) + 1)]
 
@@ -39,7 +43,7 @@ def shifted(geometries: Geometries, shift: float) -> Geometries:
 def repeated(
     geometry: shapely.Geometry, west: float, east: float, turn: float = TURN_DEGREES
 ) -> shapely.Geometry:
-    """Return all that lies between two longitudes of a geometry that repeats after every turn."""
+    """Repeat a geometry at every turn, and return the part between `west` and `east`."""
     parts = simple_parts(shapely.make_valid(geometry))
     window = shapely.box(west, -turn, east, turn)
     pieces: list[shapely.Geometry] = []
@@ -60,10 +64,10 @@ def cut(geometries: Geometries) -> Geometries:
 
 
 def unwrap(geometries: Geometries) -> tuple[Geometries, Flags]:
-    """Return geometries in degrees in which a part from 179.9 to -179.9 runs on to 180.1.
+    """Return geometries in degrees in which a part from 179.9 to -179.9 continues to 180.1.
 
-    The flags mark the geometries that could be meant either way round the Earth. Those are
-    returned as they were written.
+    The flags mark the geometries that could be meant either way round the Earth. Those are returned
+    as they were written.
     """
     west, _, east, _ = shapely.bounds(geometries).T
     result, ambiguous = geometries.copy(), np.zeros(len(geometries), bool)

@@ -1,8 +1,9 @@
-"""Moving points and geometries from one CRS to another, and knowing where that goes wrong.
+"""Converting points and geometries between CRSs, and detecting where that is unreliable.
 
-An edge is straight in its own CRS, and so is a curve in any other. Where the conversion is smooth,
-enough vertices make up for that. No number of vertices helps at a cut, at a pole or at the limit
-of a projection, so a geometry near one of those is left to the caller.
+An edge that is straight in its own CRS is a curve in another. Where the conversion is smooth, extra
+vertices approximate the curve. They do not help at a pole, at the limit of a projection, or at a
+cut: a line along which the map is torn, so that neighbouring places get distant coordinates. A
+geometry near one of those is left to the caller.
 """
 
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Axes:
         return np.stack([antimeridian.nearest(points[..., 0], x, self.turn), points[..., 1]], -1)
 
     def continuous(self, lattices: Floats) -> Floats:
-        """Return the lattices with longitudes that run on past the antimeridian."""
+        """Return the lattices with longitudes unwrapped, so none jumps at the antimeridian."""
         return self.near(lattices, np.fmax.reduce(lattices[..., 0], axis=(1, 2), keepdims=True))
 
     def distances_m(self, points: Floats, others: Floats) -> Floats:
@@ -54,7 +55,7 @@ class Axes:
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
-    """The way from a source CRS to a target CRS, and back."""
+    """A transformation from a source CRS to a target CRS, and its inverse."""
 
     transformer: pyproj.Transformer
     source: Axes
@@ -69,23 +70,26 @@ class Conversion:
         return moved.reshape(points.shape)
 
     def forward(self, points: Floats) -> Floats:
-        """Return points of the source in the target; NaN for any that either CRS cannot hold.
+        """Convert points from source to target; NaN for any outside the domain of either CRS.
 
         Outside its domain a projection often gives the coordinates of some other place instead of
-        an error, so every point must also find its way back.
+        an error, so each point is checked by converting it back.
         """
         moved = self.unchecked(points)
         errors_m = self.source.distances_m(points, self.unchecked(moved, "INVERSE"))
         return np.where((errors_m <= _ROUND_TRIP_M)[..., None], moved, np.nan)
 
     def backward(self, points: Floats, *, slack_m: float) -> Floats:
-        """Return points of the target in the source, as `forward` does but with more slack."""
+        """Convert points from target to source, allowing a round-trip error of `slack_m`.
+
+        The allowance is never less than that of `forward`.
+        """
         moved = self.unchecked(points, "INVERSE")
         errors_m = self.target.distances_m(points, self.unchecked(moved))
         return np.where((errors_m <= max(slack_m, _ROUND_TRIP_M))[..., None], moved, np.nan)
 
     def reproject(self, geometries: Geometries, tolerance: Floats | float) -> Geometries:
-        """Return geometries in the target, or None for any around which the way is not smooth.
+        """Return geometries in the target CRS, or None for any where conversion is not smooth.
 
         Edges get the vertices that keep them within `tolerance`, in the target's units, of their
         true course. Longitudes run on past the antimeridian instead of around the world.
@@ -115,8 +119,8 @@ class Conversion:
     def edge_limits(self, boxes: Floats, tolerance: Floats | float) -> Floats:
         """Return how long an edge in each box may be and still stay straight within `tolerance`.
 
-        The limit is 0 where the way is not smooth. Neighbouring boxes are first examined together,
-        so that any number of small fields costs only a few points.
+        The limit is 0 where the conversion is not smooth. Neighbouring boxes are first examined
+        together, so that any number of small fields costs only a few points.
         """
         tolerances = np.broadcast_to(tolerance, len(boxes))
         limits, diagonals = np.zeros(len(boxes)), shapes.diagonals(boxes)
@@ -126,9 +130,9 @@ class Conversion:
                 break
             groups, group = _grouped(boxes[pending], across)
             found = _limits(self._distortion(groups)[group], tolerances[pending])
-            settled = found > diagonals[pending]
-            limits[pending[settled]] = found[settled]
-            pending = pending[~settled]
+            resolved = found > diagonals[pending]
+            limits[pending[resolved]] = found[resolved]
+            pending = pending[~resolved]
         limits[pending] = _limits(self._distortion(boxes[pending]), tolerances[pending])
         return limits
 

@@ -15,9 +15,10 @@ _MARGINS = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
 
 
 class FieldIndex:
-    """Answers from the planner's join, and builds an index only for rasters that it lacks.
+    """Finds fields through the planner's join, or through its own index for other rasters.
 
-    With `among`, which has a flag for each field, only the flagged fields are found.
+    The index is built on first use. `among` has a flag for each field, and restricts the results to
+    the flagged fields.
     """
 
     def __init__(

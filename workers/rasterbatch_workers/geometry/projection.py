@@ -1,7 +1,7 @@
 """Coordinate reference systems, and where grids and fields lie in longitude and latitude.
 
-What this module gives in degrees decides whether an object is opened at all. It may therefore be
-larger than the truth, but never smaller.
+The bounds and footprints computed here decide whether an object is opened at all. They may
+therefore be larger than the true extent, but never smaller.
 """
 
 import functools
@@ -18,15 +18,15 @@ from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
 from rasterbatch_workers.geometry.shapes import Extent, Floats, Geometries
 
-# Two ways between the same datums can differ by a few hundred metres.
+# Two transformations between the same datums can differ by a few hundred metres.
 DATUM_MARGIN_DEGREES = 0.01
 # This is about a metre. Every footprint that is computed here has a wider margin.
 FIELD_TOLERANCE_DEGREES = 1e-5
 _FOOTPRINT_MARGIN_DEGREES = 3 * FIELD_TOLERANCE_DEGREES
-# These two are shares of the diagonal of a footprint and of a box.
+# These tolerances are fractions of the diagonal of a footprint and of a box, respectively.
 _FOOTPRINT_TOLERANCE = 5e-4
 _BOX_TOLERANCE = 0.01
-# The all-touched rule can claim a pixel for a field that only borders on the grid.
+# The all-touched rule can include a pixel for a field that only borders on the grid.
 _MARGIN_PIXELS = 0.25
 _WORLD = (-180.0, -90.0, 180.0, 90.0)
 _OUTWARD = np.array([-1, -1, 1, 1])
@@ -41,6 +41,7 @@ def parse(crs: str) -> pyproj.CRS:
 
 @functools.lru_cache(maxsize=1024)
 def same(one: str | None, other: str | None) -> bool:
+    """Return whether two CRSs are equivalent, ignoring axis order. None equals only None."""
     if one is None or other is None or one == other:
         return one == other
     return parse(one).equals(parse(other), ignore_axis_order=True)
@@ -63,6 +64,7 @@ def crs_label(crs: str | None) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def axes(crs: str | None) -> Axes:
+    """Return the units of a CRS. An unknown CRS is taken to be planar and in metres."""
     if crs is None or not parse(crs).axis_info:
         return Axes(unit_m=1, turn=None)
     factor = parse(crs).axis_info[0].unit_conversion_factor
@@ -74,7 +76,7 @@ def axes(crs: str | None) -> Axes:
 
 @functools.lru_cache(maxsize=1024)
 def conversion(source: str | None, target: str | None) -> Conversion | None:
-    """Return the way from one CRS to another, or None where there is none."""
+    """Return the conversion between two CRSs, or None if either is missing or PROJ has none."""
     if source is None or target is None:
         return None
     try:
@@ -93,19 +95,19 @@ def has_inverse(crs: str) -> bool:
     if not system.is_projected or system.geodetic_crs is None:
         return True
     # A transformer between datums reports no inverse until it has chosen an operation.
-    way = conversion(system.geodetic_crs.to_wkt(), system.to_wkt())
-    return way is not None and way.transformer.has_inverse
+    converter = conversion(system.geodetic_crs.to_wkt(), system.to_wkt())
+    return converter is not None and converter.transformer.has_inverse
 
 
 @functools.lru_cache(maxsize=1024)
 def _world_edges(crs: str) -> tuple[float, float] | None:
     """Return the x of both edges of a map that repeats sideways, as Web Mercator does, or None."""
-    way = conversion(crs, LONLAT)
-    if way is None or way.source.turn is not None:
+    converter = conversion(crs, LONLAT)
+    if converter is None or converter.source.turn is not None:
         return None
     longitudes = np.arange(-179.5, 180)
     x, x_further_north = (
-        way.unchecked(np.column_stack([longitudes, np.full(360, latitude)]), "INVERSE")[:, 0]
+        converter.unchecked(np.column_stack([longitudes, np.full(360, latitude)]), "INVERSE")[:, 0]
         for latitude in (0, 60)
     )
     steps = np.diff(np.sort(x))
@@ -116,10 +118,10 @@ def _world_edges(crs: str) -> tuple[float, float] | None:
     return middle - half, middle + half
 
 
-def on_own_map(geometries: Geometries, crs: str) -> Geometries:
-    """Return the geometries with whatever runs on past one edge of their map at the other edge.
+def wrap_to_map(geometries: Geometries, crs: str) -> Geometries:
+    """Return the geometries with any part beyond one edge of the map wrapped to the other edge.
 
-    A web map lets its user draw a field across the antimeridian in that way.
+    In a web map, a field drawn across the antimeridian extends past the edge of the map.
     """
     if (edges := _world_edges(crs)) is None:
         return geometries
@@ -172,7 +174,7 @@ def native_extent(grid: GeoBox, *, margin_pixels: float = _MARGIN_PIXELS) -> Ext
 
 
 def lonlat_extent(grid: GeoBox) -> Extent | None:
-    """Return a box in degrees around a grid, as `lonlat_bounds` does; None if it has no place."""
+    """Return a box in degrees around a grid, or None if it cannot be located on Earth."""
     if grid.transform is None or grid.crs is None:
         return None
     bounds = lonlat_bounds(np.array([native_extent(grid)]), grid.crs)
@@ -207,13 +209,13 @@ def lonlat_geometries(
 
     A geometry that cannot be reprojected within the tolerance is replaced by a box that holds it.
     """
-    way = conversion(crs, LONLAT)
-    if way is None or same(crs, LONLAT):
-        return None if way is None else geometries
-    moved = way.reproject(geometries, tolerance_degrees)
+    converter = conversion(crs, LONLAT)
+    if converter is None or same(crs, LONLAT):
+        return None if converter is None else geometries
+    moved = converter.reproject(geometries, tolerance_degrees)
     failed = np.flatnonzero(shapely.is_missing(moved))
     failed = failed[np.isfinite(shapely.bounds(geometries[failed])[:, 0])]
-    moved[failed] = shapely.box(*_sampled_bounds(shapely.bounds(geometries[failed]), way).T)
+    moved[failed] = shapely.box(*_sampled_bounds(shapely.bounds(geometries[failed]), converter).T)
     return moved
 
 
@@ -222,17 +224,17 @@ def lonlat_bounds(bounds: Floats, crs: str) -> Floats | None:
 
     A box that crosses the antimeridian runs on past 180.
     """
-    way = conversion(crs, LONLAT)
-    if way is None or same(crs, LONLAT):
-        return None if way is None else bounds
+    converter = conversion(crs, LONLAT)
+    if converter is None or same(crs, LONLAT):
+        return None if converter is None else bounds
     tolerances = _diagonals_degrees(bounds, crs) * _BOX_TOLERANCE + FIELD_TOLERANCE_DEGREES
-    straight = way.edge_limits(bounds, tolerances) > shapes.diagonals(bounds)
+    straight = converter.edge_limits(bounds, tolerances) > shapes.diagonals(bounds)
     result = np.full_like(bounds, np.nan)
     for batch in shapes.batches(len(bounds), _BATCH_POINTS // 4):
-        corners = way.target.continuous(way.unchecked(shapes.lattice(bounds[batch], 2)))
+        corners = converter.target.continuous(converter.unchecked(shapes.lattice(bounds[batch], 2)))
         result[batch] = shapes.boxes_around(corners, 0) + tolerances[batch, None] * _OUTWARD
     curved = ~straight & np.isfinite(bounds).all(axis=1)
-    result[curved] = _sampled_bounds(bounds[curved], way)
+    result[curved] = _sampled_bounds(bounds[curved], converter)
     return result
 
 
@@ -240,11 +242,13 @@ def _diagonals_degrees(bounds: Floats, crs: str) -> Floats:
     return shapes.diagonals(bounds) * (axes(crs).unit_m / axes(LONLAT).unit_m)
 
 
-def _sampled_bounds(bounds: Floats, way: Conversion) -> Floats:
+def _sampled_bounds(bounds: Floats, converter: Conversion) -> Floats:
     """Return boxes in degrees around boxes of any size, from points all over each of them."""
     result = np.empty_like(bounds)
     for batch in shapes.batches(len(bounds), _BATCH_POINTS // _BOX_SAMPLES**2):
-        points = way.target.continuous(way.forward(shapes.lattice(bounds[batch], _BOX_SAMPLES)))
+        points = converter.target.continuous(
+            converter.forward(shapes.lattice(bounds[batch], _BOX_SAMPLES))
+        )
         # No place in a box is further from a sample than the samples are from each other.
         steps = shapes.differences(points, 1)
         result[batch] = shapes.boxes_around(points, 0) + np.hstack([-steps, steps])
@@ -258,7 +262,7 @@ def _sampled_bounds(bounds: Floats, way: Conversion) -> Floats:
 
 
 class BoxIndex:
-    """Finds the boxes that meet an extent, in a fraction of the memory of a tree of geometries."""
+    """Finds the boxes that intersect an extent, using far less memory than an STRtree."""
 
     def __init__(self, bounds: Floats, *, degrees: bool) -> None:
         usable = np.flatnonzero(np.isfinite(bounds).all(axis=1))
@@ -268,7 +272,7 @@ class BoxIndex:
         self._degrees = degrees
 
     def query(self, extent: Extent) -> NDArray[np.int64]:
-        """Return the sorted rows whose boxes meet `extent`."""
+        """Return the sorted rows whose boxes intersect `extent`."""
         west, south, east, north = extent
         shifts = [0.0]
         # A grid may be labelled as geographic by mistake, and span thousands of turns.
@@ -282,7 +286,7 @@ class BoxIndex:
                 np.searchsorted(self._reach, west + shift),
                 np.searchsorted(self._west, east + shift, "right"),
             )
-            meets = (self._east[part] >= west + shift) & (self._south[part] <= north)
-            found.append(self._rows[part][meets & (self._north[part] >= south)])
+            overlaps = (self._east[part] >= west + shift) & (self._south[part] <= north)
+            found.append(self._rows[part][overlaps & (self._north[part] >= south)])
         rows = np.sort(np.concatenate(found))
         return rows[np.diff(rows, prepend=-1) > 0]

@@ -46,7 +46,7 @@ def lattice(boxes: Floats, side: int) -> Floats:
 
 
 def differences(lattices: Floats, order: int) -> Floats:
-    """Return the largest difference of an order in x and in y, along each lattice's two axes.
+    """Return each lattice's largest finite difference of the given order, for x and for y.
 
     The result is NaN for a lattice that holds a NaN.
     """
