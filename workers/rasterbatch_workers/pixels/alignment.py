@@ -11,7 +11,7 @@ from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.raster import Pixels, Raster
 from rasterbatch_workers.pixels.scaling import union_masks
 
-# A centre that falls on a pixel's edge goes to the next pixel, whatever the rounding.
+# A centre exactly on a pixel's edge goes to the next pixel, despite floating-point error.
 _EDGE_PIXELS = 1e-7
 
 
@@ -28,7 +28,7 @@ def pixels_per_pixel(grid: GeoBox, target: GeoBox) -> int:
 
 
 def check_alignable(uri: str, grid: GeoBox, target: GeoBox) -> None:
-    """Raise unless the pixels of `target` can be found on `grid`."""
+    """Raise ObjectError unless `grid` can be resampled to `target` without reprojection."""
     if grid == target:
         return
     if grid.transform is None or target.transform is None:
@@ -43,7 +43,7 @@ def check_alignable(uri: str, grid: GeoBox, target: GeoBox) -> None:
 def read_aligned(
     raster: Raster, target: GeoBox, rects: Sequence[PixelWindow], bands: Sequence[int]
 ) -> Iterator[Pixels]:
-    """Yield the stored values under each rectangle of `target`, hidden where the raster ends."""
+    """Yield the stored values under each rectangle of `target`, masked outside the raster."""
     grid = raster.info.grid
     if grid[:3] == target[:3]:
         yield from raster.read(rects, bands)

@@ -1,4 +1,4 @@
-"""Band arithmetic that can do nothing else.
+"""Parsing and evaluating band formulas, which cannot run arbitrary code.
 
 Text is parsed by `ast` and walked against an allow-list; it is never handed to `eval`.
 """
@@ -31,12 +31,12 @@ class Band(NamedTuple):
 Precision = type[np.float32] | type[np.float64]
 Step = Callable[[Mapping[Band, Array], Precision], Array]
 Operation = Callable[..., Array]
-"""Takes the precision of arithmetic and comparisons, and then the operands."""
+"""A function that takes the floating-point precision to work in, followed by the operands."""
 
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """A checked expression, in a spelling that ignores spacing."""
+    """A validated expression. `text` is normalised, so spacing does not affect equality."""
 
     text: str
     bands: tuple[Band, ...]
@@ -202,7 +202,7 @@ def _compile(node: ast.expr, bands: list[Band], depth: int) -> Step:
 
 
 def _precision_of(bands: list[Array]) -> Precision:
-    """Return float32 where NumPy would work in it: on such bands, alone or with short integers."""
+    """Return float32 if NumPy would promote these bands to float32, and otherwise float64."""
     single = bands and np.result_type(*bands) == np.float32
     return np.float32 if single else np.float64
 

@@ -19,7 +19,7 @@ _LANDSAT_BAND = re.compile(
 
 
 class Scaling(NamedTuple):
-    """Physical values are stored * scale + offset. All these products have the nodata 0."""
+    """Physical values are stored * scale + offset. All these products use 0 as nodata."""
 
     scale: float
     offset: float

@@ -1,4 +1,4 @@
-"""What is data, and what it measures."""
+"""Masking nodata, and converting stored values to physical values with scale and offset."""
 
 import functools
 import math
@@ -15,9 +15,9 @@ from rasterbatch_workers.pixels import products
 from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 
 Mask = NDArray[np.bool_]
-# GDAL takes a float for nodata if they differ by less than this share of their sum.
+# GDAL treats a float as nodata if it differs from nodata by less than this share of their sum.
 _NODATA_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
-# A scale that has passed through a float32 tag is still the same scale.
+# Scales within this relative tolerance are equal, since one may have been rounded to float32.
 _SAME_SCALE = 1e-6
 
 
@@ -32,9 +32,10 @@ class ScaleOffsetNodata(NamedTuple):
     def resolve(
         cls, info: RasterMetadata, asset: Asset, band_selection: BandSelection, bands: Sequence[int]
     ) -> "ScaleOffsetNodata":
-        """Take what the user states, else what the file or the catalogue declares.
+        """Return the user's overrides, or else what the file or the catalogue declares.
 
-        Raises ObjectError where those two disagree, or where the offset cannot be told.
+        Raises ObjectError if the file and the catalogue disagree on a scale or an offset, or if the
+        offset cannot be determined.
         """
         asset = _with_product_scaling(info, asset, band_selection)
         declared_elsewhere = asset.nodata or asset.scale or asset.offset
@@ -67,7 +68,7 @@ class ScaleOffsetNodata(NamedTuple):
         return (self.scales[position], self.offsets[position]) != (1, 0)
 
     def mask(self, stored: Pixels) -> Pixels:
-        """Return the pixels with nodata hidden."""
+        """Return the pixels with nodata masked."""
         values, mask = stored
         if len(set(self.nodata)) == 1:
             return Pixels(values, union_masks(mask, _is_nodata(values, self.nodata[0])))
@@ -87,17 +88,17 @@ class ScaleOffsetNodata(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def describe(asset: str, calibration: ScaleOffsetNodata) -> str:
-    """Return a calibration in words, for the record."""
+def describe(asset: str, scaling: ScaleOffsetNodata) -> str:
+    """Return an asset's nodata, scale and offset as text for the run record."""
     words = [
         f"{name}=" + ",".join("none" if v is None else f"{v:.10g}" for v in _distinct(values))
-        for name, values in zip(("nodata", "scale", "offset"), calibration, strict=True)
+        for name, values in zip(("nodata", "scale", "offset"), scaling, strict=True)
     ]
     return " ".join([f"{asset}:", *words] if asset else words)
 
 
 def alpha_band(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> int | None:
-    """Return the band whose zeros hide the others. A band that a formula uses is data instead.
+    """Return the alpha band, whose zeros mask the other bands; None if a formula uses it.
 
     GDAL tags the last of four byte bands as alpha by default, also where it is near infrared.
     """
@@ -118,6 +119,7 @@ def marks_no_pixel(info: RasterMetadata, asset: Asset, band_selection: BandSelec
 
 
 def union_masks(one: Mask | None, other: Mask | None) -> Mask | None:
+    """Return the union of two masks, where None masks nothing."""
     if one is None or other is None:
         return other if one is None else one
     return one | other
@@ -150,28 +152,28 @@ def _scaling(
     in_file = info.scales[index], info.offsets[index]
     # GDAL cannot tell a file that declares nothing from one that declares 1 and 0.
     file_declares = in_file != (1, 0)
-    settled = []
+    resolved = []
     for name, own, neutral in zip(("scale", "offset"), in_file, (1.0, 0.0), strict=True):
         by_user = band_selection.stated(getattr(band_selection, name), asset.name)
         listed = _of_band(getattr(asset, name), index)
         if by_user is not None or band_selection.raw:
-            settled.append(neutral if by_user is None else by_user)
+            resolved.append(neutral if by_user is None else by_user)
         elif not file_declares:
-            settled.append(listed or neutral)
+            resolved.append(listed or neutral)
         elif listed is None or math.isclose(own, listed, rel_tol=_SAME_SCALE):
-            settled.append(own)
+            resolved.append(own)
         else:
             problem = (
                 f"the file declares the {name} {own:g}, but its catalogue or product has {listed:g}"
             )
-            raise _unsettled(asset, name, problem)
-    return settled[0], settled[1]
+            raise _ambiguous_scaling_error(asset, name, problem)
+    return resolved[0], resolved[1]
 
 
 def _with_product_scaling(
     info: RasterMetadata, asset: Asset, band_selection: BandSelection
 ) -> Asset:
-    """Return the asset with what its key tells of its product, where no catalogue tells it."""
+    """Return the asset with the scaling of the product named in its key, if it has no other."""
     if asset.scale or asset.offset or not _is_as_delivered(info):
         return asset
     scale = band_selection.stated(band_selection.scale, asset.name)
@@ -180,24 +182,26 @@ def _with_product_scaling(
         shifted = (products.baseline_in(asset.uri) or 0) >= products.FIRST_SHIFTED_BASELINE
         if shifted and info.bands > 1 and offset is None and not band_selection.raw:
             problem = "its key names a Sentinel-2 product whose reflectance has an offset of 1000"
-            raise _unsettled(asset, "offset", f"{problem}, but not which bands it holds")
+            raise _ambiguous_scaling_error(
+                asset, "offset", f"{problem}, but not which bands it holds"
+            )
         return asset
     if scale is None and offset is not None and offset <= -1 and not band_selection.raw:
         problem = (
             f"its product has the scale {known.scale:g}, which an offset of {offset:g} cannot fit"
         )
-        raise _unsettled(asset, "scale", problem)
-    # The product's offset is a number of stored units, so it follows a scale that the user states.
+        raise _ambiguous_scaling_error(asset, "scale", problem)
+    # The product defines its offset in stored units, so a user's scale applies to the offset too.
     shift = known.offset if scale is None else known.offset * (scale / known.scale)
     return asset._replace(scale=(known.scale,), offset=(shift,), nodata=asset.nodata or (0.0,))
 
 
 def _is_as_delivered(info: RasterMetadata) -> bool:
-    """Return whether a file is stored as Sentinel-2 and Landsat deliver their bands."""
+    """Return whether a file is uint16 without an offset, as Sentinel-2 and Landsat deliver it."""
     return info.dtype == "uint16" and not any(info.offsets)
 
 
-def _unsettled(asset: Asset, name: str, problem: str) -> ObjectError:
+def _ambiguous_scaling_error(asset: Asset, name: str, problem: str) -> ObjectError:
     flag = f"--{name} {asset.name}=VALUE" if asset.name else f"--{name} VALUE"
     detail = f"{problem}; state the right {name} with {flag}, or use --raw"
     return ObjectError(asset.uri, Reason.UNSUITABLE, detail)

@@ -1,4 +1,11 @@
-"""The assets of one unit as a single raster of physical values."""
+"""The assets of one unit as a single raster of physical values.
+
+A scene is a set of assets that are read together, such as the band files of one acquisition. A
+`Scene` presents them on one grid, and a layer is one of its assets with the bands to read.
+
+Stored values are the numbers in the file. Physical values have had nodata masked, and scale and
+offset applied. The condition is the `--where` formula.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,14 +33,14 @@ class Layer(NamedTuple):
     raster: Raster
     bands: tuple[int, ...]
     output_bands: int
-    """How many of `bands`, from the first, are output as they are."""
-    calibration: ScaleOffsetNodata
+    """How many of the leading `bands` are output directly; the rest only feed formulas."""
+    scaling: ScaleOffsetNodata
     names: tuple[str, ...]
     """The names of those bands in the results; none where the asset is not output."""
     alpha: int | None
 
-    def serves(self, formula: Formula | None) -> bool:
-        """Return whether a formula names this asset."""
+    def is_used_by(self, formula: Formula | None) -> bool:
+        """Return whether a formula uses a band of this layer."""
         return formula is not None and any(b.asset in (self.asset.name, "") for b in formula.bands)
 
 
@@ -42,14 +49,16 @@ def scenes_of(
 ) -> list["Scene"]:
     """Return a unit's output bands, as one scene for each grid on which they are computed.
 
-    As separate "bands", each is computed on the finest grid of the assets that it names. As one
-    "image", all share the finest of those grids. With "assets", every asset is read whole as well.
-    The condition is taken on the grid of each scene, and never chooses that grid. A unit that has
-    a grid of its own is always one scene.
+    With the form "bands", each output band is computed on the finest grid of the assets that it
+    uses. With "image", all output bands share the finest of those grids. With "assets", there is
+    also one grid, and the bands of assets that are not output are read as well.
+
+    The condition is evaluated on each scene's grid, and does not affect the choice of grid. A unit
+    that specifies its own grid is always one scene.
     """
     single = len(unit.assets) == 1
     layers = [
-        _layer(asset, raster, band_selection, single=single, show_all=form == "assets")
+        _layer(asset, raster, band_selection, single=single, read_all_bands=form == "assets")
         for asset, raster in zip(unit.assets, rasters, strict=True)
     ]
     uri, formulas, where = unit.name, band_selection.formulas, band_selection.where
@@ -63,14 +72,16 @@ def scenes_of(
         ]
         return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
     if form == "image":
-        wanted = [each for each in layers if each.names or any(map(each.serves, formulas.values()))]
+        wanted = [
+            each for each in layers if each.names or any(map(each.is_used_by, formulas.values()))
+        ]
         return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
     return _split_by_grid(uri, layers, band_selection)
 
 
 def _split_by_grid(uri: str, layers: list[Layer], band_selection: BandSelection) -> list["Scene"]:
     targets = {
-        name: _finest([layer for layer in layers if layer.serves(formula)])
+        name: _finest([layer for layer in layers if layer.is_used_by(formula)])
         for name, formula in band_selection.formulas.items()
     }
     infos = [*(layer.raster.info for layer in layers if layer.names), *targets.values()]
@@ -88,7 +99,7 @@ def _split_by_grid(uri: str, layers: list[Layer], band_selection: BandSelection)
         needed = [
             layer
             for layer in own
-            if layer.names or any(map(layer.serves, [*formulas.values(), band_selection.where]))
+            if layer.names or any(map(layer.is_used_by, [*formulas.values(), band_selection.where]))
         ]
         scenes.append(Scene(uri, needed, formulas, band_selection.where, info))
     return scenes
@@ -108,24 +119,29 @@ def _is_output(name: str, band_selection: BandSelection, *, single: bool) -> boo
 
 
 def _layer(
-    asset: Asset, raster: Raster, band_selection: BandSelection, *, single: bool, show_all: bool
+    asset: Asset,
+    raster: Raster,
+    band_selection: BandSelection,
+    *,
+    single: bool,
+    read_all_bands: bool,
 ) -> Layer:
     info, is_output = raster.info, _is_output(asset.name, band_selection, single=single)
     every = range(1, info.bands + 1)
-    output_bands = (band_selection.bands or every) if is_output else every if show_all else ()
+    output_bands = (band_selection.bands or every) if is_output else every if read_all_bands else ()
     bands = tuple(dict.fromkeys([*output_bands, *band_selection.named_bands(asset.name)])) or (1,)
     if max(bands) > info.bands:
         detail = f"it has {info.bands} band(s), so no b{max(bands)}"
         raise ObjectError(asset.uri, Reason.UNSUITABLE, detail)
     prefix = "" if single else f"{asset.name}."
     names = tuple([f"{prefix}b{band}" for band in output_bands]) if is_output else ()
-    calibration = ScaleOffsetNodata.resolve(info, asset, band_selection, bands)
+    scaling = ScaleOffsetNodata.resolve(info, asset, band_selection, bands)
     return Layer(
         asset,
         raster,
         bands,
         len(output_bands),
-        calibration,
+        scaling,
         names,
         alpha_band(info, asset, band_selection),
     )
@@ -151,9 +167,9 @@ class Scene:
         self._output_layers = [number for number, layer in enumerate(layers) if layer.names]
         self.names = (*[name for layer in layers for name in layer.names], *formulas)
         self.depth = len(formulas)
-        """The values that are held for each pixel, as read and as computed."""
+        """The number of values held in memory for each pixel, both read and computed."""
         self.bytes_per_pixel = 0
-        """An upper estimate of what one pixel costs as read, blocks of other bands included."""
+        """An upper estimate of the bytes decoded per pixel, including unselected bands."""
         for layer in layers:
             info = layer.raster.info
             alignment.check_alignable(layer.asset.uri, info.grid, self.grid)
@@ -171,22 +187,22 @@ class Scene:
         bands = (*layer.bands, alpha) if alpha and alpha not in layer.bands else layer.bands
         for values, mask in alignment.read_aligned(layer.raster, self.grid, rects, bands):
             if alpha:
-                clear = np.repeat(values[None, bands.index(alpha)] == 0, len(bands), axis=0)
-                clear[bands.index(alpha)] = False
-                clear = clear if mask is None else clear | mask
-                yield Pixels(values[:count], clear[:count])
+                transparent = np.repeat(values[None, bands.index(alpha)] == 0, len(bands), axis=0)
+                transparent[bands.index(alpha)] = False
+                transparent = transparent if mask is None else transparent | mask
+                yield Pixels(values[:count], transparent[:count])
             else:
                 yield Pixels(values, mask)
 
     def physical(self, stored: Sequence[Pixels]) -> list[Pixels]:
         """Return each layer masked, then scaled."""
         return [
-            layer.calibration.rescale(layer.calibration.mask(pixels))
+            layer.scaling.rescale(layer.scaling.mask(pixels))
             for layer, pixels in zip(self.layers, stored, strict=True)
         ]
 
     def excluded(self, physical: Sequence[Pixels]) -> Mask | None:
-        """Return where the condition fails or cannot be told, in the shape of one band."""
+        """Return where the condition is false or has masked input, in the shape of one band."""
         if self._where is None:
             return None
         values, mask = self._evaluate(self._where, physical)
@@ -194,7 +210,7 @@ class Scene:
         return union_masks(failed, mask)
 
     def outputs(self, physical: Sequence[Pixels], excluded: Mask | None) -> Pixels:
-        """Return the bands that `names` names. NaN may remain among the values not hidden."""
+        """Return the output bands, in the order of `names`. Unmasked values may be NaN."""
         parts = [self.output_bands(number, physical[number]) for number in self._output_layers]
         for formula in self._formulas.values():
             values, mask = self._evaluate(formula, physical)
@@ -207,7 +223,7 @@ class Scene:
         return apply_mask(concatenate(parts, axis=0), excluded)
 
     def output_bands(self, number: int, pixels: Pixels) -> Pixels:
-        """Return the part of a layer's pixels that is more than input to formulas."""
+        """Return a layer's output bands, without those that are read only for formulas."""
         count = self.layers[number].output_bands
         return Pixels(pixels.values[:count], None if pixels.mask is None else pixels.mask[:count])
 
@@ -225,8 +241,9 @@ class Scene:
             values, mask = physical[number]
             layer = self.layers[number]
             inputs[band] = values[position]
-            if not layer.calibration.rescales_band(position):
-                # Scaling another band of the layer must not change the type that tests compare in.
+            if not layer.scaling.rescales_band(position):
+                # Scaling another band converts the whole layer to float64. Restore this band's
+                # type, so that comparisons keep their precision.
                 inputs[band] = inputs[band].astype(layer.raster.info.dtype, copy=False)
             masks.append(None if mask is None else mask[position])
         return formula.evaluate(inputs), functools.reduce(union_masks, masks)
@@ -239,7 +256,7 @@ class Scene:
 
 
 def apply_mask(pixels: Pixels, mask: Mask | None) -> Pixels:
-    """Return the pixels with `mask`, in the shape of one band, hidden in every band."""
+    """Return the pixels with `mask`, which has the shape of one band, applied to every band."""
     if mask is None:
         return pixels
     return Pixels(

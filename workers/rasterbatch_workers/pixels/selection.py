@@ -34,16 +34,17 @@ class BandSelection:
         return [band.number for f in formulas for band in f.bands if band.asset in (asset, "")]
 
     def stated(self, overrides: Mapping[str, float], asset: str) -> float | None:
-        """Return what `scale` or `offset` states for an asset.
+        """Return the user's override for an asset, given `self.scale` or `self.offset`.
 
-        A value without an asset's name is meant for measurements, and would spoil a cloud mask.
+        An override that names no asset is meant for measurements. It does not apply to an asset
+        that only the condition uses, because scaling would corrupt a cloud mask's classes.
         """
         if asset in overrides or not overrides or self.only_in_condition(asset):
             return overrides.get(asset)
         return overrides.get(ALL_ASSETS)
 
     def only_in_condition(self, asset: str) -> bool:
-        """Return whether an asset serves `where` and no output, as a cloud mask does."""
+        """Return whether an asset is used by `where` but by no output, like a cloud mask."""
         return (
             self.where is not None
             and asset in self.where.assets
