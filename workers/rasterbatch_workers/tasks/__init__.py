@@ -1,1 +1,1 @@
-"""What is made of the pixels of a window."""
+"""The tasks, which turn the pixels of windows into results."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 R = TypeVar("R")
-"""What a task makes of one unit, in the form in which that travels to the scheduler."""
+"""The type of a task's result for one unit, as it is sent to the scheduler."""
 
 
 class TaskOptions(NamedTuple):
@@ -46,7 +46,7 @@ class OutputFiles(NamedTuple):
     column: str
     """The column that holds each file's URI. The column `size` holds its size."""
     name: re.Pattern[str]
-    """Matches the names that the task gives, so that other people's files are never removed."""
+    """Matches the file names that the task generates, so that other files are never removed."""
     window_columns: tuple[str, ...]
     """Columns that describe the source window, which a manifest of the files leaves out."""
 
@@ -66,16 +66,18 @@ class Task(ABC, Generic[R]):
 
     band_selection: BandSelection = field(default_factory=BandSelection)
     files_uri: str | None = None
-    """Where to store `files`; with None they are made and discarded."""
+    """Where to store `files`. With None, the files are encoded and then discarded."""
 
     labels: ClassVar[Labels] = "ids"
-    """What the task sees of each window, beside its place. With "attributes" it also sees the
-    columns of the manifest."""
+    """Which columns of each window the task receives, in addition to its position.
+
+    With "attributes", the task also receives the columns of the manifest.
+    """
     files: ClassVar[OutputFiles | None] = None
     only_computes: ClassVar[bool] = False
     """Whether the task waits for nothing but its pixels, and so needs one thread for each core."""
     window_ms: ClassVar[float] = 0.02
-    """Roughly the CPU time of one window, by which a job is judged too small for processes."""
+    """Rough CPU time per window, used to judge whether a job is worth worker processes."""
 
     @property
     def access(self) -> Literal["pixels", "header", "dataset"]:
@@ -127,11 +129,11 @@ class WindowTask(Task[R]):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names that a manifest's columns must give way to."""
+        """The task's own column names, which take precedence over a manifest's columns."""
         return ()
 
     def identity(self) -> dict[str, Any]:
-        """Return what a later run must agree in to add to this run's results. It is stored."""
+        """Return the stored settings that a later run must match to add to these results."""
         band_selection = self.band_selection
         return {
             "task": self.name,
@@ -147,11 +149,11 @@ class WindowTask(Task[R]):
         }
 
     def revision(self) -> str | None:
-        """Return text whose change makes a later run do every unit again."""
+        """Return a version text for the task; if it changes, a later run redoes every unit."""
         return None
 
     def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
-        """Return the scenes that windows touch, and the unit's product without any rows."""
+        """Return the scenes that windows touch, and the unit's TaskOutput without any rows."""
         return unit.place(self.band_selection, self.form)
 
     def run(self, unit: OpenUnit) -> TaskOutput[R]:

@@ -110,44 +110,42 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
     plain = scene.plain_layer()
     physical = scene.physical(stored)
     excluded = union_masks(~frame.inside, scene.excluded(physical))
-    calibration: ScaleOffsetNodata | None = None
+    scaling: ScaleOffsetNodata | None = None
     nodata: float | None
     if plain is None:
         values, mask = scene.outputs(physical, excluded)
         values, nodata = values.astype(np.float32), math.nan
     else:
-        calibration = scene.layers[plain].calibration
+        scaling = scene.layers[plain].scaling
         values, mask = apply_mask(
             scene.output_bands(plain, Pixels(stored[plain].values, physical[plain].mask)), excluded
         )
-        nodata = _shared_nodata(calibration, values.dtype)
+        nodata = _shared_nodata(scaling, values.dtype)
     assert mask is not None
     if values.dtype.kind == "f":
         mask = mask | np.isnan(values)
     values = np.where(mask, values.dtype.type(nodata or 0), values)
     valid = ~mask.any(axis=0)
     profile = geotiffs.Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
-    if calibration and calibration.rescales:
+    if scaling and scaling.rescales:
         count = len(values)
-        profile = profile._replace(
-            scales=calibration.scales[:count], offsets=calibration.offsets[:count]
-        )
+        profile = profile._replace(scales=scaling.scales[:count], offsets=scaling.offsets[:count])
     mask_band = valid if nodata is None and not valid.all() else None
     data = geotiffs.encode(profile, frame.transform, values, mask_band)
     return data, int(np.count_nonzero(valid))
 
 
-def _shared_nodata(calibration: ScaleOffsetNodata, dtype: np.dtype[Any]) -> float | None:
-    """Return the one value that can mark every hidden pixel, if there is such a value."""
+def _shared_nodata(scaling: ScaleOffsetNodata, dtype: np.dtype[Any]) -> float | None:
+    """Return a nodata value that suits every band and the data type, or None if there is none."""
     if dtype.kind == "f":
         return math.nan
-    nodata, limits = calibration.nodata[0], np.iinfo(dtype)
+    nodata, limits = scaling.nodata[0], np.iinfo(dtype)
     usable = (
         nodata is not None
-        and len(set(calibration.nodata)) == 1
+        and len(set(scaling.nodata)) == 1
         and limits.min <= nodata <= limits.max
         and nodata == int(nodata)
-        # GDAL writes a longer one with an exponent, and reads back only its first digit.
+        # GDAL writes a larger value with an exponent, and reads back only its first digit.
         and abs(nodata) <= 2**53
     )
     return nodata if usable else None

@@ -31,6 +31,8 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DescribeTask(Task[Description]):
+    """Describes one object, and with `with_index` also records where its blocks are stored."""
+
     with_index: bool
 
     labels: ClassVar = "none"

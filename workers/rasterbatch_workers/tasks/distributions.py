@@ -11,7 +11,7 @@ from rasterbatch_workers.tasks.statistic_names import percentile
 
 
 class Distribution(NamedTuple):
-    """Distinct pairs of group and value, sorted, so its size follows variety and not area."""
+    """The total weight of each distinct (group, value) pair, sorted by group and value."""
 
     groups: Ints
     values: Floats

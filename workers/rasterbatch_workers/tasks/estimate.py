@@ -17,11 +17,13 @@ class Estimate(NamedTuple):
     requests: int
     size_bytes: int
     plain_reads: int
-    """The reads of a script that opens the raster anew for each window."""
+    """The reads that a simple script would make if it reopened the raster for each window."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EstimateTask(Task[Estimate]):
+    """Estimates the requests and bytes that the task `priced` would need for a unit."""
+
     priced: WindowTask[Any]
 
     @property

@@ -66,7 +66,7 @@ def frames_of(
 def read_frames(
     scene: Scene, window_masks: WindowMasks, order: list[int]
 ) -> Iterator[list[Pixels]]:
-    """Yield the stored values of each frame, padded with hidden pixels past the raster's edge."""
+    """Yield the stored values of each frame, padded with masked pixels past the raster's edge."""
     frames, rects = window_masks.frames[order], window_masks.rects(order, scene.grid)
     for frame, rect, layers in zip(frames.tolist(), rects, scene.read(rects), strict=True):
         yield [_padded(layer, rect, PixelWindow(*frame)) for layer in layers]
@@ -102,7 +102,7 @@ def with_pixels(frame: Frame, scene: Scene, stored: list[Pixels]) -> Window:
 
 
 def masked(pixels: Pixels) -> np.ma.MaskedArray[Any, Any]:
-    """Return a copy that its receiver may change, with NaN masked too."""
+    """Return a masked array that is a writable copy of the pixels, with NaN masked too."""
     values = np.array(pixels.values, order="C")
     mask = union_masks(pixels.mask, np.isnan(values) if values.dtype.kind == "f" else None)
     return np.ma.MaskedArray(

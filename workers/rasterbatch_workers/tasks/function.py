@@ -99,7 +99,7 @@ class DatasetTask(FunctionTask):
         return "dataset"
 
     def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
-        # The function gets stored numbers, so no scale or offset can be in doubt.
+        # The function reads stored values itself, so conflicting scales must not fail the unit.
         return unit.place(BandSelection(raw=True), self.form)
 
     def compute(
@@ -145,7 +145,7 @@ def _as_rows(result: Any) -> list[Row]:
 
 
 def _as_row(value: Any) -> Row | None:
-    """Return a copy, since a function may fill the same dict again; None for what is no row."""
+    """Return a row as a new dict, since a function may reuse its own; None if it is not a row."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "_asdict"):

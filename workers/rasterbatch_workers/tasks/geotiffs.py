@@ -1,4 +1,7 @@
-"""Writing small GeoTIFFs: GDAL encodes what many share once, and tifffile writes each file."""
+"""Writing small GeoTIFFs quickly.
+
+GDAL encodes the CRS and metadata tags once per profile, and tifffile writes each file.
+"""
 
 import functools
 import io
@@ -23,7 +26,7 @@ _Tag = tuple[Any, ...]
 
 
 class Profile(NamedTuple):
-    """All of a file but its pixels and where they lie."""
+    """The properties that many chips share: everything but size, pixels and transform."""
 
     crs: str | None
     dtype: str
@@ -57,7 +60,7 @@ def encode(
             planarconfig=None if count == 1 else "contig",
             extrasamples=[0] * (count - 1) or None,  # Unspecified, so that none passes for alpha.
             predictor=not profile.dtype.endswith("int64"),
-            extratags=[*_shared_tags(profile), *_placement_tags(transform)],
+            extratags=[*_shared_tags(profile), *_geotransform_tags(transform)],
             **shared,
         )
         if mask is not None:
@@ -78,7 +81,8 @@ def _shared_tags(profile: Profile) -> list[_Tag]:
             count=len(profile.names),
             dtype=profile.dtype,
             crs=profile.crs,
-            # On a north-up grid with heights, GDAL would put scale and offset in the placement.
+            # Avoid a north-up transform: with a vertical CRS, GDAL would then store scale and
+            # offset in the georeferencing tags, which are not copied.
             transform=Affine.scale(2),
             nodata=profile.nodata,
             photometric="minisblack",
@@ -90,7 +94,7 @@ def _shared_tags(profile: Profile) -> list[_Tag]:
             return [tag.astuple() for tag in tiff.pages.first.tags if tag.code in _SHARED_TAGS]
 
 
-def _placement_tags(transform: Affine) -> list[_Tag]:
+def _geotransform_tags(transform: Affine) -> list[_Tag]:
     a, b, c, d, e, f = transform.a, transform.b, transform.c, transform.d, transform.e, transform.f
     if b == d == 0 and e < 0:
         numbers = {_PIXEL_SCALE: [a, -e, 0], _TIE_POINT: [0, 0, 0, c, f, 0]}

@@ -1,4 +1,4 @@
-"""A user's function as a task: finding it, naming it, and noticing when it has been edited."""
+"""Importing a user's task function, naming it, and detecting when it has been edited."""
 
 import ast
 import contextlib
@@ -24,7 +24,7 @@ def resolve(task: str | Function) -> Function:
         except Exception as error:
             raise InputError(f"cannot import the task {task!r}: {error!r}") from error
     if not callable(found):
-        raise InputError(f"--task must name a function, and {task!r} is none")
+        raise InputError(f"--task must name a function, but {task!r} is not callable")
     if inspect.iscoroutinefunction(found):
         raise InputError("a task runs on a thread of its own, so define it without async")
     return found
@@ -54,6 +54,7 @@ def _innermost(function: Function) -> Any:
 
 
 def name_of(function: Function) -> str:
+    """Return a function's name as `module:qualified_name`, ignoring partials and wrappers."""
     inner = _innermost(function)
     return f"{getattr(inner, '__module__', None)}:{inner.__qualname__}"
 
@@ -61,8 +62,9 @@ def name_of(function: Function) -> str:
 def revision_of(function: Function) -> str:
     """Return text that changes with a function's code and the plain values bound to it.
 
-    It follows the function into the helpers and upper-case constants of its own module. Other
-    globals, and the lists and dicts of a closure, are taken for state that changes as it runs.
+    The text also covers the helper functions and upper-case constants that the function uses from
+    its own module. Other globals, and the lists and dicts of a closure, are left out, because they
+    are assumed to be state that changes as the function runs.
     """
     return _revision(function, set())
 
@@ -80,10 +82,12 @@ def _revision(function: Function, seen: set[int]) -> str:
     if inspect.isfunction(inner):
         named = {name: inner.__globals__.get(name) for name in _names(inner.__code__)}
         settings += [value for name, value in named.items() if name.isupper()]
-        others += _enclosed(inner)
+        others += _closure_values(inner)
         others += [value for value in named.values() if inspect.isfunction(value)]
-    plain = [_spelled(value) for value in settings]
-    plain += [_spelled(value) for value in others if isinstance(value, int | float | str | tuple)]
+    plain = [_stable_repr(value) for value in settings]
+    plain += [
+        _stable_repr(value) for value in others if isinstance(value, int | float | str | tuple)
+    ]
     helpers = [
         _revision(value, seen)
         for value in others
@@ -99,7 +103,7 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *nested]
 
 
-def _enclosed(function: FunctionType) -> list[object]:
+def _closure_values(function: FunctionType) -> list[object]:
     values = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
@@ -107,19 +111,19 @@ def _enclosed(function: FunctionType) -> list[object]:
     return values
 
 
-def _spelled(value: object) -> str:
+def _stable_repr(value: object) -> str:
     """Return a plain value as text that is the same in every process; "?" for any other."""
     match value:
         case None | int() | float() | str() | bytes():
             return repr(value)
         case list() | tuple():
-            return f"[{','.join(map(_spelled, value))}]"
+            return f"[{','.join(map(_stable_repr, value))}]"
         case set() | frozenset():
-            return f"{{{','.join(sorted(map(_spelled, value)))}}}"
+            return f"{{{','.join(sorted(map(_stable_repr, value)))}}}"
         case dict():
-            return _spelled(list(value.items()))
+            return _stable_repr(list(value.items()))
         case CodeType():
-            return _spelled([value.co_code, value.co_names, value.co_consts])
+            return _stable_repr([value.co_code, value.co_names, value.co_consts])
     return "?"
 
 
@@ -128,4 +132,4 @@ def _code_of(definition: Any) -> str:
     if definition.__name__ != "<lambda>":
         with contextlib.suppress(OSError, TypeError, SyntaxError):
             return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(definition))))
-    return _spelled(getattr(definition, "__code__", None))
+    return _stable_repr(getattr(definition, "__code__", None))

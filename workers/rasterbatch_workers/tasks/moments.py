@@ -1,4 +1,7 @@
-"""Count, sum, spread and extremes of many segments at once, mergeable across batches."""
+"""Count, sum, spread and extremes of many segments at once, mergeable across batches.
+
+A group is one band of one window. See `masks.batches` for batches and segments.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,14 +14,14 @@ from rasterbatch_workers.pixels.scaling import Mask
 Floats = NDArray[np.float64]
 # From this length on, a Python call per segment is cheaper than more passes over all values.
 _LONG_SEGMENT = 4096
-# As doubles, so many values stay in the processor's cache from one pass to the next.
+# This many float64 values stay in the processor's cache from one pass to the next.
 _CACHED_VALUES = 2**16
-# OpenBLAS spreads a longer product over threads, which spin against the other workers.
+# OpenBLAS runs a longer dot product on several threads, which take CPU from the other workers.
 _BLAS_PIECE = 10_000
 
 
 class Segments(NamedTuple):
-    """Values that lie group by group; no segment is empty."""
+    """A flat array of values, divided into non-empty segments that each belong to one group."""
 
     values: NDArray[Any]
     weights: Floats | None
@@ -26,7 +29,7 @@ class Segments(NamedTuple):
     starts: Ints
     lengths: Ints
     valid: Mask | None = None
-    """None where all values are."""
+    """Which values are valid, or None if all are."""
 
     def only_valid(self) -> "Segments":
         values, weights, groups, starts, _, valid = self
@@ -39,7 +42,7 @@ class Segments(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Entries for parts of groups, or after `merge` one for each group."""
+    """Partial statistics. A group may have several entries, until `merge` combines them."""
 
     groups: Ints
     weight: NDArray[Any]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Row = dict[str, Any]
-# What the URI, the id and the carried columns add to each row, roughly.
+# Roughly the bytes that the URI, the id and the input's extra columns add to each row.
 _ROW_BYTES = 100
 
 
@@ -70,7 +70,8 @@ class RowTask(WindowTask[RowBatch]):
 
         from rasterbatch_workers.tasks.schemas import conform, unify
 
-        # A table without columns has no rows, so each gets a column that no batch can have.
+        # An Arrow table without columns has no rows, so add a placeholder column. It is named "uri"
+        # because RowCollector never produces that name.
         tables = [
             pa.table([pa.nulls(len(windows)), *columns.columns], ["uri", *columns.schema.names])
             for windows, columns in units

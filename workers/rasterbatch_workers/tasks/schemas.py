@@ -4,7 +4,7 @@ import pyarrow as pa
 
 
 def unify(*schemas: pa.Schema) -> pa.Schema:
-    """Return the schema that holds all; raise TypeError where a column has two kinds of value."""
+    """Return a schema that fits all inputs; raise TypeError if a column's types conflict."""
     try:
         return pa.unify_schemas(list(schemas), promote_options="permissive")
     except (pa.ArrowTypeError, pa.ArrowInvalid) as error:

@@ -20,7 +20,7 @@ def percentile(name: str) -> float | None:
 
 
 def columns(requested: Iterable[str]) -> tuple[str, ...]:
-    """Return the columns for what was asked, in one order whatever the order of asking."""
+    """Return the column names for the requested statistics, in a canonical order."""
     names = {"count"}
     for typed in requested:
         name = typed.strip().lower()

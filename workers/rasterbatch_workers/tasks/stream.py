@@ -11,11 +11,11 @@ from rasterbatch_workers.tasks.window import Window
 
 
 class StreamedWindow(NamedTuple):
-    """A window, with what tells it apart from one of an earlier attempt at its unit."""
+    """A window, with the keys to recognise it if a retry of its unit delivers it again."""
 
     unit: int
     position: int
-    """Among the windows of its unit, whose order is the same in every attempt."""
+    """The window's index within its unit, which is the same in every attempt."""
     versions: list[Version]
     window: Window
 

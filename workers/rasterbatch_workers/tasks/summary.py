@@ -72,7 +72,7 @@ class Summary:
     def __init__(
         self, scene: Scene, window_masks: WindowMasks, names: tuple[str, ...], memory_bytes: int
     ) -> None:
-        self._scene, self._placement, self._names = scene, window_masks, names
+        self._scene, self._window_masks, self._names = scene, window_masks, names
         self._groups = len(window_masks.windows) * len(scene.names)
         self._moments: list[Moments] = []
         self._distributions: list[Distribution] | None = [] if needs_distribution(names) else None
@@ -88,14 +88,14 @@ class Summary:
         weights = None
         if batch.weights:
             weights = np.tile(np.repeat(*batch.weights).astype(np.float64), bands)
-        unknown = np.isnan(values) if values.dtype.kind == "f" else None
-        if unknown is not None and not unknown.any():
-            unknown = None
+        is_nan = np.isnan(values) if values.dtype.kind == "f" else None
+        if is_nan is not None and not is_nan.any():
+            is_nan = None
         if self._counts:
             self._count("nodata", mask, weights, groups, starts)
-            only_nan = unknown if unknown is None or mask is None else unknown & ~mask
+            only_nan = is_nan if is_nan is None or mask is None else is_nan & ~mask
             self._count("nan", only_nan, weights, groups, starts)
-        invalid = union_masks(mask, unknown)
+        invalid = union_masks(mask, is_nan)
         valid = None if invalid is None else ~invalid
         segments = Segments(values, weights, groups, starts, lengths, valid)
         if self._distributions is not None:
@@ -136,7 +136,7 @@ class Summary:
             elif name in statistic_names.MOMENTS:
                 columns.append(moments.statistic(name))
             elif name == "valid_fraction":
-                sizes = self._placement.sizes.repeat(len(self._scene.names))
+                sizes = self._window_masks.sizes.repeat(len(self._scene.names))
                 columns.append(np.minimum(moments.weight / np.maximum(sizes, 1e-300), 1))
             elif distribution and name != "histogram":
                 columns.append(distribution.statistic(name, self._groups, weighted=self._weighted))
@@ -144,5 +144,5 @@ class Summary:
         if distribution and "histogram" in self._names:
             histograms = distribution.histograms(self._groups)
         return Statistics(
-            self._placement.windows, self._scene.names, np.array(columns).T, histograms
+            self._window_masks.windows, self._scene.names, np.array(columns).T, histograms
         )

@@ -25,7 +25,7 @@ from rasterbatch_workers.tasks.window import Frame
 if TYPE_CHECKING:
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
-# Fetching further ahead than this hides no more latency, and fresh memory is slow to get.
+# Prefetching more than this saves no more waiting, and newly allocated memory is slow to touch.
 _USEFUL_BYTES_PER_CORE = 2**29
 
 
@@ -84,11 +84,11 @@ class OpenUnit(NamedTuple):
     def place(
         self, band_selection: BandSelection, form: Form
     ) -> tuple[list[Placed], TaskOutput[Any]]:
-        """Return the scenes that windows touch, and a product that says which windows those are."""
+        """Return the scenes that windows touch, and a TaskOutput that lists those windows."""
         mask_cache = self.workspace.mask_cache
         scenes = scenes_of(self.unit, self.rasters, band_selection, form)
         placed = [Placed(each, mask_cache.place(each.uri, each.grid, self.unit)) for each in scenes]
-        output = _touched([each.window_masks for each in placed])
+        output = _empty_output([each.window_masks for each in placed])
         if not len(output.windows):
             output = output._replace(grid=self._describe(scenes[0].grid))
         return [each for each in placed if len(each.window_masks.windows)], output
@@ -109,7 +109,7 @@ class OpenUnit(NamedTuple):
         `pixels_held` is how many are decoded at one time; `working_bytes` is the task's own need.
         """
         for layer in scene.layers:
-            described = scaling.describe(layer.asset.name, layer.calibration)
+            described = scaling.describe(layer.asset.name, layer.scaling)
             self.unit_io.notes["values", layer.asset.uri] = described
         block = scene.block_shape[0] * scene.block_shape[1]
         fetched_ahead = 3 * ranges.PREFETCH_BYTES * len(scene.layers)
@@ -119,7 +119,7 @@ class OpenUnit(NamedTuple):
             yield
 
     def frames(self, placed: Placed) -> Iterator[tuple[int, Frame]]:
-        """Yield each frame after the row of its window, in the order of the raster's blocks."""
+        """Yield (window row, frame) pairs, in the order of the raster's blocks."""
         from rasterbatch_workers.tasks.frames import frames_of
 
         scene, window_masks = placed
@@ -143,7 +143,8 @@ class OpenUnit(NamedTuple):
         block = scene.block_shape[0] * scene.block_shape[1]
         touched = min(int(areas.sum()) + 4 * block * len(areas), scene.grid.rect.area)
         tallest = int(window_masks.frames[:, 3].max(initial=0))
-        # A block is held until the last frame that overlaps it, which is at most one frame lower.
+        # A block stays in memory until the last frame that overlaps it is read. Frames are read
+        # from the top down, so the blocks held span at most one frame plus one block in height.
         held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
 
         def read() -> Iterator[Image]:
@@ -158,8 +159,8 @@ class OpenUnit(NamedTuple):
             yield read()
 
 
-def _touched(all_masks: Sequence[WindowMasks]) -> TaskOutput[Any]:
-    """Return a product without rows, for the windows that touch any of a unit's grids."""
+def _empty_output(all_masks: Sequence[WindowMasks]) -> TaskOutput[Any]:
+    """Return a TaskOutput without rows, for the windows that touch any of a unit's grids."""
     first, *others = all_masks
     windows, extent = first.windows, first.extent
     for other in others:

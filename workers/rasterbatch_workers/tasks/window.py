@@ -22,7 +22,7 @@ class Frame:
     id: Any
     """The user's own id; None for a whole raster."""
     part: int
-    """Above 0 for the further parts of a field whose parts lie far apart."""
+    """The frame's number within its field; above 0 only if the field's parts lie far apart."""
     window: "rasterio.windows.Window"
     transform: "affine.Affine"
     """From the window's own columns and rows to `crs`."""
@@ -41,7 +41,8 @@ class Frame:
 class Window(Frame):
     """A frame with its pixels: physical values as bands x rows x columns.
 
-    Masked are nodata, NaN, what lies outside the field or the raster, and what fails `where`.
+    A pixel is masked if it is nodata or NaN, lies outside the field or the raster, or fails
+    `where`.
     """
 
     pixels: np.ma.MaskedArray[Any, Any]
