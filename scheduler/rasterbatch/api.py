@@ -1,4 +1,7 @@
-"""The public functions. Each takes the keywords of `Options`, and imports its work when called."""
+"""The public functions, which all take the keywords of `Options`.
+
+Each function imports its command only when called, so that `import rasterbatch` stays fast.
+"""
 
 import functools
 import inspect
@@ -21,7 +24,7 @@ T = TypeVar("T")
 
 
 def _keywords_of(make: Callable[P, Options]) -> Callable[[Callable[[Options], T]], Callable[P, T]]:
-    """Give a function of one Options the typed signature of Options itself."""
+    """Return a decorator that makes a function of one Options take the keywords of Options."""
 
     def decorate(function: Callable[[Options], T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -57,10 +60,10 @@ def _iterate(items: "AsyncGenerator[T, None]") -> Iterator[T]:
 
 @_public
 def run(options: Options) -> "RunRecord":
-    """Do what the output folder still lacks of a job, and return the run's record.
+    """Run a job, skipping work that is already in the output folder, and return its record.
 
     Raises RunFailed if objects failed, BudgetSpent at a limit, InputError for bad input and
-    OutputError if results cannot be written. Each has the record as `record`.
+    OutputError if results cannot be written. Each exception has the run's record as `record`.
     """
     from rasterbatch.commands import run as command
 

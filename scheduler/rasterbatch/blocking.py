@@ -19,13 +19,13 @@ class LoopThread:
     def __enter__(self) -> Self:
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
-        async def live() -> None:
+        async def run_until_closed() -> None:
             closing = asyncio.Event()
             started.set_result((asyncio.get_running_loop(), closing))
             await closing.wait()
 
         self._thread = threading.Thread(
-            target=lambda: uvloop.run(live()), name="rasterbatch", daemon=True
+            target=lambda: uvloop.run(run_until_closed()), name="rasterbatch", daemon=True
         )
         self._thread.start()
         self._loop, self._closing = started.result()
@@ -36,7 +36,7 @@ class LoopThread:
         self._thread.join()
 
     def wait(self, call: Awaitable[T]) -> T:
-        """Return the result of `call`. If the wait is interrupted, let it wind down first."""
+        """Return the result of `call`; on an interrupt, cancel it and wait for its cleanup."""
         ended: Future[asyncio.Future[T]] = Future()
         tasks: list[asyncio.Future[T]] = []
 
@@ -58,6 +58,7 @@ class LoopThread:
 
 
 def block_on(call: Awaitable[T]) -> T:
+    """Run `call` on a new event loop in another thread, and return its result."""
     with _sigterm_as_exit(), LoopThread() as loop:
         return loop.wait(call)
 
@@ -70,12 +71,13 @@ def _sigterm_as_exit() -> Iterator[None]:
         yield
         return
 
-    def leave(number: int, _: Any) -> None:
-        # Supervisors often signal both the process and its group; the second must not cut us short.
+    def raise_exit(number: int, _: Any) -> None:
+        # Supervisors often signal both the process and its group. Ignore the second signal, so that
+        # it does not interrupt the cleanup.
         signal.signal(number, lambda *_: None)
         raise SystemExit(128 + number)
 
-    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGTERM, raise_exit)
     try:
         yield
     finally:

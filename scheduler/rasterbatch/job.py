@@ -39,7 +39,7 @@ _GOES_WITH = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
-    """What the user fixed; None leaves the choice to us."""
+    """The resources that the user asked for. A value of None is chosen automatically."""
 
     concurrency: int | None
     processes: int | None
@@ -53,7 +53,7 @@ class WindowSource:
 
     fields: Any
     rectangles: Any
-    """Each of the two is a URI, a value in memory or None."""
+    """`fields` and `rectangles` are each a URI, a value in memory or None."""
     grid: tuple[int, int] | None
     id_column: str | None
     layer: str | None
@@ -64,10 +64,10 @@ class WindowSource:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """Everything that a command is asked to do. Nothing after this reads the raw options."""
+    """A validated job. Later stages read this rather than the raw Options."""
 
     stated: StatedOptions
-    """For the record only."""
+    """The options as the user gave them, used only for the run record."""
     out: str | None
     selection: Selection
     task: WindowTask[Any]
@@ -94,7 +94,7 @@ class Job:
             raise InputError(excerpt(str(error))) from error.__cause__
 
     def without_cache(self) -> "Job":
-        """Return the job for a command that measures cost, which the cache would hide."""
+        """Return the job with the cache disabled, for commands that measure the cost of reads."""
         return replace(self, read_options=replace(self.read_options, cache=None))
 
 
@@ -147,7 +147,7 @@ def s3_options(options: Options) -> S3Options:
 
 
 def _check_types(options: Options) -> None:
-    """Refuse what a job file can get wrong unnoticed: `overwrite = "no"` would count as true."""
+    """Reject values of the wrong type, such as `overwrite = "no"`, which would count as true."""
     for field in fields(options):
         flag, value = flag_of(field.name), getattr(options, field.name)
         if is_switch(field) and value not in (True, False, None):
@@ -202,7 +202,8 @@ def _selection(options: Options, task: WindowTask[Any], located: dict[str, str])
         stop=stop,
         assets=tuple(dict.fromkeys(assets)),
         exclude=located.get("out"),
-        # The other address of an asset in a requester-pays bucket usually needs a login.
+        # A catalogue's alternative URL for an asset in a requester-pays bucket usually needs a
+        # login.
         prefer_s3=options.requester_pays,
     )
 

@@ -45,7 +45,7 @@ def load_job(location: Location, *, access: Options | None = None) -> dict[str, 
 
 
 def _option_name(key: str, uri: str) -> str:
-    name, known = _plain(key), [field.name for field in fields(Options)]
+    name, known = _normalised_key(key), [field.name for field in fields(Options)]
     if name in known:
         return name
     near = difflib.get_close_matches(name, known, 1)
@@ -53,7 +53,7 @@ def _option_name(key: str, uri: str) -> str:
     raise InputError(excerpt(f"{redact(uri)} has the unknown option {key!r}{hint}"))
 
 
-def _plain(key: str) -> str:
+def _normalised_key(key: str) -> str:
     return key.lower().replace("-", "_")
 
 
@@ -62,7 +62,7 @@ def _of_record(record: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it is JSON but no run record; write options as TOML")
     if record.get("in_memory"):
         raise ValueError(f"its run was given {', '.join(record['in_memory'])} as Python objects")
-    # Doing a job again must not throw away what it did the first time.
+    # Repeating a job from its record must not delete the results of the first run.
     return {name: value for name, value in record["job"].items() if name != "overwrite"}
 
 
@@ -90,7 +90,7 @@ def update_job(path: Location, settings: Mapping[str, Any]) -> None:
     file = Path(path)
     try:
         document = tomlkit.parse(file.read_text("utf-8-sig") if file.exists() else "")
-        spelled = {_plain(key): key for key in document}
+        spelled = {_normalised_key(key): key for key in document}
         document.update({spelled.get(name, name): value for name, value in settings.items()})
         draft = file.with_name(f".{file.name}.{os.getpid()}")
         draft.write_text(tomlkit.dumps(document), "utf-8")

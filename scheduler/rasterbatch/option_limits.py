@@ -17,7 +17,8 @@ MAX_PROCESSES = 1024
 # TIFF counts bands in 16 bits, and GDAL counts pixels in signed 32-bit integers.
 MAX_BAND = 2**16 - 1
 MAX_PIXELS = 2**31 - 1
-# Linux allows 4,096 bytes in a path, and some are left for the files inside a folder.
+# Linux allows 255 bytes in a name and 4,096 in a path. Some of the path is reserved for the names
+# of files inside the folder.
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 4000
 # No float is larger, and Python refuses to print an integer that is much larger.
@@ -52,7 +53,7 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def _items(value: object) -> list[object]:
-    """Return the single values within a value, but no more than one beyond the limit."""
+    """Return the items of a collection, up to MAX_ITEMS + 1, or a scalar as a list of one."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple | set | range):

@@ -1,4 +1,4 @@
-"""Every option, once: Python keywords, command-line flags and job-file keys are made from here.
+"""The definition of every option, for Python keywords, command-line flags and job files.
 
 This module imports nothing heavy, so that `--help` answers at once.
 """
@@ -28,6 +28,7 @@ def is_switch(option: "Field[Any]") -> bool:
 
 
 def flag_of(name: str) -> str:
+    """Return an option's name as the command line spells it."""
     return "SOURCE" if name == "source" else f"--{name.replace('_', '-')}"
 
 

@@ -18,6 +18,7 @@ _MAX_PRICE_USD = 10**6
 
 
 def whole_number(flag: str, value: Any, least: int, most: int = _LARGEST) -> int:
+    """Return an integer from `least` to `most` inclusive, or raise InputError."""
     if not re.fullmatch(r"\s*-?\d{1,19}\s*", str(value)) or int(value) < least:
         raise InputError(f"--{flag} must be a whole number from {least}, not {value!r}")
     _check_at_most(flag, int(value), most)
@@ -30,6 +31,7 @@ def _check_at_most(flag: str, value: float, most: int, unit: str = "") -> None:
 
 
 def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) -> float:
+    """Return a float, by default finite and not negative, or raise InputError."""
     try:
         parsed = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -42,6 +44,7 @@ def number(flag: str, value: Any, *, signed: bool = False, finite: bool = True) 
 
 
 def choice(flag: str, value: Any, *allowed: str) -> Any:
+    """Return the allowed value that `value` spells, accepting any case, "_" and "center"."""
     spelled = str(value).lower().replace("_", "-").replace("center", "centre")
     if spelled not in allowed:
         raise InputError(f"--{flag} must be one of {', '.join(allowed)}, not {value!r}")
@@ -80,7 +83,10 @@ def _texts(value: Any) -> list[str]:
 
 
 def moment(flag: str, value: str | date | None, *, inclusive_end: bool = False) -> datetime | None:
-    """Return a time in UTC; for an inclusive end, the first one after it."""
+    """Return a time in UTC. With `inclusive_end`, return the matching exclusive end.
+
+    That is the next midnight for a date, and one millisecond later for a time.
+    """
     if value is None:
         return None
     text = value.isoformat() if isinstance(value, date) else str(value).strip()
@@ -106,6 +112,7 @@ def shard(value: str | tuple[int, int] | None) -> tuple[int, int]:
 
 
 def prices(value: str | Mapping[str, float] | None) -> Prices:
+    """Return the default prices with the user's `KIND=USD` overrides applied."""
     stated = dict(pairs(items(value) if isinstance(value, str) else value))
     known = [field.name for field in fields(Prices)]
     if not stated.keys() <= set(known):

@@ -15,6 +15,8 @@ from rasterbatch_workers.tasks.introspection import name_of
 
 
 class StatedOptions(NamedTuple):
+    """The options that a user gave, in the form in which the run record stores them."""
+
     values: dict[str, Any]
     """The options that are not at their defaults."""
     in_memory: list[str]
@@ -40,6 +42,7 @@ def stated_options(options: Options) -> StatedOptions:
 
 
 def json_value(value: Any) -> Any:
+    """Return a value in a form that JSON can hold, with secrets redacted from any text."""
     if isinstance(value, str | os.PathLike):
         return redact(os.fspath(value))
     if isinstance(value, np.ndarray | np.number | np.bool_):
