@@ -74,10 +74,11 @@ def test_version_1_can_always_be_opened(extension):
 
 
 @EXTENSIONS
-def test_level_keys_stores_uris_and_sidecars_only(tmp_path, extension):
+def test_level_keys_stores_only_what_values_and_access_depend_on(tmp_path, extension):
     catalog = read(write(tmp_path / f"m.{extension}", example(), "keys")).catalog
 
-    assert (catalog.objects.column_names, catalog.extra_columns) == (["uri", "sidecars"], {})
+    expected = ["uri", "sidecars", "scale", "offset", "nodata", "offset_doubt", "signer"]
+    assert (catalog.objects.column_names, catalog.extra_columns) == (expected, {})
 
 
 @EXTENSIONS

@@ -209,3 +209,15 @@ def test_a_range_of_time_is_selected_if_it_overlaps(tmp_path, form):
     units = rasterbatch.list_units(manifest=manifest, start="2024-06-01", end="2024-06-30")
 
     assert {unit["uri"].split("/")[-2] for unit in units} == {"into", "around", "out-of"}
+
+
+def test_the_chips_of_an_item_with_a_range_are_selected_by_that_range(tmp_path):
+    (tmp_path / "a.tif").write_bytes(rasters.geotiff(rasters.noise()))
+    span = {"start_datetime": "2024-05-24T00:00:00Z", "end_datetime": "2024-06-08T00:00:00Z"}
+    composite = item(assets={"a": {"href": str(tmp_path / "a.tif")}}, datetime=None, **span)
+    manifest = saved(tmp_path / "item.json", json.dumps(composite))
+    rasterbatch.run(manifest=manifest, task="chips", grid=32, out=tmp_path / "out")
+
+    chips = tmp_path / "out" / "_manifests" / "outputs.parquet"
+
+    assert len(list(rasterbatch.list_units(manifest=chips, start="2024-06-01"))) == 1

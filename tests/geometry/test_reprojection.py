@@ -52,6 +52,8 @@ GRIDS = {
     "albers": grid_of("EPSG:5070", -1.5e7, -6e6, 1.5e7, 1.8e7),
     "lcc": centred("+proj=lcc +lat_1=33 +lat_2=45 +lat_0=90 +lon_0=-97 +datum=WGS84", 9e6, 9e6),
     "web mercator": centred("EPSG:3857", 20037508.34, 20037508.34),
+    "mercator past its edge": grid_of("EPSG:3857", 1.8e7, -3e6, 2.3e7, 1e6),
+    "plate carree past its edge": grid_of("EPSG:4087", -2.6e7, -4e6, -1.2e7, 9e6),
     "pacific mercator": centred("EPSG:3832", 20037508.34, 1.2e7),
     "sinusoidal": centred("+proj=sinu +R=6371007.181", 2.01e7, 1.01e7),
     "mollweide": centred("ESRI:54009", 1.81e7, 9.1e6),
@@ -404,3 +406,24 @@ def test_an_edge_of_over_180_degrees_goes_the_way_that_was_meant(given, bounds):
 def test_an_edge_that_could_go_either_way_round_is_refused(given):
     with pytest.raises(rasterbatch.InputError, match=r"feature 2 .* either way round"):
         load([shapely.box(0, 0, 1, 1), given], crs=LONLAT)
+
+
+@pytest.mark.parametrize("crs", [LONLAT, "EPSG:3857", "EPSG:32760"])
+def test_small_fields_on_both_sides_of_a_maps_edge_get_their_pixels(crs):
+    grid = grid_of("EPSG:3857", 19_937_508, -1_950_000, 20_137_508, -1_850_000, width=200)
+    boxes = [shapely.box(179.4, -17, 179.6, -16.8), shapely.box(-179.6, -17, -179.4, -16.8)]
+    shapes = shapely.transform(boxes, transformer(LONLAT, crs).transform, interleaved=False)
+
+    counts = claimed(place(grid, shapes, crs), grid, 2).sum(axis=(1, 2))
+
+    assert counts.tolist() == pytest.approx([506, 506], abs=3)
+    for shape in shapes:
+        assert_not_ruled_out(grid, shape, crs)
+
+
+def test_a_field_across_a_maps_edge_lies_wholly_on_a_grid_that_reaches_past_it():
+    grid = grid_of("EPSG:3857", 19_937_508, -1_950_000, 20_137_508, -1_850_000, width=200)
+
+    found = place(grid, [shapely.box(179.9, -17, 180.1, -16.8)], LONLAT)
+
+    assert claimed(found, grid, 1).sum() == found.sizes[0] == 506

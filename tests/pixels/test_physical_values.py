@@ -8,7 +8,7 @@ import pytest
 import rasterbatch
 from tests.pixels.test_scenes import item, run_item, scaled
 from tests.support.oracle import folder, run
-from tests.support.rasters import cli, geotiff
+from tests.support.rasters import cli, geotiff, rows
 
 SAFE = "S2A_MSI{level}_20230601T100031_N{baseline}_R022_T33TWK_20230601T160000.SAFE"
 LANDSAT = "LC08_L2SP_028030_20200114_20200824_02_T1"
@@ -154,3 +154,69 @@ def test_a_function_that_reads_for_itself_is_not_asked_for_a_scale(tmp_path):
     found = run_item(item({"a": source / "a.tif"}, {"scale": 1e-4}), tmp_path, task=stored_mean)
 
     assert means(found) == [7000]
+
+
+SHIFTED = SAFE.format(level="L2A", baseline="0509")[:-5]
+ARD = "LC08_CU_016007_20200114_20210504_02_SR"
+
+
+def item_named(name, path):
+    return item({"red": path}, {}) | {"id": name}
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"),
+    [
+        (f"{SHIFTED}/B04_10m_clip.tif", 0.3),
+        (f"{SHIFTED}/B04.cog.tif", 0.3),
+        (f"B04_{SHIFTED}.tif", 0.3),
+        (f"{SHIFTED}/index_B08_B04.tif", 4000),
+        (f"{LANDSAT}_SR_B4_clip.tif", -0.09),
+        (f"{ARD}_B4.TIF", -0.09),
+    ],
+)
+def test_a_band_is_recognised_anywhere_in_a_files_name(tmp_path, key, expected):
+    saved(tmp_path / "in" / key, constant(4000))
+
+    assert means(run(tmp_path / "in", tmp_path / "out")) == [pytest.approx(expected)]
+
+
+def test_a_band_of_another_integer_type_needs_its_offset_stated(tmp_path):
+    saved(tmp_path / "in" / SHIFTED / "B04.tif", constant(4000, "int16"))
+
+    with pytest.raises(rasterbatch.RunFailed, match="--offset VALUE"):
+        run(tmp_path / "in", tmp_path / "out")
+
+    assert means(run(tmp_path / "in", tmp_path / "out", offset=-1000)) == [3000]
+
+
+def test_under_an_item_the_offset_follows_a_stated_scale(tmp_path):
+    described = item_named(SHIFTED, saved(tmp_path / "red.tif", constant(4000)))
+
+    with pytest.raises(rasterbatch.RunFailed, match="--scale red=VALUE"):
+        run_item(described, tmp_path, offset=-1000)
+
+    assert means(run_item(described, tmp_path, scale=1)) == [pytest.approx(3000)]
+
+
+@pytest.mark.parametrize("name", [SHIFTED, LANDSAT, ARD])
+def test_floats_under_a_products_item_are_not_scaled_twice(tmp_path, name):
+    described = item_named(name, saved(tmp_path / "red.tif", constant(0.25, "float32")))
+
+    with pytest.raises(rasterbatch.RunFailed, match="may be scaled already"):
+        run_item(described, tmp_path)
+    with pytest.raises(rasterbatch.RunFailed, match="--offset red=VALUE"):
+        run_item(described, tmp_path, scale=1)
+
+    assert means(run_item(described, tmp_path, raw=True)) == [0.25]
+
+
+@pytest.mark.parametrize("level", ["keys", "stat", "index"])
+def test_a_manifest_built_from_items_keeps_their_scaling(tmp_path, level):
+    items, built = tmp_path / "item.json", tmp_path / "built.parquet"
+    items.write_text(json.dumps(item_named(SHIFTED, saved(tmp_path / "red.tif", constant(4000)))))
+
+    rasterbatch.build_manifest(manifest=items, out=built, level=level)
+    rasterbatch.run(manifest=built, out=tmp_path / "out")
+
+    assert means(rows(tmp_path / "out")) == [pytest.approx(0.3)]

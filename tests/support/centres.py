@@ -21,6 +21,12 @@ def turn_of(crs):
     return round(2 * np.pi / system.axis_info[0].unit_conversion_factor)
 
 
+def period_of(crs):
+    """The distance in x after which a grid shows the same places again, or None."""
+    repeating_maps = dict.fromkeys(["EPSG:3857", "EPSG:3832", "EPSG:4087"], 2 * np.pi * 6_378_137)
+    return repeating_maps.get(crs) or turn_of(crs)
+
+
 def ground(grid, crs, col, row):
     """Columns and rows in `crs`. A point that does not find its way back is off the Earth: NaN."""
     a, b, c, d, e, f = grid.transform
@@ -30,7 +36,7 @@ def ground(grid, crs, col, row):
     back_x, back_y = way.transform(*moved, direction="INVERSE")
     with np.errstate(invalid="ignore"):
         dx = back_x - x
-        if turn := turn_of(grid.crs):
+        if turn := period_of(grid.crs):
             dx = (dx + turn / 2) % turn - turn / 2
         return np.where(np.hypot(dx, back_y - y) < np.hypot(a, d) / 2, moved, np.nan)
 

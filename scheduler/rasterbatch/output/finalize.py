@@ -1,7 +1,8 @@
 """Finalizing a folder: dropping superseded rows, and giving all parts the same schema.
 
 Every step can be repeated, and a ledger is marked `settled` last, so the next run completes
-whatever a killed run left unfinished.
+whatever a killed run left unfinished. Only the files of dropped rows, such as chips, stay behind
+if a run is killed between dropping the rows and deleting the files.
 """
 
 import numpy as np

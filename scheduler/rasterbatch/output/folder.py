@@ -127,5 +127,7 @@ def encode_table(table: pa.Table, header: Mapping[str, Any]) -> bytes:
 
 def check_version(uri: str, header: Mapping[str, Any]) -> None:
     """Raise InputError unless the header has this release's format version."""
-    if header.get("format_version") != FORMAT_VERSION:
+    if "format_version" not in header:
+        raise InputError(f"{uri} has no format version, so rasterbatch did not write it; move it")
+    if header["format_version"] != FORMAT_VERSION:
         raise InputError(f"{uri} was written by a later release; upgrade rasterbatch")

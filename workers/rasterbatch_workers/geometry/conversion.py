@@ -34,6 +34,8 @@ class Axes:
     """The length of one unit; along the equator, if the unit is an angle."""
     turn: float | None
     """The units in a full turn of longitude; None unless the CRS is geographic."""
+    map_width: float | None = None
+    """The width of a map that repeats sideways, such as Web Mercator; None for any other."""
 
     def near(self, points: Floats, x: Floats | float) -> Floats:
         """Return the same places, with any longitude within half a turn of `x`."""
@@ -50,6 +52,8 @@ class Axes:
         steps = self.near(others, points[..., 0]) - points
         if self.turn is not None:
             steps[..., 0] *= np.cos(points[..., 1] * 2 * np.pi / self.turn)
+        elif self.map_width is not None:
+            steps[..., 0] = antimeridian.nearest(steps[..., 0], 0, self.map_width)
         return shapes.lengths(steps) * self.unit_m
 
 

@@ -33,13 +33,18 @@ class FieldIndex:
 
         `footprint` is the raster's row in the join. An unknown extent may touch any field.
         """
-        if extent is None:
+        if (joined := self.from_join(extent, footprint)) is not None:
+            return joined
+        if extent is None or self._index is None:
             return self._rows
-        widened = _MARGINS + extent
-        rows = self._join.near(footprint, widened) if self._join and footprint is not None else None
-        if rows is not None:
-            return rows[self._among[rows]]
-        return self._rows if self._index is None else self._rows[self._index.query(tuple(widened))]
+        return self._rows[self._index.query(tuple(_MARGINS + extent))]
+
+    def from_join(self, extent: Extent | None, footprint: int | None) -> Rows | None:
+        """Return what `near` would, or None if the planner's join does not cover the raster."""
+        if self._join is None or footprint is None or extent is None:
+            return None
+        rows = self._join.near(footprint, _MARGINS + extent)
+        return None if rows is None else rows[self._among[rows]]
 
     @functools.cached_property
     def _rows(self) -> Rows:

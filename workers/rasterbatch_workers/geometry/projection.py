@@ -6,6 +6,7 @@ therefore be larger than the true extent, but never smaller.
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyproj
@@ -77,13 +78,18 @@ def axes(crs: str | None) -> Axes:
 @functools.lru_cache(maxsize=1024)
 def conversion(source: str | None, target: str | None) -> Conversion | None:
     """Return the conversion between two CRSs, or None if either is missing or PROJ has none."""
-    if source is None or target is None:
+    if source is None or target is None or (transformer := _transformer(source, target)) is None:
         return None
+    both = (replace(axes(crs), map_width=_map_width(crs)) for crs in (source, target))
+    return Conversion(transformer, *both)
+
+
+@functools.lru_cache(maxsize=1024)
+def _transformer(source: str, target: str) -> pyproj.Transformer | None:
     try:
-        transformer = pyproj.Transformer.from_crs(parse(source), parse(target), always_xy=True)
+        return pyproj.Transformer.from_crs(parse(source), parse(target), always_xy=True)
     except pyproj.exceptions.ProjError:
         return None
-    return Conversion(transformer, axes(source), axes(target))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,9 +108,9 @@ def has_inverse(crs: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _world_edges(crs: str) -> tuple[float, float] | None:
     """Return the x of both edges of a map that repeats sideways, as Web Mercator does, or None."""
-    converter = conversion(crs, LONLAT)
-    if converter is None or converter.source.turn is not None:
+    if axes(crs).turn is not None or (transformer := _transformer(crs, LONLAT)) is None:
         return None
+    converter = Conversion(transformer, axes(crs), axes(LONLAT))
     longitudes = np.arange(-179.5, 180)
     x, x_further_north = (
         converter.unchecked(np.column_stack([longitudes, np.full(360, latitude)]), "INVERSE")[:, 0]
@@ -116,6 +122,25 @@ def _world_edges(crs: str) -> tuple[float, float] | None:
     # The central meridian may lie anywhere between two samples, so the edges are approximate.
     middle, half = float(x.mean()), float(steps.mean()) * 180
     return middle - half, middle + half
+
+
+def _map_width(crs: str) -> float | None:
+    edges = _world_edges(crs)
+    return None if edges is None else edges[1] - edges[0]
+
+
+def period(grid: GeoBox) -> float | None:
+    """Return the distance in x after which places repeat, if that can matter on this grid.
+
+    It matters for longitudes, and for a grid that reaches an edge of a map such as Web Mercator,
+    as a raster of Fiji does.
+    """
+    if grid.crs is None or (edges := _world_edges(grid.crs)) is None:
+        return axes(grid.crs).turn
+    west, _, east, _ = native_extent(grid)
+    width = edges[1] - edges[0]
+    degree = width / TURN_DEGREES
+    return width if west < edges[0] + degree or east > edges[1] - degree else None
 
 
 def wrap_to_map(geometries: Geometries, crs: str) -> Geometries:

@@ -120,14 +120,12 @@ class Fields:
     def _near(
         self, grid: GeoBox, extent: Extent | None, crs_differs: bool, footprint: int | None
     ) -> Rows:
-        # An index wraps longitudes in degrees only, and a few systems count them in grads.
-        comparable = not crs_differs and projection.axes(self._windows.crs).turn in (
-            None,
-            TURN_DEGREES,
-        )
-        if comparable and footprint is None:
+        if (joined := self._lonlat_index.from_join(extent, footprint)) is not None:
+            return joined
+        # The index of the fields' own coordinates wraps only longitudes in degrees.
+        if not crs_differs and projection.period(grid) in (None, TURN_DEGREES):
             return self._native_index.query(projection.native_extent(grid))
-        return self._lonlat_index.near(extent, footprint)
+        return self._lonlat_index.near(extent, None)
 
 
 def describe(grid: GeoBox) -> str:
@@ -163,9 +161,10 @@ def _in_grid_longitudes(geometries: Geometries, grid: GeoBox) -> tuple[Geometrie
     """Return the geometries shifted into the grid's longitudes, and each copy's input index.
 
     A geographic grid may count longitude from 0 to 360, and a field may extend past 180. A geometry
-    is copied once for each multiple of 360 degrees at which it may intersect the grid.
+    is copied once for each multiple of 360 degrees at which it may intersect the grid. The same
+    goes for the width of a map such as Web Mercator, on a grid that reaches past the map's edge.
     """
-    turn = projection.axes(grid.crs).turn
+    turn = projection.period(grid)
     grid_west, _, grid_east, _ = projection.native_extent(grid, margin_pixels=0)
     west, _, east, _ = shapely.bounds(geometries).T
     # A grid may be labelled as geographic by mistake, and span thousands of turns.

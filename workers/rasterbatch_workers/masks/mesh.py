@@ -58,7 +58,9 @@ class Mesh:
 
     def to_pixels(self, points: Floats) -> Floats:
         """Return points of the fields' CRS as columns and rows; NaN where conversion fails."""
-        moved = self.conversion.target.near(self.conversion.forward(points), self._middle_x)
+        moved = self.conversion.forward(points)
+        if period := projection.period(self.grid):
+            moved[..., 0] = antimeridian.nearest(moved[..., 0], self._middle_x, period)
         return projection.to_pixels(moved, self.grid)
 
     def sample(self, cells: Floats, samples: int) -> Floats:

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from rasterbatch_workers.core.units import Asset
+
 SENTINEL_2_SCALE = 1e-4
 # From processing baseline 04.00, ESA stores reflectance * 10000 + 1000 in both L1C and L2A.
 FIRST_SHIFTED_BASELINE = 4
@@ -10,12 +12,12 @@ SENTINEL_2_SHIFT = 1000
 
 _SENTINEL_2_PRODUCT = re.compile(r"MSIL(?:1C|2A)_\d{8}T\d{6}_N(\d\d)\d\d")
 _SENTINEL_2_BAND = re.compile(
-    r"(?i)(^|[_.-])(B0?[1-9]|B1[0-2]|B8A|coastal|blue|green|red|rededge\d|nir\d*|swir\d+|cirrus)"
-    r"(_\d+m)?\.\w+$"
+    r"(?i)(?<![^_.-])(B0?[1-9]|B1[0-2]|B8A|coastal|blue|green|red|rededge\d|nir\d*|swir\d+|cirrus)"
+    r"(?=[_.-])"
 )
-_LANDSAT_BAND = re.compile(
-    r"(?i)L[CETO]0\d_L2S[PR]_\d{6}_\d{8}_\d{8}_02_(?:T[12]|RT)_(SR|ST)_B\d+\.tiff?$"
-)
+LANDSAT_PRODUCT = r"L[CETO]0\d_(?:L2S[PR]|CU|AK|HI)_\d{6}_\d{8}_(?:\d{8}_)?02_"
+"""The start of the name of a Collection 2 Level-2 scene, or of a tile of Analysis Ready Data."""
+_LANDSAT_BAND = re.compile(rf"(?i){LANDSAT_PRODUCT}(?:T[12]_|RT_)?(SR|ST)_B\d+[_.-]")
 
 
 class Scaling(NamedTuple):
@@ -29,6 +31,21 @@ LANDSAT_SCALINGS = {"SR": Scaling(2.75e-5, -0.2), "ST": Scaling(0.00341802, 149.
 """Surface reflectance and surface temperature of Landsat Collection 2, Level 2."""
 
 
+_ALL_SCALINGS = (
+    Scaling(SENTINEL_2_SCALE, 0.0),
+    Scaling(SENTINEL_2_SCALE, -SENTINEL_2_SHIFT * SENTINEL_2_SCALE),
+    *LANDSAT_SCALINGS.values(),
+)
+
+
+def scaling_in_catalog(asset: Asset) -> Scaling | None:
+    """Return the scaling of the product whose scale, offset and nodata the catalog gives."""
+    if not (asset.scale and asset.offset) or list(asset.nodata or ()) != [0]:
+        return None
+    listed = *asset.scale, *asset.offset
+    return next((known for known in _ALL_SCALINGS if known == listed), None)
+
+
 def baseline_in(name: str) -> int | None:
     """Return the major processing baseline in the last Sentinel-2 product name within `name`."""
     found = _SENTINEL_2_PRODUCT.findall(name) if "MSIL" in name else None
@@ -38,11 +55,14 @@ def baseline_in(name: str) -> int | None:
 def scaling_of(uri: str) -> Scaling | None:
     """Return the scaling of a band whose key shows its product, else None."""
     name = uri.partition("?")[0].rpartition("/")[2]
-    if "_L2S" in name and (landsat := _LANDSAT_BAND.search(name)):
+    if "_02_" in name and (landsat := _LANDSAT_BAND.search(name)):
         return LANDSAT_SCALINGS[landsat[1].upper()]
     baseline = baseline_in(uri)
     # The masks in a product's QI_DATA folder are named after bands too.
-    if baseline is None or name.startswith("MSK_") or not _SENTINEL_2_BAND.search(name):
+    if baseline is None or name.startswith("MSK_"):
+        return None
+    # A name with several bands in it is that of a stack or an index.
+    if len(_SENTINEL_2_BAND.findall(name)) != 1:
         return None
     shift = SENTINEL_2_SHIFT if baseline >= FIRST_SHIFTED_BASELINE else 0
     return Scaling(SENTINEL_2_SCALE, -shift * SENTINEL_2_SCALE or 0.0)

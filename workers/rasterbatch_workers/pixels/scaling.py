@@ -173,27 +173,52 @@ def _scaling(
 def _with_product_scaling(
     info: RasterMetadata, asset: Asset, band_selection: BandSelection
 ) -> Asset:
-    """Return the asset with the scaling of the product named in its key, if it has no other."""
-    if asset.scale or asset.offset or not _is_as_delivered(info):
+    """Return the asset with the scaling of its product, which its catalog or its key may show."""
+    listed = asset.scale or asset.offset
+    known = products.scaling_in_catalog(asset) if listed else products.scaling_of(asset.uri)
+    if any(info.offsets) or (listed and known is None):
         return asset
     scale = band_selection.stated(band_selection.scale, asset.name)
     offset = band_selection.stated(band_selection.offset, asset.name)
-    if (known := products.scaling_of(asset.uri)) is None:
-        shifted = (products.baseline_in(asset.uri) or 0) >= products.FIRST_SHIFTED_BASELINE
-        if shifted and info.bands > 1 and offset is None and not band_selection.raw:
-            problem = "its key names a Sentinel-2 product whose reflectance has an offset of 1000"
-            raise _ambiguous_scaling_error(
-                asset, "offset", f"{problem}, but not which bands it holds"
+    if listed:
+        assert known is not None
+        unstated = "scale" if scale is None else "offset" if offset is None and known.offset else ""
+        if unstated and "float" in info.dtype and set(info.scales) == {1}:
+            problem = "it holds floats, which may be scaled already, but its product has integers"
+            _refuse_unless_raw(asset, band_selection, unstated, problem)
+    elif known is None or info.dtype != "uint16":
+        if offset is None and _may_have_hidden_offset(info, asset.uri, known):
+            problem = (
+                "its key names a product whose reflectance has an offset, but the file is not one "
+                "uint16 band of that product"
             )
+            _refuse_unless_raw(asset, band_selection, "offset", problem)
         return asset
-    if scale is None and offset is not None and offset <= -1 and not band_selection.raw:
+    assert known is not None
+    if scale is None and offset is not None and offset <= -1:
         problem = (
             f"its product has the scale {known.scale:g}, which an offset of {offset:g} cannot fit"
         )
-        raise _ambiguous_scaling_error(asset, "scale", problem)
+        _refuse_unless_raw(asset, band_selection, "scale", problem)
     # The product defines its offset in stored units, so a user's scale applies to the offset too.
     shift = known.offset if scale is None else known.offset * (scale / known.scale)
     return asset._replace(scale=(known.scale,), offset=(shift,), nodata=asset.nodata or (0.0,))
+
+
+def _may_have_hidden_offset(info: RasterMetadata, uri: str, known: products.Scaling | None) -> bool:
+    """Return whether a file that someone made from a product may still hold its stored numbers."""
+    if info.dtype not in ("uint16", "int16", "uint32", "int32"):
+        return False
+    if known is not None:
+        return known.offset != 0
+    return info.bands > 1 and (products.baseline_in(uri) or 0) >= products.FIRST_SHIFTED_BASELINE
+
+
+def _refuse_unless_raw(
+    asset: Asset, band_selection: BandSelection, name: str, problem: str
+) -> None:
+    if not band_selection.raw:
+        raise _ambiguous_scaling_error(asset, name, problem)
 
 
 def _is_as_delivered(info: RasterMetadata) -> bool:

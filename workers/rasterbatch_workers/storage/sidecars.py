@@ -12,6 +12,7 @@ _APPENDED = (".aux.xml", ".msk", ".ovr")
 _WORLD_FILES = ("wld", "tfw", "tifw", "tiffw", "j2w", "jp2w", "pgw", "pngw", "jgw", "jpgw")
 _COMPANIONS = {
     **dict.fromkeys(("bil", "bip", "bsq", "flt", "dat", "raw", "bin", "envi"), ("hdr", "prj")),
+    "dem": ("hdr", "prj"),
     "img": ("hdr", "ige"),
     "grd": ("gri",),
     "rst": ("rdc", "ref"),

@@ -26,6 +26,8 @@ _GEO = {
     "primary_column": "geometry",
     "columns": {"geometry": {"encoding": "WKB", "geometry_types": []}},
 }
+# Even the smallest manifest keeps what an object's values or its access depend on.
+_KEYS_COLUMNS = ("sidecars", "scale", "offset", "nodata", "offset_doubt", "signer")
 
 
 def check_manifest_name(uri: str) -> None:
@@ -58,7 +60,7 @@ def encode_manifest(
     if level == "keys":
         # This level stores no sizes, so a missing-asset row would look like a real object.
         catalog = catalog.filter(~missing_assets(catalog))
-    optional = ["sidecars"] if level == "keys" else list(COLUMNS)
+    optional = _KEYS_COLUMNS if level == "keys" else list(COLUMNS)
     known = [name for name in optional if catalog.column(name) is not None]
     stored = {name: catalog.objects[name].cast(COLUMNS[name]) for name in ["uri", *known]}
     if level != "keys":

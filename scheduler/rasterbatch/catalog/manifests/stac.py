@@ -98,7 +98,12 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
         .append_column("start", starts.take(table["item"]))
         .append_column("end", ends.take(table["item"]))
     )
-    return Catalog(objects, {"datetime": pc.coalesce(dates, starts).take(table["item"])})
+    extra = {"datetime": pc.coalesce(dates, starts)}
+    if dates.null_count and ends.null_count < len(ends):
+        # For an Item that has only a range, `datetime` is its start. Results and the manifest of
+        # chips also need its end.
+        extra["end_datetime"] = pc.if_else(dates.is_null(), ends, None)
+    return Catalog(objects, {name: column.take(table["item"]) for name, column in extra.items()})
 
 
 def _identity(item: Item, rasters: Mapping[str, stac_assets.StacAsset]) -> _Identity:

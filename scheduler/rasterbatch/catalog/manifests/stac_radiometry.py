@@ -12,7 +12,7 @@ from rasterbatch_workers.pixels import products
 _SENTINEL_2 = re.compile(
     r"(?i)MSI_?L(1C|2A)|S2MSI[12][AC]|sentinel-?s?2.*l(1c|2a)|^S2[A-D]_.*_L(1C|2A)$", re.MULTILINE
 )
-_LANDSAT = re.compile(r"(?i)L[CETO]0\d_L2S[PR]_\d{6}_\d{8}_(\d{8}_)?02_|landsat-c2-?l2")
+_LANDSAT = re.compile(rf"(?i){products.LANDSAT_PRODUCT}(T[12]|RT|S[RT])|landsat-c2(-?l2|ard-s[rt])")
 _LANDSAT_BAND = re.compile(r"(?i)(?:^|[/_])(SR|ST)_B\d+(\.\w+)?$")
 _BAND_NUMBER = re.compile(r"(?i)(^|[/_])B(0[1-9]|1[0-2]|8A)(_\d+m)?(\.\w+)?$")
 _BAND_NAME = re.compile(r"(coastal|blue|green|red|rededge|nir|swir|cirrus)\d*(-jp2)?$")
