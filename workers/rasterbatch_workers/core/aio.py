@@ -20,7 +20,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def shielded(call: Awaitable[T]) -> T:
-    """Return the result of `call`. A cancellation takes effect only once it has ended."""
+    """Return the result of `call`, delaying any cancellation until the call has finished."""
     task = asyncio.ensure_future(call)
     try:
         return await asyncio.shield(task)

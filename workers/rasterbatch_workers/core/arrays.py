@@ -9,7 +9,7 @@ Ints = NDArray[np.int64]
 
 
 def ragged_range(starts: Ints, lengths: Ints) -> Ints:
-    """Return the ranges from each start, of each length, one after another."""
+    """Return the concatenation of `range(start, start + length)` for each start and length."""
     ends = np.cumsum(lengths)
     values = np.repeat(starts - ends + lengths, lengths)
     values += np.arange(len(values))

@@ -4,5 +4,5 @@ import os
 
 
 def allowed_cpus() -> tuple[int, ...]:
-    """Return the numbers of this process's CPUs; none where the system does not say."""
+    """Return the CPUs that this process may use, or () if the system cannot report them."""
     return tuple(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()

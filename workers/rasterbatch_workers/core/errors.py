@@ -7,7 +7,7 @@ from rasterbatch_workers.core.redaction import redact
 
 
 class Reason(StrEnum):
-    """Why an object is not done; the `reason` column of `failures/`."""
+    """Why an object failed; the `reason` column of `failures/`."""
 
     MISSING = "missing"
     DENIED = "denied"
@@ -40,11 +40,11 @@ class OutputError(BatchError):
 
 
 class RunFailed(BatchError):
-    """A run ended with objects that are not done; `failures/` names them, and the rest is kept."""
+    """Some objects of a run failed. `failures/` lists them, and the other results are kept."""
 
 
 class BudgetSpent(BatchError):
-    """One more request would pass `max_requests` or `max_cost`."""
+    """One more request would exceed `max_requests` or `max_cost`."""
 
     def __str__(self) -> str:
         return "stopped before passing the budget; run again to continue, or raise the limit"
@@ -71,10 +71,13 @@ class ObjectError(BatchError):
 
 
 def overwritten(uri: str) -> ObjectError:
+    """Return the error for an object that changed while it was being read."""
     return ObjectError(uri, Reason.CHANGED, "it was overwritten while being read")
 
 
 class Failure(TypedDict):
+    """An ObjectError as it is stored in the output, with secrets redacted."""
+
     uri: str
     reason: str
     message: str

@@ -31,7 +31,7 @@ class PixelWindow(NamedTuple):
 
 
 class GeoBox(NamedTuple):
-    """Where the pixels lie."""
+    """The size and georeferencing of a raster."""
 
     width: int
     height: int
@@ -46,7 +46,11 @@ class GeoBox(NamedTuple):
 
 
 def cell_shape(block_shape: tuple[int, int], max_pixels: int) -> tuple[int, int]:
-    """Return a shape of whole blocks worth a Python call; of part of one, where blocks are huge."""
+    """Return the height and width of a cell, the piece of a raster that is handled at once.
+
+    Small blocks are grouped until a cell is at least 64 pixels on each side, to limit Python
+    overhead. A cell never exceeds `max_pixels`, so it may be only part of a very large block.
+    """
     height, width = block_shape
     width = min(width * -(-_MIN_CELL_SIDE // width), max_pixels)
     fitting = max_pixels // width

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 class ByteBudget:
-    """Admits threads in order of arrival while their needs fit; one too large for it runs alone."""
+    """Limits the bytes that threads have reserved, admitting the threads in order of arrival."""
 
     def __init__(self, total_bytes: int) -> None:
         self.total_bytes = self._free_bytes = total_bytes
@@ -16,16 +16,17 @@ class ByteBudget:
 
     @contextlib.contextmanager
     def reserve(self, size_bytes: int) -> Iterator[None]:
+        """Block until `size_bytes` are free. A reservation larger than the budget runs alone."""
         size_bytes = min(size_bytes, self.total_bytes)
-        turn = None
+        admission = None
         with self._lock:
             if self._waiting or size_bytes > self._free_bytes:
-                turn = threading.Event()
-                self._waiting.append((size_bytes, turn))
+                admission = threading.Event()
+                self._waiting.append((size_bytes, admission))
             else:
                 self._free_bytes -= size_bytes
-        if turn:
-            turn.wait()
+        if admission:
+            admission.wait()
         try:
             yield
         finally:

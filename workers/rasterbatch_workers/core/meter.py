@@ -25,12 +25,13 @@ class Prices:
     gb: float = 0.0
 
     def of_request(self, kind: str) -> float:
+        """Return the price in dollars of a single request of this kind."""
         return float(getattr(self, kind)) / 1000
 
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """How much may be spent."""
+    """The most requests and US dollars that may be spent."""
 
     requests: float = math.inf
     usd: float = math.inf
@@ -38,7 +39,7 @@ class Limit:
 
 @dataclass(slots=True)
 class Usage:
-    """What was spent."""
+    """Counts of requests by kind, bytes read, retries and throttled requests."""
 
     requests: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     bytes_read: int = 0
@@ -50,7 +51,7 @@ class Usage:
         return cls(defaultdict(int, requests), bytes_read)
 
     def __reduce__(self) -> tuple[type["Usage"], tuple[object, ...]]:
-        # One travels with every outcome, and the default takes several times as long.
+        # A Usage is pickled with every UnitResult, and default pickling is several times slower.
         return Usage, (self.requests, self.bytes_read, self.retries, self.throttles)
 
     @property
@@ -111,11 +112,12 @@ class Meter:
         self.count(kind)
 
     def count(self, kind: Kind, requests: int = 1) -> None:
-        """Count requests whatever the limit; a negative number takes back one never sent."""
+        """Count requests without checking the limit. Pass a negative number to undo a count."""
         with self._lock:
             self.usage.requests[kind] += requests
 
     def note(self, *, bytes_read: int = 0, retries: int = 0, throttles: int = 0) -> None:
+        """Add to the counts of bytes, retries and throttles, without checking the limit."""
         with self._lock:
             self.usage.bytes_read += bytes_read
             self.usage.retries += retries

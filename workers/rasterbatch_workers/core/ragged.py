@@ -1,4 +1,4 @@
-"""Many lists of row numbers, held as columns."""
+"""A ragged array: many lists of row numbers, stored in flat NumPy arrays."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ class Ragged:
 
     @classmethod
     def of_sizes(cls, values: NDArray[Any], sizes: NDArray[Any]) -> "Ragged":
-        """Return the lists whose values stand one list after another."""
+        """Return the lists made by cutting `values` into consecutive pieces of `sizes`."""
         sizes = sizes.astype(np.int32, copy=False)
         starts = np.cumsum(sizes, dtype=np.int32) - sizes
         return cls(values.astype(np.int32, copy=False), starts, sizes)
@@ -46,7 +46,7 @@ class Ragged:
 
     @property
     def firsts(self) -> NDArray[np.int32]:
-        """The first value of each list; none may be empty."""
+        """The first value of each list. No list may be empty."""
         return self.values[self.starts]
 
     def flat(self) -> NDArray[np.int32]:
@@ -56,11 +56,14 @@ class Ragged:
         return self.values[ragged_range(self.starts.astype(np.int64), self.sizes.astype(np.int64))]
 
     def owners(self) -> Ints:
-        """Return the list of each value of `flat`."""
+        """Return, for each value of `flat()`, the number of the list that it belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
     def reduce(self, operation: np.ufunc, flat: NDArray[Any]) -> NDArray[Any]:
-        """Return one result per list, from an entry for each value of `flat`; none may be empty."""
+        """Reduce each list to one value with `operation`. No list may be empty.
+
+        `flat` holds the values to reduce, in the order of `self.flat()`.
+        """
         if len(flat) == len(self):
             return flat
         return operation.reduceat(flat, np.cumsum(self.sizes) - self.sizes)

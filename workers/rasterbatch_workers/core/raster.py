@@ -10,7 +10,7 @@ from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 
 
 class RasterMetadata(NamedTuple):
-    """What GDAL says of a raster. The tuples have one value per band."""
+    """A raster's metadata as GDAL reports it. Nodata, scales and offsets are per band."""
 
     grid: GeoBox
     dtype: str
@@ -19,9 +19,9 @@ class RasterMetadata(NamedTuple):
     scales: tuple[float, ...]
     offsets: tuple[float, ...]
     alpha: int | None
-    """The band, counted from 1, whose zeros hide the others."""
+    """The alpha band, counted from 1. Where it is zero, the other bands are masked."""
     has_mask: bool
-    """Whether something other than nodata and alpha hides pixels."""
+    """Whether GDAL's mask band is needed, because nodata and alpha do not describe the mask."""
 
     @property
     def bands(self) -> int:
@@ -45,7 +45,7 @@ class Version(NamedTuple):
 
 
 class ReadCost(NamedTuple):
-    """What a read would ask of a remote store."""
+    """The requests and bytes that a read would fetch from a remote store."""
 
     requests: int
     size_bytes: int

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 SidecarSearch = Literal["listed", "trusted", "unmasked", "probe"]
-"""Which remote objects a worker probes for sidecars that discovery has not named.
+"""Which remote objects a worker probes for sidecars that discovery has not found.
 
-With "listed", none; with "trusted", those without georeferencing; with "unmasked", also those in
-which nothing marks a pixel as not data; with "probe", all.
+"listed" probes no object. "trusted" probes objects without georeferencing. "unmasked" also probes
+objects that have no nodata value or mask. "probe" probes every object.
 """
 
 

@@ -1,9 +1,10 @@
-"""Keeping the secrets in URLs out of all that is stored or shown.
+"""Removing the secrets from URLs before they are stored or shown.
 
-A login is left out. A query or a fragment is secret unless it is known to be harmless: it is left
-out where it only grants access, and becomes a digest where it may say which object is meant.
+The user name and password are removed. A query or fragment is treated as secret unless it is known
+to be harmless. It is removed if it only grants access, and is replaced by a hash if it may identify
+the object.
 
-Output folders know an object by its redacted URI, so what becomes of a URI must not change.
+Output folders identify an object by its redacted URI, so changing these rules would break resuming.
 """
 
 import hashlib
@@ -41,8 +42,8 @@ def redact(text: str) -> str:
 
     Redacting the result again changes nothing.
     """
-    # Once a query is left out, the words after it look like more of the path. The digests are
-    # therefore made in a second pass, which sees the text as any later call will.
+    # Once a query is removed, the words after it look like part of the path. Hashing in a second
+    # pass sees the text as a later call would, which keeps redaction idempotent.
     unsigned = _URL.sub(_without_credentials, text)
     return _PASSWORD.sub("", _URL.sub(_with_digest, unsigned))
 
@@ -57,7 +58,7 @@ def _location(url: re.Match[str]) -> str:
 
 
 def _without_credentials(url: re.Match[str]) -> str:
-    """Leave out the login, and a query that a store has signed or that unlocks a named file."""
+    """Remove the login, and the query if it is a store's signature or a token for a named file."""
     location, suffix = _location(url), url["suffix"] or ""
     query = suffix.removeprefix("?")
     if _STORE_SIGNATURE.search(query) or (

@@ -1,4 +1,4 @@
-"""Start-up time, in the processes that are ours alone."""
+"""Shortening start-up by skipping imports, for use only in rasterbatch's own processes."""
 
 import contextlib
 import sys
@@ -9,7 +9,7 @@ from typing import NamedTuple
 _UNUSED = ("pandas", "geopandas", "boto3")
 
 
-class _Refusal(NamedTuple):
+class _ImportBlocker(NamedTuple):
     names: tuple[str, ...]
 
     def find_spec(self, name: str, *_: object) -> None:
@@ -19,12 +19,12 @@ class _Refusal(NamedTuple):
 
 @contextlib.contextmanager
 def lean_imports(names: tuple[str, ...] = _UNUSED) -> Iterator[None]:
-    """Make libraries that are imported within believe that their heavy options are absent."""
-    sys.meta_path.insert(0, refusal := _Refusal(names))
+    """Make importing `names` fail within the block, so that libraries skip these extras."""
+    sys.meta_path.insert(0, blocker := _ImportBlocker(names))
     try:
         yield
     finally:
-        sys.meta_path.remove(refusal)
+        sys.meta_path.remove(blocker)
 
 
 def import_arrow() -> None:

@@ -1,4 +1,4 @@
-"""A unit of work, and what a task makes of it.
+"""A unit of work, and the output of a task for it.
 
 These values are tuples, which pickle several times faster than dataclasses.
 """
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 class Asset(NamedTuple):
-    """One object and what discovery says of it. Size, ETag and layout may be stale."""
+    """One object and its metadata from discovery. Size, ETag and layout may be stale."""
 
     uri: str
     name: str = ""
@@ -33,10 +33,10 @@ class Unit(NamedTuple):
     number: int
     """Its position in the work list."""
     name: str
-    """What its rows show as `uri`, and what the output folder knows it by."""
+    """The `uri` of its result rows, which also identifies the unit in the output folder."""
     assets: tuple[Asset, ...]
     windows: Rows | int | None = None
-    """Its own rows, the number of a shared subset, or None for all."""
+    """Rows of the job's `Windows`, an index into `WorkerConfig.subsets`, or None for all."""
     footprint: int | None = None
     """Its row in the planner's join of fields and footprints."""
     metadata: Mapping[str, Any] | None = None
@@ -46,7 +46,7 @@ class Unit(NamedTuple):
 
 
 class TaskOutput(NamedTuple, Generic[R]):
-    """What a task made of one unit."""
+    """The output of a task for one unit."""
 
     windows: Rows
     """The windows that touch the raster."""
@@ -54,9 +54,9 @@ class TaskOutput(NamedTuple, Generic[R]):
     extent: tuple[float, float, float, float] | None = None
     """In longitude and latitude; east exceeds 180 across the antimeridian."""
     grid: str | None = None
-    """Its extent and CRS in words, where no field touches it."""
+    """A description of the raster's extent and CRS, set if no field touches the raster."""
     without_pixels: int = 0
-    """How many of the windows are too small to claim a pixel."""
+    """The number of windows that are too small to select any pixel."""
     results: int = 0
-    """Rows of statistics, chips, or windows given to a function."""
+    """The number of statistics rows, chips, or windows passed to a user's function."""
     results_without_data: int = 0

@@ -13,7 +13,8 @@ _ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 
 def scheme(uri: str) -> str:
     """Return the scheme in lower case, or "" for a path."""
-    if uri.startswith("s3://"):  # Asked several times for every request.
+    # A fast path, since this function is called several times for every request.
+    if uri.startswith("s3://"):
         return "s3"
     match = _SCHEME.match(uri)
     return match[1].lower() if match else ""

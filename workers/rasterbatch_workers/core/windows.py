@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Rule = Literal["centre", "all-touched", "coverage"]
 Labels = Literal["none", "ids", "attributes"]
-"""What a task sees of each window, beside its place."""
+"""Which columns of each window a task needs, in addition to its geometry."""
 Rows = NDArray[np.int64]
 """Row numbers in a job's `Windows`."""
 NO_WINDOW = -1
@@ -23,14 +23,14 @@ NO_WINDOW = -1
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
-    """Pixel rectangles, fields or a grid; with none of them, each whole raster is one window.
+    """A job's windows: pixel rectangles, fields, a grid, or else each whole raster.
 
-    Every array has one row per window. The squares of a grid depend on the raster and so have no
-    rows, which makes a grid, like whole rasters, false in a condition.
+    Every array has one row per window. The squares of a grid depend on the raster and have no rows.
+    For a grid or for whole rasters, `len` is therefore 0 and the object is falsy.
     """
 
     ids: "pa.Array" = None
-    """The user's own values and type, else row numbers from 0. Never null; may repeat."""
+    """The user's IDs in their original type, or row numbers from 0. Never null; may repeat."""
     attributes: "dict[str, pa.ChunkedArray]" = field(default_factory=dict)
     rects: NDArray[np.int64] | None = None
     """Rows of col_off, row_off, width, height."""
@@ -44,7 +44,7 @@ class Windows:
     crs: str | None = None
     """The fields' CRS as WKT; None where they have none."""
     use_raster_crs: bool = False
-    """Whether fields without a CRS are in each raster's own, whatever that is."""
+    """Whether fields without a CRS are assumed to be in the CRS of each raster."""
     rule: Rule = "centre"
     grid: tuple[int, int] | None = None
     """The size and the overlap of the squares, in pixels."""
