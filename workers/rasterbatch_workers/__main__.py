@@ -17,23 +17,23 @@ if TYPE_CHECKING:
     from rasterbatch_workers.runtime.messages import WorkerConfig
 
 
-def _work(end: socket.socket) -> None:
+def _run_worker(connection: socket.socket) -> None:
     with lean_imports():
         import uvloop
 
         from rasterbatch_workers.runtime.channel import Channel
         from rasterbatch_workers.runtime.service import serve
 
-    async def talk() -> None:
-        channel = await Channel.over(end)
+    async def serve_scheduler() -> None:
+        channel = await Channel.over(connection)
         await serve(channel.receive, channel.send, _prepare_process)
         await channel.close()
 
-    uvloop.run(talk())
+    uvloop.run(serve_scheduler())
 
 
 def _prepare_process(config: "WorkerConfig") -> None:
-    """Make the changes that are ours to make only in a process of our own."""
+    """Apply process-wide settings, which are safe only in a dedicated worker process."""
     from rasterbatch_workers.gdal import capi
 
     capi.resize_block_cache(config.read_options.block_cache_bytes)
@@ -51,15 +51,15 @@ def _exit_with_parent(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    # These reach the whole process group, but it is the scheduler that decides how to stop.
+    # These signals reach the whole process group, but the scheduler decides how to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     gc.disable()  # Imports make many objects and no garbage.
-    # The scheduler kills this process when the run ends, so what a task prints cannot wait.
+    # The scheduler kills this process when the run ends, which would lose buffered output.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(line_buffering=True)
     descriptor, parent = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    _work(socket.socket(fileno=descriptor))
+    _run_worker(socket.socket(fileno=descriptor))
     sys.stdout.flush()
     os._exit(0)  # Tearing down GDAL and NumPy takes longer than a small job.

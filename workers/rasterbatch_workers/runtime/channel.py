@@ -9,7 +9,7 @@ _LENGTH_BYTES = 8
 
 
 class Channel:
-    """One end of a socket pair. Messages sent in one turn of the loop travel together."""
+    """One end of a socket pair. Messages sent in one event-loop iteration go in one write."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -20,7 +20,7 @@ class Channel:
         return cls(*await asyncio.open_connection(sock=end, limit=2**22))
 
     def send(self, message: Any) -> None:
-        """Queue a message. What is unsent is bounded by the units that the scheduler lets run."""
+        """Queue a message. The scheduler's limit on running units bounds the queue."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
@@ -32,7 +32,7 @@ class Channel:
             self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 
     async def receive(self) -> list[Any]:
-        """Return the next messages, or none once the other end has gone."""
+        """Return the next batch of messages, or an empty list once the other end has closed."""
         try:
             length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
             messages: list[Any] = pickle.loads(await self._reader.readexactly(length))

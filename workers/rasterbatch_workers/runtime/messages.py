@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerConfig:
-    """All that is the same for every unit."""
+    """The configuration that is sent to each worker once and applies to every unit."""
 
     task: "Task[Any]"
     windows: Windows = field(default_factory=Windows)
@@ -33,7 +33,7 @@ class WorkerConfig:
 
 
 class UnitResult(NamedTuple):
-    """How one attempt at a unit ended: with a product or with an error."""
+    """The result of one attempt at a unit: either an output or an error."""
 
     number: int
     usage: Usage
@@ -41,32 +41,32 @@ class UnitResult(NamedTuple):
     output: TaskOutput[Any] | None = None
     error: BatchError | None = None
     etags: tuple[str | None, ...] = ()
-    """Of every file that the result depends on, sidecars included."""
+    """The ETags of all files that the result depends on, including sidecars."""
     size: int = 0
     notes: tuple[tuple[str, str], ...] = ()
     """Pairs such as ("opened", "vsis3"), which the record counts."""
 
 
 class Throttled(NamedTuple):
-    """Sent at once, since the unit's outcome may be seconds away."""
+    """Tells the scheduler of throttling at once, since the UnitResult may be seconds away."""
 
     number: int
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    """The worker has loaded the job."""
+    """The worker has loaded its WorkerConfig and can accept units."""
 
     gdal_version: str
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """Give up the running units, report them, and end."""
+    """Tells a worker to cancel its running units, send their results, and exit."""
 
 
 MAX_UNITS = 512
 """The most units that one worker takes at a time."""
 ToWorker = WorkerConfig | bytes | Unit | SharedAccess | Stop
-"""Bytes are a pickled job, whose task may need more than plain pickle."""
+"""`bytes` is a WorkerConfig pickled in advance, since its task may need more than plain pickle."""
 FromWorker = UnitResult | Throttled | Ready | BatchError

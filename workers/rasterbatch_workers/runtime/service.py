@@ -1,4 +1,4 @@
-"""Serving the scheduler's orders with one worker, wherever that worker runs."""
+"""The message loop of a worker, which is the same wherever the worker runs."""
 
 import asyncio
 import pickle
@@ -24,40 +24,40 @@ from rasterbatch_workers.storage.s3.access import SharedAccess
 async def serve(
     receive: Callable[[], Awaitable[list[ToWorker]]],
     send: Callable[[FromWorker], None],
-    on_job: Callable[[WorkerConfig], None] = lambda config: None,
+    on_config: Callable[[WorkerConfig], None] = lambda config: None,
 ) -> None:
-    """Load the job that comes first, then answer every unit with an outcome.
+    """Load the WorkerConfig in the first message, then send a UnitResult for every unit.
 
-    Ends on Stop, or when `receive` returns nothing.
+    Returns on Stop, or when `receive` returns an empty list.
     """
-    first, *orders = await receive() or [Stop()]
+    first, *messages = await receive() or [Stop()]
     if isinstance(first, Stop):
         return
     try:
         config = pickle.loads(first) if isinstance(first, bytes) else first
         assert isinstance(config, WorkerConfig)
         worker = Worker(config, lambda number: send(Throttled(number)))
-        on_job(config)
+        on_config(config)
     except Exception as error:
         known = isinstance(error, InputError)
         send(InputError(str(error) if known else f"a worker cannot load the job: {error!r}"))
         return
     running: set[asyncio.Task[None]] = set()
 
-    async def answer(unit: Unit) -> None:
+    async def run_unit(unit: Unit) -> None:
         send(await worker.run(unit))
 
     send(Ready(rasterio.__gdal_version__))
     async with worker, task_group() as group:
         try:
-            while not any(isinstance(order, Stop) for order in orders):
-                for order in orders:
-                    if isinstance(order, SharedAccess):
-                        worker.access = order
-                    elif isinstance(order, Unit):
-                        running.add(task := group.create_task(answer(order)))
+            while not any(isinstance(message, Stop) for message in messages):
+                for message in messages:
+                    if isinstance(message, SharedAccess):
+                        worker.access = message
+                    elif isinstance(message, Unit):
+                        running.add(task := group.create_task(run_unit(message)))
                         task.add_done_callback(running.discard)
-                orders = await receive() or [Stop()]
+                messages = await receive() or [Stop()]
         finally:
             worker.stop()
             for task in running:
@@ -65,19 +65,19 @@ async def serve(
 
 
 class Mailbox:
-    """Orders for a worker on the same event loop; bounded by the units that it may run."""
+    """A message queue for a worker on the same event loop, bounded by its limit on units."""
 
     def __init__(self) -> None:
-        self._orders: list[ToWorker] = []
+        self._messages: list[ToWorker] = []
         self._arrived = asyncio.Event()
 
-    def put(self, *orders: ToWorker) -> None:
-        self._orders += orders
+    def put(self, *messages: ToWorker) -> None:
+        self._messages += messages
         self._arrived.set()
 
     async def take(self) -> list[ToWorker]:
-        while not self._orders:
+        while not self._messages:
             self._arrived.clear()
             await self._arrived.wait()
-        orders, self._orders = self._orders, []
-        return orders
+        messages, self._messages = self._messages, []
+        return messages

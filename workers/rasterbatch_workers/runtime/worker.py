@@ -1,4 +1,4 @@
-"""A worker: takes units, reads them concurrently, and answers each with an outcome."""
+"""The worker, which reads units concurrently and returns a UnitResult for each."""
 
 import asyncio
 import contextlib
@@ -26,12 +26,12 @@ from rasterbatch_workers.storage.store import Connections, Store
 from rasterbatch_workers.storage.unit_io import Abandoned, UnitIO
 from rasterbatch_workers.tasks.unit import OpenUnit, Workspace
 
-_READS_OF_A_CHANGING_OBJECT = 4
+_MAX_READS_OF_CHANGING_OBJECT = 4
 _THREAD_EXIT_S = 1.0
 
 
 class Worker:
-    """Runs on one event loop. The scheduler keeps `access` current and bounds the units."""
+    """Runs units on one event loop. The scheduler refreshes `access` and limits the units."""
 
     def __init__(self, config: WorkerConfig, on_throttle: Callable[[int], None]) -> None:
         self.access = SharedAccess()
@@ -39,7 +39,8 @@ class Worker:
         self._connections = Connections(self._current_access, config.clouds)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
-        # On a single CPU the kernel has threads take turns, and does it more cheaply.
+        # On a single CPU the kernel already runs one thread at a time, more cheaply than a
+        # semaphore would, so the semaphore is made too large to block.
         self._cores = threading.Semaphore(
             MAX_UNITS if len(allowed_cpus()) == 1 else config.read_options.cores
         )
@@ -52,9 +53,9 @@ class Worker:
             with_crs=config.task.needs_crs or config.windows.are_fields,
             for_user=config.task.access == "dataset",
         )
-        self._waiting = GdalThreads(MAX_UNITS)
-        # Work that never waits gains nothing from more threads than cores, and loses to switching.
-        self._computing = GdalThreads(config.read_options.cores)
+        self._io_threads = GdalThreads(MAX_UNITS)
+        # CPU-bound work gains nothing from more threads than cores, and pays for the switching.
+        self._cpu_threads = GdalThreads(config.read_options.cores)
 
     async def __aenter__(self) -> Self:
         return self
@@ -62,7 +63,7 @@ class Worker:
     async def __aexit__(self, *_: object) -> None:
         self.stop()
         await self._connections.__aexit__()
-        for threads in (self._waiting, self._computing):
+        for threads in (self._io_threads, self._cpu_threads):
             await threads.close(_THREAD_EXIT_S)
         self._opener.close()
         self._workspace.close()
@@ -77,7 +78,7 @@ class Worker:
         return self.access.buckets[bucket]
 
     async def run(self, unit: Unit) -> UnitResult:
-        """Return the unit's outcome, also when cancelled, so that its requests are counted."""
+        """Return the unit's result, even when cancelled, so that its requests are counted."""
         started = time.perf_counter()
         meter = Meter(unit.limit, self._config.prices)
 
@@ -97,7 +98,7 @@ class Worker:
                 unit.number,
                 meter.usage,
                 time.perf_counter() - started,
-                error=_explained(unit, error),
+                error=_as_batch_error(unit, error),
             )
         self._connections.reached |= meter.usage.bytes_read > 0
         for asset, version in zip(unit.assets, versions, strict=True):
@@ -118,7 +119,7 @@ class Worker:
         )
 
     async def _read(self, unit: Unit, unit_io: UnitIO) -> tuple[TaskOutput[Any], list[Version]]:
-        """Do the unit, from the start again if an object changes or defeats the block reader."""
+        """Run the unit, starting again if an object changes or turns out to need GDAL."""
         config, assets = self._config, unit.assets
         by_gdal = config.read_options.reader == "gdal" or config.task.access == "dataset"
         for reads in itertools.count(1):
@@ -129,12 +130,12 @@ class Worker:
                 ]
                 fetched = await gather_all(fetches)
                 in_memory = config.task.only_computes and all(map(self._opener.in_memory, fetched))
-                threads = self._computing if in_memory else self._waiting
-                return await threads.run(partial(self._perform, unit, fetched, unit_io, by_gdal))
+                threads = self._cpu_threads if in_memory else self._io_threads
+                return await threads.run(partial(self._run_task, unit, fetched, unit_io, by_gdal))
             except NeedsGdal:
                 by_gdal = True
             except ObjectError as error:
-                if error.reason is Reason.CHANGED and reads < _READS_OF_A_CHANGING_OBJECT:
+                if error.reason is Reason.CHANGED and reads < _MAX_READS_OF_CHANGING_OBJECT:
                     unit_io.store.meter.note(retries=1)
                     assets = tuple(asset._replace(layout=None) for asset in assets)
                 elif (
@@ -142,13 +143,14 @@ class Worker:
                     and not by_gdal
                     and self._connections.gdal_may_have_login(error.uri)
                 ):
-                    by_gdal = True  # It may have a token or other login that only it knows of.
+                    # Retry through GDAL, which may have credentials in `GDAL_HTTP_HEADERS`.
+                    by_gdal = True
                 else:
                     raise
             await unit_io.drain()
         raise AssertionError("unreachable")
 
-    def _perform(
+    def _run_task(
         self, unit: Unit, fetched: Sequence[Fetched], unit_io: UnitIO, by_gdal: bool
     ) -> tuple[TaskOutput[Any], list[Version]]:
         task = self._config.task
@@ -159,7 +161,7 @@ class Worker:
             return output, [raster.version for raster in rasters]
 
 
-def _explained(unit: Unit, error: BaseException) -> BatchError:
+def _as_batch_error(unit: Unit, error: BaseException) -> BatchError:
     uri = unit.name
     if isinstance(error, BatchError):
         return error.with_traceback(None)
