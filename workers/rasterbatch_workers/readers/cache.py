@@ -22,7 +22,7 @@ _PAGE_BYTES = 4096
 
 def open_cache(folder: str, size_bytes: int) -> diskcache.Cache:
     """Return the cache in `folder`, which several processes may share."""
-    # diskcache does not count SQLite's write-ahead log, so that gets a share of its own.
+    # diskcache does not count SQLite's write-ahead log, so part of the size is set aside for it.
     log_bytes = min(_MAX_LOG_BYTES, size_bytes // 4)
     try:
         return diskcache.Cache(
@@ -37,10 +37,10 @@ def open_cache(folder: str, size_bytes: int) -> diskcache.Cache:
 
 
 class CachedRaster:
-    """A Raster that opens the real one only for what the cache lacks.
+    """A Raster that opens the underlying raster only on a cache miss.
 
-    `version` must be the object's current one, fresh from the store. Caching decoded cells, not
-    bytes, serves every format and both readers alike.
+    `version` must be the object's current version, just fetched from the store. The cache holds
+    decoded cells rather than file bytes, so it works for every format and every reader.
     """
 
     def __init__(
@@ -77,18 +77,18 @@ class CachedRaster:
 
         def cells() -> Iterator[Pixels]:
             keys = {cell: f"{self._key}{list(bands)}{shape}{cell}" for cell in assembler.rows}
-            lacking = dict.fromkeys(cell for cell, key in keys.items() if key not in self._cache)
-            if lacking:
-                fresh = self._source.read([extent(cell) for cell in lacking], bands)
+            missing = dict.fromkeys(cell for cell, key in keys.items() if key not in self._cache)
+            if missing:
+                fresh = self._source.read([extent(cell) for cell in missing], bands)
             else:
                 self._notes.setdefault(("read", self._uri), "cache")
             for cell, rows in assembler.rows.items():
-                if cell in lacking:
+                if cell in missing:
                     pixels = next(fresh)
-                    self._keep(keys[cell], pixels)
+                    self._store(keys[cell], pixels)
                 elif stored := self._cache.get(keys[cell]):
                     pixels = _from_bytes(stored)
-                else:  # Evicted a moment ago.
+                else:  # The cell was evicted after the check above.
                     pixels = next(self._source.read([extent(cell)], bands))
                 wanted = slice(rows.start, rows.stop)
                 mask = None if pixels.mask is None else pixels.mask[:, wanted]
@@ -99,7 +99,7 @@ class CachedRaster:
     def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
         return self._source.cost(rects, bands)
 
-    def _keep(self, key: str, pixels: Pixels) -> None:
+    def _store(self, key: str, pixels: Pixels) -> None:
         self._cache.set(key, _to_bytes(pixels))
         # `set` evicts ten entries at most, which may be smaller than the one that it adds.
         if self._cache.volume() > self._cache.size_limit:

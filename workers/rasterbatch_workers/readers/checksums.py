@@ -27,25 +27,25 @@ _COMPRESSIONS = {8: "DEFLATE", 32946: "DEFLATE", 34925: "LZMA", 50000: "ZSTD"}
 """By the value of the Compression tag, the codecs whose streams can end in a checksum."""
 _SEPARATE_PLANES, _REVERSED_BITS = 2, 2
 _MASK_PAGE = 4
-_MOST_PAGES = 32
-_MOST_OPEN_FILES = 16
+_MAX_PAGES = 32
+_MAX_OPEN_FILES = 16
 
 
 class DamagedBlock(Exception):
-    """A block does not match its checksum; the message says which."""
+    """A block does not match its checksum. The message gives its file and offset."""
 
 
 class Checksums:
-    """Checks each block behind one open dataset once.
+    """Verifies the checksums of the blocks of one open dataset, each block only once.
 
-    The bytes come through GDAL's own file layer, whose cache still holds what it has just read.
+    The bytes are read through GDAL's file layer, whose cache still holds what GDAL has just read.
     """
 
     def __init__(self, dataset: Any, mask_file: str | None = None) -> None:
         self._dataset, self._mask_file = dataset, mask_file
         self._files: dict[str, tuple[_Checker, contextlib.ExitStack]] = {}
         self._sources = _vrt_sources(dataset) if dataset.driver == "VRT" else []
-        self._shown = np.array([source.shown for source in self._sources]).reshape(-1, 4)
+        self._dst_rects = np.array([source.dst_rect for source in self._sources]).reshape(-1, 4)
         self._read_to_end = False
 
     def close(self) -> None:
@@ -53,25 +53,25 @@ class Checksums:
             self._files.popitem()[1][1].close()
 
     def check(self, rect: PixelWindow, bands: Sequence[int]) -> None:
-        """Raise DamagedBlock, or one of GDAL's errors, unless the blocks under `rect` are sound."""
+        """Raise DamagedBlock, or one of GDAL's errors, if a block under `rect` is damaged."""
         dataset = self._dataset
         if dataset.driver == "GTiff":
             self._checker(dataset.name).check(rect, bands)
         elif dataset.driver == "PNG" and not self._read_to_end:
-            # A PNG is one stream, and libpng meets its last checksum only with its last row.
+            # A PNG is one stream, and libpng checks its final checksum only at the last row.
             dataset.read(1, window=Window(0, dataset.height - 1, 1, 1))
             self._read_to_end = True
         if self._mask_file:
             self._checker(self._mask_file).check(rect, bands)
-        corners, sizes = self._shown[:, :2], self._shown[:, 2:]
-        meets = (corners < np.add(rect[:2], rect[2:])) & (corners + sizes > rect[:2])
-        for source in (self._sources[number] for number in np.flatnonzero(meets.all(axis=1))):
+        corners, sizes = self._dst_rects[:, :2], self._dst_rects[:, 2:]
+        overlaps = (corners < np.add(rect[:2], rect[2:])) & (corners + sizes > rect[:2])
+        for source in (self._sources[number] for number in np.flatnonzero(overlaps.all(axis=1))):
             if source.band in bands:
-                self._checker(source.path).check(source.under(rect), [source.source_band])
+                self._checker(source.path).check(source.source_window(rect), [source.source_band])
 
     def _checker(self, path: str) -> "_Checker":
         if path not in self._files:
-            if len(self._files) >= _MOST_OPEN_FILES:
+            if len(self._files) >= _MAX_OPEN_FILES:
                 self._files.pop(next(iter(self._files)))[1].close()
             with contextlib.ExitStack() as cleanup:
                 checker: _Checker
@@ -85,14 +85,14 @@ class Checksums:
 
 
 class _Tiff:
-    """The pages of a file that have checksums; none unless it is a TIFF."""
+    """Verifies the image and mask pages of a TIFF. It does nothing for other formats."""
 
     def __init__(self, path: str, file: capi.Handle) -> None:
         self._pages: list[_Page] = []
         if file and file.read(4).startswith(headers.SIGNATURES):
             file.seek(0)
             with parsed(file) as tiff:
-                image, *others = itertools.islice(tiff.pages, _MOST_PAGES)
+                image, *others = itertools.islice(tiff.pages, _MAX_PAGES)
                 used = [image, *(page for page in others if page.subfiletype == _MASK_PAGE)]
                 self._pages = [
                     _Page(path, file, page) for page in used if page.compression in _COMPRESSIONS
@@ -149,30 +149,30 @@ class _Page:
             raise DamagedBlock(f"the block at byte {offset} of {self._name} is damaged") from None
 
 
-class _Source(NamedTuple):
-    """A part of a file that a VRT shows; rectangles are left, top, width and height."""
+class _VrtSource(NamedTuple):
+    """One source of a VRT, with its SrcRect and DstRect as left, top, width and height."""
 
     band: int
     path: str
     source_band: int
-    taken: list[float]
-    shown: list[float]
+    src_rect: list[float]
+    dst_rect: list[float]
 
-    def under(self, rect: PixelWindow) -> PixelWindow:
-        """Return the pixels of the file that lie under a rectangle that meets `shown`."""
+    def source_window(self, rect: PixelWindow) -> PixelWindow:
+        """Return the source file's window for a VRT rectangle that overlaps `dst_rect`."""
         edges = []
         for axis in (0, 1):
-            origin, length = self.shown[axis], self.shown[axis + 2]
+            origin, length = self.dst_rect[axis], self.dst_rect[axis + 2]
             start = max(rect[axis], origin)
             stop = min(rect[axis] + rect[axis + 2], origin + length)
-            scale = self.taken[axis + 2] / length
-            first = math.floor(self.taken[axis] + (start - origin) * scale)
-            edges.append((first, math.ceil(self.taken[axis] + (stop - origin) * scale) - first))
+            scale = self.src_rect[axis + 2] / length
+            first = math.floor(self.src_rect[axis] + (start - origin) * scale)
+            edges.append((first, math.ceil(self.src_rect[axis] + (stop - origin) * scale) - first))
         (left, width), (top, height) = edges
         return PixelWindow(left, top, width, height)
 
 
-def _vrt_sources(dataset: Any) -> list[_Source]:
+def _vrt_sources(dataset: Any) -> list[_VrtSource]:
     whole = [0.0, 0.0, dataset.width, dataset.height]
 
     def rectangle(element: ElementTree.Element | None) -> list[float]:
@@ -187,7 +187,10 @@ def _vrt_sources(dataset: Any) -> list[_Source]:
                 continue
             folder = posixpath.dirname(dataset.name) if file.get("relativeToVRT") == "1" else ""
             number = source.findtext("SourceBand", "1").rpartition(",")[2]
-            taken, shown = rectangle(source.find("SrcRect")), rectangle(source.find("DstRect"))
+            src_rect, dst_rect = (
+                rectangle(source.find("SrcRect")),
+                rectangle(source.find("DstRect")),
+            )
             path = posixpath.join(folder, file.text)
-            sources.append(_Source(band, path, int(number), taken, shown))
+            sources.append(_VrtSource(band, path, int(number), src_rect, dst_rect))
     return sources

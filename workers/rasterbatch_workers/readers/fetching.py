@@ -1,4 +1,4 @@
-"""The requests that come before an open, and that run on the event loop."""
+"""The requests that are made on the event loop before an object is opened."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ OWN_CLIENT = ("s3", "gs", "az", "abfs", "abfss", "http", "https")
 
 
 class Fetched(NamedTuple):
-    """An asset whose sidecars are known."""
+    """An asset that is ready to open, with its sidecars and any whole copies."""
 
     asset: Asset
     copies: dict[str, Body]
@@ -28,7 +28,7 @@ class Fetched(NamedTuple):
 
 
 class Fetcher:
-    """Finds each object's sidecars, and fetches the object whole where that beats a remote open.
+    """Finds each object's sidecars, and downloads the object if that is cheaper than range reads.
 
     `for_user` says that a user's function gets the dataset, and so may need any of its sidecars.
     """
@@ -37,12 +37,15 @@ class Fetcher:
         self._read_options, self._size_hints, self._for_user = read_options, size_hints, for_user
 
     async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
+        """Find the asset's sidecars, then `prefetch` it."""
         return await self.prefetch(await self._with_sidecars(asset, store), store, by_gdal)
 
     async def prefetch(self, asset: Asset, store: Store, by_gdal: bool) -> Fetched:
+        """Resolve credentials, then fetch the version or a whole copy if the open needs one."""
         uri, name = asset.uri, scheme(asset.uri)
         if name == "s3":
-            await store.connections.s3.access(uri)  # For GDAL's thread to pick up.
+            # Resolve the credentials now, so that GDAL's thread can read them without waiting.
+            await store.connections.s3.access(uri)
         await store.authorize(uri)
         if settings.vsi_path(uri) is None:
             return Fetched(asset, await self.copy_all(asset, store))
@@ -65,10 +68,11 @@ class Fetcher:
     async def _with_sidecars(self, asset: Asset, store: Store) -> Asset:
         named = asset.sidecars
         if self._read_options.sidecars != "listed":
-            is_free = named is None and not scheme(asset.uri)
-            # No listing or sample has looked for the header of a format that cannot do without.
+            is_local_and_unknown = named is None and not scheme(asset.uri)
+            # Some formats cannot be opened without a header file, which discovery has not looked
+            # for.
             is_needed = not named and sidecars.companions(asset.uri)
-            if self._read_options.sidecars == "probe" or is_free or is_needed:
+            if self._read_options.sidecars == "probe" or is_local_and_unknown or is_needed:
                 named = await sidecars.existing(store, sidecars.overriding(asset.uri))
             elif named:
                 # A manifest may name a sidecar that has since been removed.
@@ -80,6 +84,7 @@ class Fetcher:
         return asset._replace(sidecars=named, layout=None)
 
     async def copy_all(self, asset: Asset, store: Store) -> dict[str, Body]:
+        """Download the object and its sidecars, and return their bodies by URI."""
         size = asset.size or (await store.stat(asset.uri)).size or 0
         if size > self._read_options.memory_bytes // 4:
             detail = f"GDAL cannot read it where it is, and {size:,} bytes are too many to copy"

@@ -17,28 +17,28 @@ from rasterbatch_workers.storage.backend import Span
 if TYPE_CHECKING:
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
-# In a COG, this much lies between blocks that GDAL fetches together.
+# A COG has this many bytes between consecutive blocks, which GDAL still fetches together.
 _BLOCK_FRAME_BYTES = 8
 
 
 def gdal_cost(raster: "GdalRaster", rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
-    """Return the cost from the blocks' places in a TIFF, and roughly for any other raster."""
+    """Predict GDAL's requests, from block offsets for a TIFF and roughly for other rasters."""
     with contextlib.suppress(NeedsGdal):
         return _tiff_cost(raster, rects, bands)
-    # GDAL asks for each stretch of neighbouring blocks, and again for a mask's.
+    # GDAL sends one request per run of adjacent blocks, and as many again for a mask band.
     height, width = raster.info.block_shape
     blocks = len(BlockAssembler(rects, (height, width)).rows)
     share = min(1.0, blocks * height * width / raster.info.grid.rect.area)
     tiled = width < raster.info.grid.width
-    stretches = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
-    requests = min(stretches, blocks) * (2 if raster.info.has_mask else 1)
+    block_runs = sum(-(-rect.height // height) for rect in rects) if tiled else len(rects)
+    requests = min(block_runs, blocks) * (2 if raster.info.has_mask else 1)
     return ReadCost(requests, int(raster.version.size * share))
 
 
 def _tiff_cost(
     raster: "GdalRaster", rects: Sequence[PixelWindow], bands: Sequence[int]
 ) -> ReadCost:
-    """Return what GDAL would fetch, or raise Undecodable where its blocks cannot be located."""
+    """Return what GDAL would fetch, or raise NeedsGdal where its blocks cannot be located."""
     driver, interleave = raster.call(lambda dataset: (dataset.driver, dataset.interleaving))
     if driver != "GTiff" or raster.info.has_mask:
         raise NeedsGdal
@@ -51,5 +51,7 @@ def _tiff_cost(
         seen.update(blocks)
         spans = (span for span in raster.locate(blocks) if span.start < span.stop)
         reads += coalesce(spans, max_gap_bytes=_BLOCK_FRAME_BYTES)
-    asked = list(gdal_requests(reads, head_bytes=len(raster.head), size_bytes=raster.version.size))
-    return ReadCost(len(asked), sum(span.stop - span.start for span in asked))
+    requests = list(
+        gdal_requests(reads, head_bytes=len(raster.head), size_bytes=raster.version.size)
+    )
+    return ReadCost(len(requests), sum(span.stop - span.start for span in requests))

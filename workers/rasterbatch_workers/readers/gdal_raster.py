@@ -48,8 +48,9 @@ _ARCHIVES = {
     b"BZh": "compressed with bzip2",
     b"7z\xbc\xaf": "a 7z archive",
 }
-# Another run in this process may refill GDAL's cache between our clearing it and our open.
-_PROBES = 30
+# The number of attempts to make GDAL fetch a header afresh. Another run in this process may refill
+# GDAL's cache between our clearing it and our open.
+_MAX_HEADER_FETCHES = 30
 _LOCAL_HEAD_BYTES = 2**15
 _DEFAULT_OPTIONS = ReadOptions()
 
@@ -62,8 +63,8 @@ class NeedsCopy(Exception):
     """
 
 
-class _WithoutCrs(DatasetReader):  # type: ignore[misc]
-    """Skips building the CRS, for jobs that do not need it or know it already."""
+class _DatasetWithoutCrs(DatasetReader):  # type: ignore[misc]
+    """A dataset that skips parsing the CRS, for when it is not needed or is already cached."""
 
     def read_crs(self) -> None:
         return None
@@ -73,14 +74,14 @@ class _WithoutCrs(DatasetReader):  # type: ignore[misc]
         return None
 
 
-class _Watched(DatasetReader):  # type: ignore[misc]
-    """Notes what a user's function reads at full resolution, so that it can be verified."""
+class _RecordingDataset(DatasetReader):  # type: ignore[misc]
+    """A dataset that records full-resolution reads, so that their blocks can be verified."""
 
     full_resolution_reads: list[tuple[PixelWindow, Sequence[int]]] | None = None
 
     def read(self, indexes: Any = None, *arguments: Any, **options: Any) -> Any:
         values = super().read(indexes, *arguments, **options)
-        # A resampled answer may come from an overview, and then these blocks were never fetched.
+        # A resampled read may use an overview, and so never fetch the full-resolution blocks.
         if self.full_resolution_reads is not None and options.get("out_shape") is None:
             window = options.get("window") or ((0, None), (0, None))
             ranges = window.toranges() if isinstance(window, Window) else window
@@ -95,9 +96,9 @@ class _Watched(DatasetReader):  # type: ignore[misc]
 
 
 class GdalRaster:
-    """A Raster whose every read is GDAL's.
+    """A Raster that reads all pixels through GDAL.
 
-    `copies` holds the files that were fetched whole; the others are read through GDAL's drivers.
+    `copies` holds the files that were fetched whole. GDAL fetches the other files itself.
     """
 
     def __init__(
@@ -127,14 +128,15 @@ class GdalRaster:
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
         self.authorization = Authorization(asset.uri, unit_io, remote=self.remote)
         self.head = b""
-        """The first bytes of the object, as far as they are at hand."""
+        """The first bytes of the object, which were read when it was opened."""
         self.version = Version(0, None)
         self.header: Header | None = None
-        self._known = CachedMetadata()
-        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._known))
+        self._cached_metadata = CachedMetadata()
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._cached_metadata))
         metadata = CachedMetadata(self.info.grid.crs, self.info.has_mask)
-        # Only now is it sure that no request failed, and that GDAL answered for this very header.
-        if self._header_cache and self.header and metadata != self._known:
+        # Cache the metadata only after `call` has returned, which shows that no request failed, and
+        # after checking that the file has not changed since its header was read.
+        if self._header_cache and self.header and metadata != self._cached_metadata:
             self.confirm_version()
             self._header_cache.keep_metadata(self.header, metadata)
 
@@ -155,7 +157,7 @@ class GdalRaster:
             try:
                 return self._attempt(use)
             except ObjectError as error:
-                self.close()  # GDAL has cached the failure, or the short answer.
+                self.close()  # GDAL has cached the failure, or the truncated response.
                 failure = self.authorization.explain(_without_query(error, self.asset.uri))
                 self._unit_io.back_off(failure, attempts)
                 self.authorization.renew()
@@ -169,10 +171,11 @@ class GdalRaster:
         raise AssertionError("unreachable")
 
     def _attempt(self, use: Callable[[Any], T]) -> T:
-        # Any file may be a VRT that names remote ones, but a TIFF at hand sends no request.
-        quiet = not self.remote and not self.asset.uri.lower().endswith(".vrt")
+        # Any file may be a VRT that refers to remote files, but a local or copied TIFF sends no
+        # request and needs no trace.
+        sends_no_requests = not self.remote and not self.asset.uri.lower().endswith(".vrt")
         try:
-            if quiet:
+            if sends_no_requests:
                 return use(self._dataset or self._open())
             waits = self._dataset is None or len(self.head) < self.version.size
             waiting = self._unit_io.waiting() if waits else contextlib.nullcontext()
@@ -180,9 +183,9 @@ class GdalRaster:
                 return use(self._dataset or self._open())
         except (*GDAL_ERRORS, DamagedBlock) as error:
             self.confirm_version()
-            raise self._explained(error) from error
+            raise self._as_object_error(error) from error
 
-    def _explained(self, error: BaseException) -> ObjectError:
+    def _as_object_error(self, error: BaseException) -> ObjectError:
         """Return the error for a raster that GDAL cannot open or decode."""
         uri = self.asset.uri
         for signature, kind in _ARCHIVES.items():
@@ -227,10 +230,10 @@ class GdalRaster:
         if self._read_options.reader == "gdal":
             return
         if self._checksums is None:
-            dataset, beside = self._dataset, self.info.has_mask and self.asset.sidecars
+            dataset, may_have_mask_file = self._dataset, self.info.has_mask and self.asset.sidecars
             masks = (
                 (path for path in dataset.files if path.lower().endswith(".msk"))
-                if beside
+                if may_have_mask_file
                 else iter(())
             )
             self._checksums = Checksums(dataset, next(masks, None))
@@ -238,9 +241,10 @@ class GdalRaster:
         self._checksums.check(rect, bands)
 
     def _release_blocks(self, decoded_bytes: int) -> None:
-        """Keep to our share of a block cache whose size is the calling program's to set.
+        """Close the dataset if its blocks exceed our share of GDAL's block cache.
 
-        Closing a dataset is the only way to drop its blocks alone. The next read opens it again.
+        When we run inside another program, that program sets the size of the cache. Closing a
+        dataset is the only way to evict just its blocks. The next read opens the dataset again.
         """
         self._decoded_bytes += decoded_bytes
         share_bytes = self._read_options.block_cache_bytes
@@ -258,6 +262,7 @@ class GdalRaster:
         return self.call(lambda dataset: layout.encoding_of(dataset, self.info, header))
 
     def locate(self, blocks: Sequence[Block]) -> list[Span]:
+        """Return the byte range of each TIFF block. The range of a sparse block is empty."""
         return self.call(lambda dataset: layout.locate(dataset, self.info, blocks))
 
     def confirm_version(self) -> None:
@@ -273,33 +278,35 @@ class GdalRaster:
             capi.set_options(settings.s3_options(access))
         first = self._first_bytes(uri, self._first_read_bytes)
         condition = self._trace.condition
-        beside = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
-        used = tuple(body.etag for name, body in beside.items() if sidecars.changes_results(name))
+        sidecar_heads = {name: self._first_bytes(name, settings.CHUNK_BYTES) for name in names}
+        used = tuple(
+            body.etag for name, body in sidecar_heads.items() if sidecars.changes_results(name)
+        )
         version = Version(first.size, first.etag, used)
         if self.version.etag and version != self.version:
             raise overwritten(uri)
         self.head, self.version = first.data, version
         is_tiff, is_vrt = self.head.startswith(headers.SIGNATURES), uri.lower().endswith(".vrt")
         if not is_vrt and self.head.lstrip().startswith(b"<"):
-            # An error page, or a VRT in disguise that would pull in other paths.
+            # This is an error page, or a VRT under another extension that could read other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
         self.authorization.check_sources(first)
         if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
             raise NeedsCopy
-        # The drivers of other formats ask for files by name, whatever GDAL is told of the folder.
-        wants_files = bool(beside) or not (is_tiff or is_vrt)
+        # Drivers for other formats probe for sidecars by name, even when directory listing is off.
+        wants_files = bool(sidecar_heads) or not (is_tiff or is_vrt)
         path, options = self.authorization.path(uri), {}
         if uri in self._copies or (wants_files and self.remote):
             alias = self.authorization.alias
-            files = {alias(name): body for name, body in {uri: first, **beside}.items()}
+            files = {alias(name): body for name, body in {uri: first, **sidecar_heads}.items()}
             path = staging.stage(alias(uri), files, self._files, linked=self.remote)
         if self.remote and not is_vrt:
-            # Closing a handle would evict the header from GDAL's cache. The handle that fetched
-            # the header is still open and evicts it later, so the handles of this open need not.
+            # Closing a NON_CACHED handle evicts the header from GDAL's cache. Disable that during
+            # the open; the handle that fetched the header is still open and evicts it later.
             options["CPL_VSIL_CURL_NON_CACHED"] = ""
-            options |= {} if beside else _pinned_by(condition)
+            options |= {} if sidecar_heads else _version_pin_options(condition)
         if wants_files:
-            options[_READDIR] = "FALSE" if beside and not scheme(uri) else "TRUE"
+            options[_READDIR] = "FALSE" if sidecar_heads and not scheme(uri) else "TRUE"
         with thread_options(options):
             dataset = self._open_path(path, is_tiff=is_tiff)
             if wants_files:
@@ -313,8 +320,12 @@ class GdalRaster:
                 detail = "it is a volume (ImageDepth above 1); store its slices as bands"
                 raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
             if self._header_cache:
-                self.header, self._known = header, self._header_cache.metadata(header)
-        reader = _Watched if self._with_crs and self._known.crs is None else _WithoutCrs
+                self.header, self._cached_metadata = header, self._header_cache.metadata(header)
+        reader = (
+            _RecordingDataset
+            if self._with_crs and self._cached_metadata.crs is None
+            else _DatasetWithoutCrs
+        )
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
         return dataset
@@ -327,7 +338,7 @@ class GdalRaster:
             return read_file(uri, Span(0, min(size_bytes, _LOCAL_HEAD_BYTES)))
         path = self.authorization.path(uri)
         capi.set_options({"GDAL_INGESTED_BYTES_AT_OPEN": str(size_bytes)})
-        for _ in range(_PROBES):
+        for _ in range(_MAX_HEADER_FETCHES):
             responses = self._trace.responses
             handle = self._files.enter_context(capi.Handle(path))
             if self._trace.failed:
@@ -335,7 +346,8 @@ class GdalRaster:
             if handle and self._trace.responses > responses:
                 size, etag = self._trace.size, self._trace.etag
                 return Body(handle.read(min(size, size_bytes)), size, etag)
-            capi.forget(path)  # The answer came from what someone else left in the cache.
+            # GDAL sent no request, so it used an old cache entry. Evict that entry and try again.
+            capi.forget(path)
         raise BatchError(
             f"GDAL sent no request for {redact(uri)}; check its credentials and options"
         )
@@ -355,10 +367,10 @@ def gdal_finds(uri: str, unit_io: UnitIO) -> bool:
         raise
 
 
-def _pinned_by(condition: str) -> dict[str, str]:
+def _version_pin_options(condition: str) -> dict[str, str]:
     """Return the options under which GDAL's requests fail for any other version of a file."""
-    # GDAL strips the quotes of an ETag unless each header ends in CRLF. Where the user has headers
-    # in GDAL's other form, the trace alone compares the versions.
+    # GDAL strips the quotes of an ETag unless each header ends in CRLF. If the user's headers use
+    # GDAL's comma-separated syntax, we add no condition, and only the trace compares versions.
     others = capi.option(_HEADERS) or ""
     if not condition or (others and not others.endswith("\r\n")):
         return {}
@@ -366,14 +378,18 @@ def _pinned_by(condition: str) -> dict[str, str]:
 
 
 def _without_query(error: ObjectError, uri: str) -> ObjectError:
-    """GDAL calls a file by what follows the last slash of its URL, which `redact` cannot spot."""
+    """Return the error without the URL's query, which may hold a secret.
+
+    GDAL's messages name a file by the text after the last slash of its URL, and `redact` does not
+    recognise that text as a URL.
+    """
     name = uri.replace(" ", "%20").rpartition("/")[2]
     if is_web(uri) and "?" in uri and name and name in error.detail:
         return ObjectError(error.uri, error.reason, redact(error.detail).replace(name, "it"))
     return error
 
 
-def _describe(uri: str, dataset: Any, known: CachedMetadata) -> RasterMetadata:
+def _describe(uri: str, dataset: Any, cached: CachedMetadata) -> RasterMetadata:
     dtypes = set(dataset.dtypes)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
@@ -381,7 +397,7 @@ def _describe(uri: str, dataset: Any, known: CachedMetadata) -> RasterMetadata:
     dtype = dtypes.pop()
     c, a, b, f, d, e = dataset.get_transform()
     transform = a, b, c, d, e, f
-    crs = known.crs if dataset.crs is None else dataset.crs.to_wkt() or None
+    crs = cached.crs if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
     return RasterMetadata(
         GeoBox(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
@@ -391,7 +407,7 @@ def _describe(uri: str, dataset: Any, known: CachedMetadata) -> RasterMetadata:
         dataset.scales,
         dataset.offsets,
         roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
-        _has_mask(dataset, dtype) if known.has_mask is None else known.has_mask,
+        _has_mask(dataset, dtype) if cached.has_mask is None else cached.has_mask,
     )
 
 

@@ -35,11 +35,8 @@ class Opener:
         for_user: bool,
     ) -> None:
         """`for_user` says that a user's function gets the dataset, and may ask it anything."""
-        self._read_options, self._band_selection, size_hints = (
-            read_options,
-            band_selection,
-            SizeHints(),
-        )
+        self._read_options, self._band_selection = read_options, band_selection
+        size_hints = SizeHints()
         self._fetcher = Fetcher(read_options, size_hints, for_user=for_user)
         self._context = ReaderContext(
             read_options=read_options,
@@ -49,8 +46,8 @@ class Opener:
             with_crs=with_crs or bool(read_options.cache),
             for_user=for_user,
         )
-        self._opens_probe: bool | None = None if read_options.sidecars == "unmasked" else False
-        """Whether some object has had to be probed once open; None until one has been opened."""
+        self._has_probed: bool | None = None if read_options.sidecars == "unmasked" else False
+        """Whether any object needed a sidecar probe after opening; None before the first open."""
         self._cache: Any = None
         if read_options.cache:
             from rasterbatch_workers.readers.cache import open_cache
@@ -66,7 +63,7 @@ class Opener:
 
     def in_memory(self, fetched: Fetched) -> bool:
         """Return whether an asset can be expected to open and read without the network."""
-        return bool(fetched.copies) and self._opens_probe is False
+        return bool(fetched.copies) and self._has_probed is False
 
     def open(
         self, fetched: Fetched, unit_io: UnitIO, files: contextlib.ExitStack, *, by_gdal: bool
@@ -79,18 +76,21 @@ class Opener:
     def _probe(
         self, fetched: Fetched, raster: Raster, unit_io: UnitIO, by_gdal: bool
     ) -> Fetched | None:
-        """Probe an open object whose nodata or mask may lie beside it; None if nothing does."""
+        """Look for sidecars of an open raster that has no nodata value or mask of its own.
+
+        Return the asset fetched again with those sidecars, or None if there are none to add.
+        """
         asset = fetched.asset
         if self._read_options.sidecars != "unmasked":
             return None
-        probes = (
+        needs_probe = (
             asset.sidecars is None
             and not raster.version.sidecar_etags
             and not self._band_selection.only_in_condition(asset.name)
             and marks_no_pixel(raster.info, asset, self._band_selection)
         )
-        self._opens_probe = self._opens_probe or probes
-        if not probes or not (found := existing(sidecars.overriding(asset.uri), unit_io)):
+        self._has_probed = self._has_probed or needs_probe
+        if not needs_probe or not (found := existing(sidecars.overriding(asset.uri), unit_io)):
             return None
         asset = asset._replace(sidecars=found, layout=None)
         return unit_io.wait(lambda: self._fetcher.prefetch(asset, unit_io.store, by_gdal))

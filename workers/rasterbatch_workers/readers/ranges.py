@@ -14,7 +14,7 @@ from rasterbatch_workers.storage.backend import Body, Span
 from rasterbatch_workers.storage.local import read_file
 from rasterbatch_workers.storage.unit_io import UnitIO
 
-# Receiving this much costs about the CPU of one more request, and far less than its wait.
+# Downloading a gap of this size takes about as much CPU as one more request, and far less time.
 MAX_GAP_BYTES = 2**17
 PREFETCH_BYTES = 2**23
 
@@ -41,21 +41,21 @@ def prefetch_batches(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
 
 
 def requests_for(batch: Iterable[Span], head_bytes: int) -> list[Span]:
-    """Return the ranges to ask for, given that the first `head_bytes` are at hand."""
-    lacking = (span for span in batch if span.stop > max(head_bytes, span.start))
-    return coalesce(lacking, max_gap_bytes=MAX_GAP_BYTES)
+    """Return the ranges to request, given that the first `head_bytes` are already in memory."""
+    missing = (span for span in batch if span.stop > max(head_bytes, span.start))
+    return coalesce(missing, max_gap_bytes=MAX_GAP_BYTES)
 
 
 class RangeReader:
-    """Reads one version of one object."""
+    """Reads byte ranges of one version of one object, whose first bytes are `head`."""
 
     def __init__(self, uri: str, version: Version, head: bytes, unit_io: UnitIO) -> None:
         self.uri, self.version, self._head, self._unit_io = uri, version, head, unit_io
 
     def read(self, spans: Sequence[Span]) -> Iterator[memoryview]:
-        """Yield the bytes of each span in turn, with the next wave already on its way."""
+        """Yield the bytes of each span in order, fetching one batch ahead."""
         if len(self._head) == self.version.size or not scheme(self.uri):
-            yield from map(self._read_at_hand, spans)
+            yield from map(self._read_locally, spans)
             return
         started: deque[Iterator[memoryview]] = deque()
         for batch in prefetch_batches(spans):
@@ -72,7 +72,7 @@ class RangeReader:
         return [span for batch in groups for span in requests_for(batch, len(self._head))]
 
     def _start(self, requests: list[Span]) -> Future[list[Body]] | None:
-        """Hand a whole wave to the event loop at once, since each hand-over switches threads."""
+        """Start a whole batch with one call to the event loop, since each call switches threads."""
         read = partial(self._unit_io.store.read, self.uri, etag=self.version.etag)
         return (
             self._unit_io.start(lambda: gather_all([read(span) for span in requests]))
@@ -93,7 +93,7 @@ class RangeReader:
                 data = memoryview(bodies[number].data)
                 yield data[start - starts[number] : stop - starts[number]]
 
-    def _read_at_hand(self, span: Span) -> memoryview:
+    def _read_locally(self, span: Span) -> memoryview:
         if span.stop <= len(self._head):
             return memoryview(self._head)[span.start : span.stop]
         self._unit_io.check()

@@ -1,4 +1,4 @@
-"""What a reader is given: one object, which GDAL opens only if the reader asks for that."""
+"""The input of a reader: one object, which is opened with GDAL only on demand."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ class ReaderContext:
 
 @dataclass(frozen=True)
 class Source:
-    """One object on its unit's thread. What is opened for it stays open until `files` closes."""
+    """An object to read on its unit's thread. Opened datasets stay open until `files` closes."""
 
     fetched: Fetched
     context: ReaderContext
@@ -80,7 +80,7 @@ class Source:
 
 
 def existing(uris: list[str], unit_io: UnitIO) -> tuple[str, ...]:
-    """Return the files that exist, from a unit's thread."""
+    """Return those of `uris` that exist. Call this from a unit's thread."""
     try:
         return unit_io.wait(lambda: sidecars.existing(unit_io.store, uris))
     except NoLogin as error:
@@ -91,7 +91,10 @@ def existing(uris: list[str], unit_io: UnitIO) -> tuple[str, ...]:
 
 
 def how_opened(uri: str, *, remote: bool) -> str:
-    """Return how the record names an open; `remote` says that GDAL went to the store."""
+    """Return the key under which the run record counts an open, such as "vsis3" or "copy".
+
+    `remote` says that GDAL read the object from the store itself.
+    """
     if remote and (path := settings.vsi_path(uri)):
         return path.split("/")[1]
     return "copy" if scheme(uri) else "local"

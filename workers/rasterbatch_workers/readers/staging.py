@@ -1,4 +1,4 @@
-"""Showing GDAL a raster and exactly its sidecars, in a folder of their own.
+"""Staging a raster and its known sidecars in an in-memory folder for GDAL to open.
 
 GDAL then finds the sidecars without listing, and its guesses at other names never reach the store.
 """
@@ -23,9 +23,10 @@ _folder_numbers = itertools.count()
 def stage(
     raster: str, files: Mapping[str, Body], cleanup: contextlib.ExitStack, *, linked: bool
 ) -> str:
-    """Return the path of `raster` in a folder that holds `files`, and lasts until `cleanup` closes.
+    """Stage `files` in a folder that lasts until `cleanup` closes; return the path of `raster`.
 
-    With `linked`, each file stands for the remote one; otherwise its body must be whole.
+    With `linked`, each staged file is a link to the remote file. Otherwise each body must be
+    complete.
     """
     folder = f"/vsimem/rasterbatch-{next(_folder_numbers)}/"
     # Some formats take their georeferencing from the name, as SRTM does from N45E015.hgt.
@@ -45,7 +46,7 @@ def without_folders(message: str) -> str:
 
 
 def _link(uri: str, size: int) -> bytes:
-    """Return a `/vsisparse/` file that stands for the whole of a remote one."""
+    """Return the XML of a `/vsisparse/` file that links to the whole of a remote file."""
     return (
         f"<VSISparseFile><Length>{size}</Length><SubfileRegion>"
         f"<Filename>{escape(settings.vsi_path(uri) or uri)}</Filename>"

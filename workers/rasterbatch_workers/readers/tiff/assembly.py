@@ -11,13 +11,16 @@ Cell = tuple[int, int]
 
 
 class BlockAssembler:
-    """Which cells a sequence of rectangles needs, and for how long."""
+    """Works out which cells some rectangles need, and builds the rectangles from those cells.
+
+    A cell is held in memory only until the last rectangle that needs it has been built.
+    """
 
     def __init__(self, rects: Sequence[PixelWindow], cell_shape: tuple[int, int]) -> None:
         self.rects, self._cell_shape = rects, cell_shape
         self._last_use: dict[Cell, int] = {}
         self.rows: dict[Cell, range] = {}
-        """The rows wanted of each cell, counted within it, in order of first use."""
+        """The needed rows of each cell, relative to the cell. Cells are in order of first use."""
         height = cell_shape[0]
         for number, rect in enumerate(rects):
             for cell in self._cells(rect):

@@ -1,4 +1,4 @@
-"""Reading a plain GeoTIFF block by block, without GDAL in the way."""
+"""Reading a plain GeoTIFF block by block, without GDAL."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from rasterbatch_workers.readers.tiff.assembly import BlockAssembler
 from rasterbatch_workers.readers.tiff.layout import Encoding, Locate, NeedsGdal, sparse_value
 from rasterbatch_workers.storage.backend import Span
 
-# Rows compress unevenly. Too small a margin costs a second request, too large a few kB.
+# Rows compress unevenly, so a partial block is fetched with a margin. Too small a margin costs a
+# second request, while too large a margin costs only a few kB.
 _PARTIAL_MARGIN = 0.04
 _PARTIAL_MARGIN_BYTES = 2048
 # Thin strips are stacked up to this size, so that they share the Python work of one cell.
@@ -23,21 +24,21 @@ _STACK_BYTES = 2**19
 
 
 class _Piece(NamedTuple):
-    """The rows that are wanted of one block, whose first row is the raster's row `top`."""
+    """The needed rows `start:stop` of one block, which begins at raster row `top`."""
 
     top: int
     start: int
     stop: int
     decoded_rows: int
-    """All that the block stores, unless decoding `stops_early`."""
+    """The rows to decode: the whole block, or only up to `stop` if `stops_early`."""
     stops_early: bool
-    place: Span
+    span: Span
     wanted: Span
-    """The part of `place` that should hold the rows."""
+    """The part of `span`, the block's byte range, that is expected to hold the needed rows."""
 
 
 class BlockRaster:
-    """A Raster that fetches each needed block once. It raises Undecodable rather than guess."""
+    """A Raster that fetches each needed block once, and raises NeedsGdal if in doubt."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class BlockRaster:
     ) -> None:
         self.info, self.version = info, ranges.version
         self._encoding, self._locate, self._ranges, self._notes = encoding, locate, ranges, notes
-        # Uncompressed blocks have no checksum to give up.
+        # Stopping early skips a block's checksum, but uncompressed blocks have none to skip.
         self._may_stop_early = encoding.compression == "NONE" or (
             partial_blocks and encoding.compression == "DEFLATE"
         )
@@ -76,7 +77,7 @@ class BlockRaster:
         """Return the needed pieces of each plane of each cell, from top to bottom."""
         planes = [band - 1 for band in bands] if self._encoding.planar else [0]
         height = self.info.block_shape[0]
-        # A stack of strips can have some between its windows that none of them needs.
+        # A stack may include strips that lie between two windows and that no window needs.
         needed: set[int] = set()
         for rect in assembler.rects:
             needed.update(_block_rows(rect.row_off, rect.row_off + rect.height, height))
@@ -86,23 +87,23 @@ class BlockRaster:
             start, stop = top + rows.start, top + rows.stop
             block_rows = [row for row in _block_rows(start, stop, height) if row in needed]
             cuts += [(start, stop, [(plane, row, col) for row in block_rows]) for plane in planes]
-        places = iter(self._locate([block for _, _, blocks in cuts for block in blocks]))
+        spans = iter(self._locate([block for _, _, blocks in cuts for block in blocks]))
         return [
-            [self._piece(row * height, start, stop, next(places)) for _, row, _ in blocks]
+            [self._piece(row * height, start, stop, next(spans)) for _, row, _ in blocks]
             for start, stop, blocks in cuts
         ]
 
-    def _piece(self, top: int, start: int, stop: int, place: Span) -> _Piece:
-        if place.stop > self.version.size:
+    def _piece(self, top: int, start: int, stop: int, span: Span) -> _Piece:
+        if span.stop > self.version.size:
             raise NeedsGdal  # The file is cut short.
         stored_rows = min(self.info.block_shape[0], self.info.grid.height - top)
         start, stop = max(0, start - top), min(stored_rows, stop - top)
         if stop == stored_rows or not self._may_stop_early:
-            return _Piece(top, start, stop, stored_rows, False, place, place)
+            return _Piece(top, start, stop, stored_rows, False, span, span)
         share = stop / stored_rows + _PARTIAL_MARGIN
-        guess = int((place.stop - place.start) * share) + _PARTIAL_MARGIN_BYTES
-        wanted = Span(place.start, min(place.stop, place.start + guess))
-        return _Piece(top, start, stop, stop, True, place, wanted)
+        guess = int((span.stop - span.start) * share) + _PARTIAL_MARGIN_BYTES
+        wanted = Span(span.start, min(span.stop, span.start + guess))
+        return _Piece(top, start, stop, stop, True, span, wanted)
 
     def _cells(self, stacks: list[list[_Piece]], bands: Sequence[int]) -> Iterator[Pixels]:
         fetched = self._ranges.read([piece.wanted for stack in stacks for piece in stack])
@@ -121,7 +122,7 @@ class BlockRaster:
         """Return the rows from the first piece to the last, filled in where none is stored."""
         stored, parts = [], []
         for piece, data in zip(stack, fetched, strict=False):
-            if piece.place.start < piece.place.stop:
+            if piece.span.start < piece.span.stop:
                 stored.append(piece)
                 parts.append(self._decompress(piece, data))
         dtype, width = self.info.dtype, self.info.block_shape[1]
@@ -139,20 +140,20 @@ class BlockRaster:
 
     def _decompress(self, piece: _Piece, data: memoryview) -> memoryview:
         """Return the decompressed rows of a piece."""
-        row_bytes, compression, place = self._row_bytes, self._encoding.compression, piece.place
+        row_bytes, compression, span = self._row_bytes, self._encoding.compression, piece.span
         try:
             if piece.stops_early:
                 raw = codecs.decompress_start(data, compression, piece.stop * row_bytes)
             else:
                 raw = codecs.decompress(data, compression, self.info.block_shape[0] * row_bytes)
         except codecs.CorruptBlock:
-            detail = f"the block at byte {place.start} is damaged"
+            detail = f"the block at byte {span.start} is damaged"
             raise ObjectError(self._ranges.uri, Reason.CORRUPT, detail) from None
         if len(raw) >= piece.decoded_rows * row_bytes:
             return raw[piece.start * row_bytes : piece.stop * row_bytes]
-        if place.start + len(data) == place.stop:
+        if span.start + len(data) == span.stop:
             raise NeedsGdal
-        rest = next(self._ranges.read([Span(place.start + len(data), place.stop)]))
+        rest = next(self._ranges.read([Span(span.start + len(data), span.stop)]))
         return self._decompress(piece, memoryview(bytes(data) + rest))
 
 

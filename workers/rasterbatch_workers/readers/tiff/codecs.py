@@ -13,11 +13,11 @@ from rasterbatch_workers.readers.tiff.layout import Encoding, NeedsGdal
 
 _ZLIB_HEADER_BYTES = 2
 _DECODERS = {name: f"{name.lower()}_decode" for name in ("DEFLATE", "LZMA", "LZW", "ZSTD")}
-"""By name, since imagecodecs loads each codec's library when it is first asked for."""
+"""The decoders' names, since imagecodecs loads a codec's library on first attribute access."""
 
 
 class CorruptBlock(Exception):
-    """A damaged DEFLATE stream that yet fills its block, which GDAL may pass off as pixels."""
+    """A DEFLATE stream is damaged but fills its block, so GDAL might return it as valid pixels."""
 
 
 def decompress(data: memoryview, compression: str, size_bytes: int) -> memoryview:
@@ -33,10 +33,10 @@ def decompress(data: memoryview, compression: str, size_bytes: int) -> memoryvie
 
 
 def decompress_start(data: memoryview, compression: str, size_bytes: int) -> memoryview:
-    """As `decompress`, for NONE or DEFLATE, where `data` may be cut short and has no checksum."""
+    """Decompress the start of a NONE or DEFLATE block, without verifying any checksum."""
     if compression == "NONE":
         return data
-    # Without its zlib header, isal works out no checksum that nobody would read.
+    # Skipping the zlib header stops isal from computing a checksum that would never be verified.
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE)
     try:
         return memoryview(inflater.decompress(data[_ZLIB_HEADER_BYTES:], size_bytes))
@@ -45,7 +45,11 @@ def decompress_start(data: memoryview, compression: str, size_bytes: int) -> mem
 
 
 def _start_of_overlong(data: memoryview, size_bytes: int) -> memoryview:
-    """Return the block from a stream that holds more, whose end GDAL would leave unwritten."""
+    """Return the first `size_bytes` of a DEFLATE stream that is longer than its block.
+
+    Raise CorruptBlock if the rest of the stream is damaged, and NeedsGdal if the start is
+    unreadable.
+    """
     inflater = zlib.decompressobj()
     try:
         block = inflater.decompress(data, size_bytes)

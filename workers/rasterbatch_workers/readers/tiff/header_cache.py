@@ -1,4 +1,4 @@
-"""What GDAL has said of TIFF files, kept for the next file with the same tags."""
+"""A cache of GDAL's metadata for TIFF files, keyed by a hash of their tags."""
 
 import math
 from typing import Generic, NamedTuple, TypeVar
@@ -8,18 +8,22 @@ from rasterbatch_workers.readers.tiff.headers import Header, TagDigest
 from rasterbatch_workers.readers.tiff.layout import Encoding, Layout, Locate, block_counts
 
 T = TypeVar("T")
-_MOST_KEPT = 2**14
+_MAX_ENTRIES = 2**14
 
 
 class CachedMetadata(NamedTuple):
-    """What takes GDAL longer to find out than the open itself; None where it is not known."""
+    """Metadata that GDAL takes longer to compute than to open the file; None if not cached."""
 
     crs: str | None = None
     has_mask: bool | None = None
 
 
-class _Memo(Generic[T]):
-    """Once full it takes no more, which suits a shuffled order better than forgetting would."""
+class _DigestMap(Generic[T]):
+    """A bounded map from tag digests to values.
+
+    Once full it accepts no new entries. Units arrive shuffled, so eviction would not raise the hit
+    rate.
+    """
 
     def __init__(self) -> None:
         self._by_digest: dict[bytes | None, T] = {}
@@ -27,33 +31,33 @@ class _Memo(Generic[T]):
     def get(self, key: TagDigest | None, head: bytes) -> T | None:
         return self._by_digest.get(key.digest(head)) if key else None
 
-    def keep(self, key: TagDigest | None, head: bytes, answer: T | None) -> None:
+    def keep(self, key: TagDigest | None, head: bytes, value: T | None) -> None:
         digest = key.digest(head) if key else None
-        if digest and answer is not None and len(self._by_digest) < _MOST_KEPT:
-            self._by_digest[digest] = answer
+        if digest and value is not None and len(self._by_digest) < _MAX_ENTRIES:
+            self._by_digest[digest] = value
 
 
 class HeaderCache:
-    """For files without sidecars, by their first bytes. A worker's threads share it."""
+    """Caches metadata by TIFF header, for files without sidecars. A worker's threads share it."""
 
     def __init__(self) -> None:
-        self._systems: _Memo[str] = _Memo()
-        self._masks: _Memo[bool] = _Memo()
-        self._rasters: _Memo[tuple[RasterMetadata, Encoding]] = _Memo()
+        self._crs: _DigestMap[str] = _DigestMap()
+        self._masks: _DigestMap[bool] = _DigestMap()
+        self._rasters: _DigestMap[tuple[RasterMetadata, Encoding]] = _DigestMap()
 
     def metadata(self, header: Header) -> CachedMetadata:
         head, tag_layout = header
         return CachedMetadata(
-            self._systems.get(tag_layout.crs, head), self._masks.get(tag_layout.structure, head)
+            self._crs.get(tag_layout.crs, head), self._masks.get(tag_layout.structure, head)
         )
 
     def keep_metadata(self, header: Header, metadata: CachedMetadata) -> None:
         head, tag_layout = header
-        self._systems.keep(tag_layout.crs, head, metadata.crs)
+        self._crs.keep(tag_layout.crs, head, metadata.crs)
         self._masks.keep(tag_layout.structure, head, metadata.has_mask)
 
     def layout(self, header: Header, version: Version) -> Layout | None:
-        """Return all that is needed to read a file without opening it."""
+        """Return the layout of a file whose tags match a cached file's, else None."""
         head, tag_layout = header
         known = self._rasters.get(tag_layout.whole, head)
         if known is None or (places := tag_layout.listed_blocks(head)) is None:
@@ -64,6 +68,7 @@ class HeaderCache:
     def keep_layout(
         self, header: Header, info: RasterMetadata, encoding: Encoding, locate: Locate
     ) -> None:
+        """Cache a file's metadata and encoding, if GDAL's blocks match those in its tags."""
         head, tag_layout = header
         if tag_layout.whole is None or (places := tag_layout.listed_blocks(head)) is None:
             return

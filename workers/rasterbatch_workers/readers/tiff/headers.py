@@ -1,7 +1,8 @@
-"""Telling which TIFF files GDAL would describe alike, from their first bytes.
+"""Hashing TIFF tags, to recognise files for which GDAL would report the same metadata.
 
-The files of one field or tile differ from date to date only in their pixels and in where their
-blocks lie. tifffile finds the tags; their values are compared as bytes, and left to GDAL to read.
+The files of one field or tile differ from date to date only in their pixels and block offsets.
+tifffile locates the tags. Their values are compared as raw bytes, and only GDAL interprets them. As
+in tifffile, a page is one image file directory (IFD).
 """
 
 import hashlib
@@ -19,27 +20,28 @@ from rasterbatch_workers.readers.tiff.parsing import parsed
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GEO_KEYS = (34735, 34736, 34737)
-# Which of these a file has decides whether its keys describe the grid or ground control points.
-_PLACEMENT = (33550, 33922, 34264)
+# ModelPixelScale, ModelTiepoint and ModelTransformation. Which of them a file has decides whether
+# its GeoKeys describe the grid or ground control points.
+_MODEL_TAGS = (33550, 33922, 34264)
 _BLOCK_OFFSETS, _BLOCK_SIZES = (273, 324), (279, 325)
-_REMARKS = (270, 305, 306)  # ImageDescription, Software and DateTime.
+_DESCRIPTIVE_TAGS = (270, 305, 306)  # ImageDescription, Software and DateTime.
 _SUB_PAGES = (330,)
 _FILL_ORDER, _IMAGE_DEPTH = 266, 32997
-_MOST_PAGES = 16
+_MAX_PAGES = 16
 
 _Excerpt = Callable[[bytes], tuple[bytes, ...]]
 
 
 class TagDigest(NamedTuple):
-    """A way to digest some of a file's tags."""
+    """Hashes a chosen set of tags, in any file that has the same TagLayout."""
 
     label: bytes
     excerpt: _Excerpt
-    reach: int
+    min_head_bytes: int
 
     @classmethod
     def of(cls, tags: Iterable[Any], *, counted: Iterable[Any] = ()) -> "TagDigest":
-        """Cover the byte order, the values of `tags`, and only the lengths of `counted`."""
+        """Return a digest of the byte order, the values of `tags` and the lengths of `counted`."""
         label, values = [], [slice(2), slice(2, 4)]
         for tag in tags:
             label.append((tag.code, int(tag.dtype), tag.count))
@@ -48,41 +50,41 @@ class TagDigest(NamedTuple):
         return cls(repr(label).encode(), itemgetter(*values), max(value.stop for value in values))
 
     def digest(self, head: bytes) -> bytes | None:
-        """Return None where the values reach past `head`."""
-        if self.reach > len(head):
+        """Return the hash, or None if some tag values lie beyond the end of `head`."""
+        if self.min_head_bytes > len(head):
             return None
         return hashlib.blake2b(self.label + b"".join(self.excerpt(head)), digest_size=16).digest()
 
 
 class TagLayout(NamedTuple):
-    """Where the tags are in all files that have the same tables of them.
+    """The byte offsets of tag values, shared by all TIFFs with the same IFD layout.
 
-    A key is None where files that agree in it could still differ.
+    A digest is None if two files could have the same hash and still differ in that metadata.
     """
 
     tables: tuple[bytes, ...]
     excerpt: _Excerpt
-    """Takes the tables from a file, without the values that stand in them."""
+    """Extracts a file's IFDs, without their inline values, for comparison with `tables`."""
     fill_order: int | None = None
     is_volume: bool = False
     crs: TagDigest | None = None
     structure: TagDigest | None = None
-    """For all that GDAL says of a raster, except where it and its blocks are."""
+    """Covers the tags behind GDAL's metadata, except georeferencing and block offsets."""
     whole: TagDigest | None = None
-    """For that and where the raster is."""
+    """Covers the same tags as `structure`, plus the georeferencing."""
     arrays: tuple[tuple[str, int], ...] = ()
     """The `struct` format and the position of the blocks' offsets and of their sizes."""
     size_bytes: int | None = None
     """Where the last value of the last page ends."""
 
     def listed_blocks(self, tiff: bytes) -> NDArray[np.int64] | None:
-        """Return the offset and size of each block, where they can be taken at their word."""
+        """Return each block's offset and size from the tags, or None if they are unreliable."""
         try:
             offsets, sizes = [struct.unpack_from(layout, tiff, at) for layout, at in self.arrays]
         except struct.error:
             return None
         both = offsets + sizes
-        # libtiff makes up a value for some zeros, and takes others for sparse blocks.
+        # libtiff replaces some zero offsets and sizes with estimates, and treats others as sparse.
         if not (len(offsets) == len(sizes) > 0 and 0 < min(both) <= max(both) < len(tiff)):
             return None
         return np.array([offsets, sizes], np.int64).T
@@ -110,47 +112,49 @@ class Header(NamedTuple):
 
 _UNKNOWN = TagLayout((), lambda head: ())
 _latest_layouts: deque[TagLayout] = deque(maxlen=4)
-"""They spare most files the parsing."""
+"""Recently seen layouts. Most files match one of them, and then need no parsing."""
 
 
 def _tag_layout_of(head: bytes) -> TagLayout:
     with parsed(head) as file:
-        pages, sizes = list(itertools.islice(file.pages, _MOST_PAGES)), file.tiff
+        pages, sizes = list(itertools.islice(file.pages, _MAX_PAGES)), file.tiff
     fill_order, is_volume = int(pages[0].fillorder), pages[0].imagedepth > 1
-    # tifffile passes over the tags whose values are out of reach.
+    # tifffile skips tags whose values lie beyond `head`, so compare with each IFD's own count.
     lengths = (struct.unpack_from(sizes.tagnoformat, head, page.offset)[0] for page in pages)
     if any(length != len(page.tags) for length, page in zip(lengths, pages, strict=True)):
         return _UNKNOWN._replace(fill_order=fill_order, is_volume=is_volume)
     parts = [slice(2 * sizes.offsetsize), *(part for page in pages for part in _table(page, sizes))]
     first, *others = (list(page.tags.values()) for page in pages)
-    every = [*first, *itertools.chain(*others)]
+    all_tags = [*first, *itertools.chain(*others)]
     excerpt = itemgetter(*parts)
     tag_layout = TagLayout(excerpt(head), excerpt, fill_order, is_volume)
-    if geo_keys := _among(first, _GEO_KEYS):
+    if geo_keys := _with_codes(first, _GEO_KEYS):
         tag_layout = tag_layout._replace(
-            crs=TagDigest.of(geo_keys, counted=_among(first, _PLACEMENT))
+            crs=TagDigest.of(geo_keys, counted=_with_codes(first, _MODEL_TAGS))
         )
-    blocks = [*_among(first, _BLOCK_OFFSETS), *_among(first, _BLOCK_SIZES)]
-    # A page that is out of reach may be a mask.
+    blocks = [*_with_codes(first, _BLOCK_OFFSETS), *_with_codes(first, _BLOCK_SIZES)]
+    # A further page beyond `head` could be a mask, so the structure would be unknown.
     is_last_page = head[parts[-1]] == bytes(sizes.offsetsize)
-    if not is_last_page or _among(every, _SUB_PAGES) or len(blocks) != 2:
+    if not is_last_page or _with_codes(all_tags, _SUB_PAGES) or len(blocks) != 2:
         return tag_layout
-    counted = _among(every, _BLOCK_OFFSETS + _BLOCK_SIZES)
-    told = [tag for tag in every if tag.code not in _BLOCK_OFFSETS + _BLOCK_SIZES + _REMARKS]
+    counted = _with_codes(all_tags, _BLOCK_OFFSETS + _BLOCK_SIZES)
+    hashed = [
+        tag for tag in all_tags if tag.code not in _BLOCK_OFFSETS + _BLOCK_SIZES + _DESCRIPTIVE_TAGS
+    ]
     return tag_layout._replace(
         structure=TagDigest.of(
-            (t for t in told if t.code not in _GEO_KEYS + _PLACEMENT), counted=counted
+            (t for t in hashed if t.code not in _GEO_KEYS + _MODEL_TAGS), counted=counted
         ),
-        whole=TagDigest.of(told, counted=counted),
+        whole=TagDigest.of(hashed, counted=counted),
         arrays=tuple(
             (f"{sizes.byteorder}{t.count}{t.dataformat[-1]}", t.valueoffset) for t in blocks
         ),
-        size_bytes=max(tag.valueoffset + tag.valuebytecount for tag in every),
+        size_bytes=max(tag.valueoffset + tag.valuebytecount for tag in all_tags),
     )
 
 
 def _table(page: Any, sizes: Any) -> list[slice]:
-    """Return the parts of a page's table: its length, its entries, and where the next page is."""
+    """Return the slices of a page's IFD: the entry count, the entries and the next IFD offset."""
     tags = sorted(page.tags.values(), key=lambda tag: tag.offset)
     parts = [slice(page.offset, tags[0].offset)]
     for tag in tags:
@@ -161,5 +165,5 @@ def _table(page: Any, sizes: Any) -> list[slice]:
     return [*parts, slice(stop, stop + sizes.offsetsize)]
 
 
-def _among(tags: list[Any], codes: Container[int]) -> list[Any]:
+def _with_codes(tags: list[Any], codes: Container[int]) -> list[Any]:
     return [tag for tag in tags if tag.code in codes]

@@ -24,10 +24,12 @@ _SPLIT_ROWS = 2000
 
 
 class NeedsGdal(Exception):
-    """The block reader cannot vouch for a raster, so GDAL is to read it and have the last word."""
+    """The block reader may not read this raster correctly, so GDAL must read it instead."""
 
 
 class Encoding(NamedTuple):
+    """How the blocks of a TIFF are compressed and arranged."""
+
     compression: str
     predictor: int
     byte_order: Literal["<", ">"]
@@ -54,6 +56,7 @@ class Layout(NamedTuple):
         return [Span(offset, offset + size) for offset, size in places]
 
     def to_bytes(self) -> bytes:
+        """Serialise the layout for a manifest's index."""
         header = [FORMAT_VERSION, self.info, self.version, self.encoding, self.places.shape]
         return zlib.compress(
             json.dumps(header).encode() + b"\n" + self.places.astype("<i8").tobytes()
@@ -93,7 +96,7 @@ def block_counts(info: RasterMetadata, encoding: Encoding) -> tuple[int, int, in
 
 
 def encoding_of(dataset: DatasetReader, info: RasterMetadata, header: Header) -> Encoding | None:
-    """Return the encoding of a raster on the allow-list, else None."""
+    """Return the raster's encoding if the block reader supports it, else None."""
     if dataset.driver != "GTiff" or info.has_mask:
         return None
     structure = dataset.tags(ns="IMAGE_STRUCTURE")
@@ -109,12 +112,13 @@ def encoding_of(dataset: DatasetReader, info: RasterMetadata, header: Header) ->
         or encoding.compression not in _COMPRESSIONS
         or encoding.predictor not in ((1, 2, 3) if info.dtype.startswith("float") else (1, 2))
         or dataset.get_tag_item("NBITS", "IMAGE_STRUCTURE", 1)
-        # GDAL does not say if the bits of each byte are reversed. A codec would notice.
+        # GDAL does not report FillOrder (reversed bits). An unknown FillOrder is safe only for
+        # compressed data, because decompression would fail on reversed bits.
         or header.tag_layout.fill_order
         not in ((1,) if encoding.compression == "NONE" else (1, None))
     ):
         return None
-    # GDAL shows a tall file that is one strip as rows, which are not blocks in the file.
+    # GDAL presents a tall single-strip file as one-row blocks that do not exist in the file.
     if info.block_shape[0] == 1 and info.grid.height > _SPLIT_ROWS:
         last = f"BLOCK_OFFSET_0_{info.grid.height - 1}"
         return encoding if dataset.get_tag_item(last, "TIFF", 1) else None
@@ -122,7 +126,7 @@ def encoding_of(dataset: DatasetReader, info: RasterMetadata, header: Header) ->
 
 
 def sparse_value(info: RasterMetadata) -> float:
-    """Return what the blocks hold that a file leaves out."""
+    """Return the pixel value of sparse blocks, which the file does not store."""
     nodata = info.nodata[0] or 0
     if nodata % 1 and "int" in info.dtype:
         raise NeedsGdal
@@ -130,14 +134,14 @@ def sparse_value(info: RasterMetadata) -> float:
 
 
 def locate(dataset: DatasetReader, info: RasterMetadata, blocks: Sequence[Block]) -> list[Span]:
-    """Return the bytes of each block; a sparse one has none."""
+    """Return the byte range of each block. The range of a sparse block is empty."""
     capi.had_error()
     places = []
     for plane, row, col in blocks:
         offset = int(dataset.get_tag_item(f"BLOCK_OFFSET_{col}_{row}", "TIFF", plane + 1) or 0)
         size = int(dataset.get_tag_item(f"BLOCK_SIZE_{col}_{row}", "TIFF", plane + 1) or 0)
         places.append(Span(offset, offset + size))
-    # A failed lookup answers just as a sparse block does.
+    # A failed lookup returns nothing, just like a sparse block, so check for a GDAL error.
     if capi.had_error():
         raise NeedsGdal
     sparse = (block for block, (start, stop) in zip(blocks, places, strict=True) if start == stop)
@@ -147,7 +151,10 @@ def locate(dataset: DatasetReader, info: RasterMetadata, blocks: Sequence[Block]
 
 
 def _check_sparse_value(dataset: DatasetReader, info: RasterMetadata, block: Block) -> None:
-    """GDAL fills with the TIFF's own nodata, even where that is overridden or out of range."""
+    """Raise NeedsGdal unless GDAL fills a sparse block with the same value as we would.
+
+    GDAL uses the TIFF's own nodata value, even if that is overridden or out of range.
+    """
     (plane, row, col), (height, width) = block, info.block_shape
     pixel = dataset.read(plane + 1, window=Window(col * width, row * height, 1, 1))
     if not np.array_equal(pixel, np.full_like(pixel, sparse_value(info)), equal_nan=True):

@@ -1,4 +1,4 @@
-"""tifffile, kept quiet on our behalf: it is GDAL that judges a file."""
+"""Parsing with tifffile, with its logging silenced because GDAL reports any faults in a file."""
 
 import contextlib
 import io
@@ -15,8 +15,8 @@ class _LogFilter(threading.local):
         return not self.active
 
 
-_muffler = _LogFilter()
-logging.getLogger("tifffile").addFilter(_muffler)
+_log_filter = _LogFilter()
+logging.getLogger("tifffile").addFilter(_log_filter)
 
 
 @contextlib.contextmanager
@@ -25,9 +25,9 @@ def parsed(data: bytes | io.RawIOBase) -> Iterator[Any]:
     import tifffile
 
     stream = io.BytesIO(data) if isinstance(data, bytes) else data
-    _muffler.active = True
+    _log_filter.active = True
     try:
         with tifffile.TiffFile(stream, is_ome=False) as file:
             yield file
     finally:
-        _muffler.active = False
+        _log_filter.active = False

@@ -11,7 +11,7 @@ from rasterbatch_workers.readers.tiff.layout import Layout
 
 
 def open_blocks(source: Source) -> Raster | None:
-    """Return a block reader, or None for anything but a TIFF that it is known to read right."""
+    """Return a block reader, or None unless the object is a TIFF that it supports."""
     context, unit_io, uri = source.context, source.unit_io, source.fetched.asset.uri
     blocks = partial(
         BlockRaster, partial_blocks=context.read_options.partial_blocks, notes=unit_io.notes
