@@ -15,16 +15,19 @@ from rasterbatch_workers.storage.store import Store, unless_missing
 
 @dataclass(frozen=True, slots=True)
 class Archive:
-    """Each location is the full URI of an output folder, of its `_runs`, or of one record."""
+    """Reads run records from a store.
+
+    A location is the full URI of an output folder, of its `_runs` folder, or of one record.
+    """
 
     store: Store
 
     async def every(self, location: str) -> dict[str, RunRecord]:
-        """Return the records by URI. In a folder, one that cannot be decoded is only a warning."""
+        """Return all records by URI. A damaged record in a folder is skipped with a warning."""
         if record := await self._single(location):
             return {location: record}
 
-        async def tolerant(uri: str) -> RunRecord | None:
+        async def read_or_skip(uri: str) -> RunRecord | None:
             try:
                 return await self._read(uri)
             except InputError as error:
@@ -32,7 +35,7 @@ class Archive:
                 return None
 
         uris = await self._newest_first(location)
-        records = await concurrently(map(tolerant, uris))
+        records = await concurrently(map(read_or_skip, uris))
         return {uri: record for uri, record in zip(uris, records, strict=True) if record}
 
     async def latest(self, location: str) -> tuple[list[RunRecord], bool]:
@@ -46,8 +49,8 @@ class Archive:
         newest = await self._read(first)
         index, count = newest["shard"]
         found = {index: newest}
-        while older and (lacking := count - len(found)):
-            batch, older = older[:lacking], older[lacking:]
+        while older and (missing := count - len(found)):
+            batch, older = older[:missing], older[missing:]
             for record in await concurrently(map(self._read, batch)):
                 if record["shard"][1] == count:
                     found.setdefault(record["shard"][0], record)

@@ -10,7 +10,7 @@ from rasterbatch.records import formatting
 from rasterbatch.records.record import TimelinePoint
 
 Points = Sequence[tuple[float, float]]
-_MOST_STEPS = 60
+_MAX_STEPS = 60
 _TICKS = (0, 0.5, 1)
 
 
@@ -30,8 +30,8 @@ def over_time(timeline: Sequence[TimelinePoint]) -> list[Chart]:
     span_s = timeline[0]["at_s"], timeline[-1]["at_s"]
     requests = {"sent": _rates(timeline, "requests"), "throttled": _rates(timeline, "throttles")}
     levels = {
-        "in flight": [(moment["at_s"], moment["in_flight"]) for moment in timeline],
-        "allowed": [(moment["at_s"], moment["concurrency"]) for moment in timeline],
+        "in flight": [(point["at_s"], point["in_flight"]) for point in timeline],
+        "allowed": [(point["at_s"], point["concurrency"]) for point in timeline],
     }
     return [
         _chart("Objects per second", {"done": _rates(timeline, "objects")}, span_s),
@@ -47,13 +47,13 @@ def _rates(
     timeline: Sequence[TimelinePoint],
     key: Literal["objects", "requests", "bytes_read", "throttles"],
 ) -> Points:
-    """Return the steps of a running total's rate, over intervals long enough not to flicker."""
+    """Return a running total's rate as a step line, over intervals long enough to smooth it."""
     last = timeline[-1]
-    least_s = (last["at_s"] - timeline[0]["at_s"]) / _MOST_STEPS
+    min_step_s = (last["at_s"] - timeline[0]["at_s"]) / _MAX_STEPS
     kept = [timeline[0]]
-    for moment in timeline:
-        if min(moment["at_s"] - kept[-1]["at_s"], last["at_s"] - moment["at_s"]) >= least_s:
-            kept.append(moment)
+    for point in timeline:
+        if min(point["at_s"] - kept[-1]["at_s"], last["at_s"] - point["at_s"]) >= min_step_s:
+            kept.append(point)
     return [
         (end["at_s"], (after[key] - before[key]) / (after["at_s"] - before["at_s"]))
         for before, after in itertools.pairwise([*kept, last])

@@ -6,8 +6,9 @@ from typing import TypedDict, cast
 from rasterbatch.records.record import Phase, RunRecord
 from rasterbatch_workers.core.meter import KINDS
 
-# A manifest has costs of its own beside its GET: the probes for sidecars, which are checks.
-_FINDING = ("discovery", "checks")
+# Finding objects includes the "checks" phase, because a run from a manifest also pays for probing
+# for sidecars.
+_DISCOVERY_PHASES = ("discovery", "checks")
 
 
 class Spending(TypedDict):
@@ -24,6 +25,8 @@ class Difference(TypedDict):
 
 
 class Side(TypedDict):
+    """A summary of one of the two runs being compared."""
+
     run_id: str
     status: str
     discovery: str | None
@@ -33,6 +36,8 @@ class Side(TypedDict):
 
 
 class Comparison(TypedDict):
+    """The requests, cost and time of two runs, and what the second saved."""
+
     before: Side
     after: Side
     same_work: bool
@@ -89,7 +94,7 @@ def _whole(record: RunRecord) -> Spending:
 
 
 def _discovery(record: RunRecord) -> Spending:
-    return _spending(record, _FINDING, record["timings"]["stages_s"].get("discovery", 0))
+    return _spending(record, _DISCOVERY_PHASES, record["timings"]["stages_s"].get("discovery", 0))
 
 
 def _reading(record: RunRecord) -> Spending:

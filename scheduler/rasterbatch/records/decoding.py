@@ -1,4 +1,4 @@
-"""Turning stored bytes into a record, or saying why they are none."""
+"""Parsing and validating stored run records."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ def decode(uri: str, data: bytes) -> RunRecord:
                 f"{redact(uri)} is a record of format version {version}, and this release reads "
                 f"up to {FORMAT_VERSION}; upgrade rasterbatch"
             )
-        return _checked(document)
+        return _validated(document)
     except (ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{redact(uri)} is damaged, or no run record: {error}") from error
 
@@ -34,9 +34,9 @@ def started_at(record: RunRecord) -> datetime:
     return datetime.fromisoformat(record["timings"]["started_at"])
 
 
-def _checked(document: Any) -> RunRecord:
-    for flaw in _flaws(document, RunRecord, "record"):
-        raise ValueError(flaw)
+def _validated(document: Any) -> RunRecord:
+    for problem in _type_errors(document, RunRecord, "record"):
+        raise ValueError(problem)
     record = cast("RunRecord", document)
     if len(record["shard"]) != 2 or not 0 <= record["shard"][0] < record["shard"][1]:
         raise ValueError("record.shard is not an index and a count")
@@ -45,23 +45,23 @@ def _checked(document: Any) -> RunRecord:
     return record
 
 
-def _flaws(value: Any, expected: Any, path: str) -> Iterator[str]:
+def _type_errors(value: Any, expected: Any, path: str) -> Iterator[str]:
     """Yield the ways in which a JSON value is not of the type `expected`."""
     origin, arguments = get_origin(expected), get_args(expected)
     if origin in (Union, UnionType):
         if value is not None:  # Every union in a record is some type or None.
-            yield from _flaws(value, arguments[0], path)
+            yield from _type_errors(value, arguments[0], path)
     elif not _fits(value, expected):
         yield f"{path} cannot be {json.dumps(value)[:40]}"
     elif is_typeddict(expected):
         for key, kind in _keys_of(expected).items():
             if key in value:
-                yield from _flaws(value[key], kind, f"{path}.{key}")
+                yield from _type_errors(value[key], kind, f"{path}.{key}")
             elif key in expected.__required_keys__:
                 yield f"{path}.{key} is missing"
     elif origin in (list, dict):
         for place, item in value.items() if origin is dict else enumerate(value):
-            yield from _flaws(item, arguments[-1], f"{path}.{place}")
+            yield from _type_errors(item, arguments[-1], f"{path}.{place}")
 
 
 def _fits(value: Any, expected: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What happens in a run, as the values that its record is built from."""
+"""The events of a run, from which the Recorder builds the run record."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -41,11 +41,13 @@ class ListingSaved(NamedTuple):
 
 
 class Reconciled(NamedTuple):
+    """The manifest has been compared with a listing."""
+
     differences: Reconciliation
 
 
 class WorkPlanned(NamedTuple):
-    """The counts are of objects."""
+    """The work list is ready. The counts are numbers of objects, as in `record.Objects`."""
 
     pending: int
     skipped: int
@@ -77,6 +79,8 @@ class ObjectsFailed(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """A periodic sample of the run's state. `last` marks the final sample."""
+
     in_flight: int
     concurrency: int
     peak_memory_bytes: int
@@ -92,6 +96,8 @@ class Committed(NamedTuple):
 
 
 class UntouchedCounted(NamedTuple):
+    """The number of windows that touched no raster, and the file that lists them."""
+
     windows: int
     file: str | None
 

@@ -1,4 +1,4 @@
-"""Figures for people, the same on a terminal and in a report."""
+"""Formatting sizes, costs, numbers and durations, for the terminal and the HTML report."""
 
 
 def size(size_bytes: float) -> str:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class ListedRun(RunRecord):
+    """A run record together with the URI that it was read from."""
+
     record_uri: str
 
 
@@ -36,7 +38,7 @@ def list_runs(
     until: str | date | None = None,
     s3: S3Options | None = None,
 ) -> list[ListedRun]:
-    """Return the records that match, oldest first, for one LIST per folder and one GET each.
+    """Return the matching records, oldest first, at one LIST per folder and one GET per record.
 
     `since` and `until` bound the start of a run, in UTC; a date includes all of its day.
     """
@@ -60,7 +62,10 @@ def list_runs(
 
 
 def show_run(location: Location, *, s3: S3Options | None = None) -> Total:
-    """Return a record, a folder's latest, or the latest of each of its shards added up."""
+    """Return the record at `location`, or the latest run if `location` is an output folder.
+
+    For a sharded job, the latest records of all shards are added up.
+    """
     return _for_each([location], _total, s3)[normalise(location)]
 
 
@@ -86,7 +91,7 @@ def compare_runs(
 def run_report(
     location: Location, *, out: Location | None = None, s3: S3Options | None = None
 ) -> str:
-    """Return what `show_run` finds as one self-contained HTML page, and write it to any `out`."""
+    """Return the run at `location` as a self-contained HTML page, and write it to any `out`."""
     from rasterbatch.records.report import render
 
     page = render(show_run(location, s3=s3))

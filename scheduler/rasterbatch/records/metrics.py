@@ -28,17 +28,19 @@ _PREFIX = "rasterbatch_run_"
 
 
 class Sample(TypedDict):
+    """One value of a Prometheus gauge."""
+
     name: str
     labels: dict[str, str]
     value: float
 
 
 def samples(runs: Mapping[str, Total]) -> list[Sample]:
-    """Return the gauges of runs, which are given by the value of their `folder` label."""
+    """Return the gauges of `runs`, whose keys become the `folder` label."""
     return [
         Sample(name=_PREFIX + name, labels={"folder": folder, **labels}, value=value)
         for folder, run in runs.items()
-        for name, labels, value in _readings(run)
+        for name, labels, value in _gauge_values(run)
     ]
 
 
@@ -59,7 +61,7 @@ def _line(sample: Sample) -> str:
     return f"{sample['name']}{{{labels}}} {sample['value']}"
 
 
-def _readings(run: Total) -> Iterator[tuple[str, dict[str, str], Any]]:
+def _gauge_values(run: Total) -> Iterator[tuple[str, dict[str, str], Any]]:
     for status in get_args(Status):
         yield "status", {"status": status}, int(status == run["status"])
     for name, phase in run["phases"].items():

@@ -9,11 +9,11 @@ from rasterbatch_workers.core.errors import Failure
 
 FORMAT_VERSION = 1
 Status = Literal["unfinished", "ok", "failed", "error", "over_budget", "interrupted"]
-"""A run is `unfinished` while it runs, and for good if it is killed."""
+"""A run is `unfinished` while it runs, and stays so if it is killed."""
 
 
 class Requests(TypedDict):
-    """Every attempt that reached a remote store."""
+    """Counts of the requests that reached a remote store, including retries."""
 
     list: int
     head: int
@@ -23,6 +23,8 @@ class Requests(TypedDict):
 
 
 class Phase(TypedDict):
+    """The requests, bytes and cost of one phase of a run."""
+
     requests: Requests
     bytes_read: int
     cost_usd: float
@@ -49,6 +51,8 @@ class DiscoveryRecord(TypedDict):
 
 
 class Objects(TypedDict):
+    """Counts of objects by what happened to them."""
+
     ok: int
     skipped: int
     """Done by an earlier run."""
@@ -59,9 +63,9 @@ class Objects(TypedDict):
     unneeded: int
     """Never opened, since no window can touch them."""
     unchecked: int
-    """Of `skipped`, those whose manifest cannot show a change."""
+    """Skipped objects for which the manifest has no means of showing a change."""
     stale: int
-    """Of `ok`, those that were not as discovery described them."""
+    """Objects in `ok` whose size or ETag differed from what discovery reported."""
 
 
 class WindowsRecord(TypedDict):
@@ -73,7 +77,7 @@ class WindowsRecord(TypedDict):
 
 
 class TimelinePoint(TypedDict):
-    """Running totals at one moment, but for the two that are levels."""
+    """One sample of a run: `in_flight` and `concurrency` at `at_s`, and totals up to then."""
 
     at_s: float
     objects: int
@@ -85,6 +89,8 @@ class TimelinePoint(TypedDict):
 
 
 class Prefix(TypedDict):
+    """The load that a run put on one key prefix."""
+
     prefix: str
     objects: int
     requests: int
@@ -92,19 +98,25 @@ class Prefix(TypedDict):
 
 
 class Slow(TypedDict):
+    """One of the slowest units of a run."""
+
     uri: str
     seconds: float
 
 
 class Reconciliation(TypedDict):
+    """The differences between a manifest and a listing."""
+
     only_in_listing: list[str]
     only_in_manifest: list[str]
     changed: list[str]
     counts: dict[str, int]
-    """Of all the differences, where the lists hold only the first."""
+    """The full number of differences of each kind, since the lists may be truncated."""
 
 
 class RunRecord(TypedDict):
+    """What one run did and what it cost."""
+
     format_version: int
     run_id: str
     status: Status
@@ -125,7 +137,7 @@ class RunRecord(TypedDict):
     requests: Requests
     requests_are_lower_bound: bool
     phases: dict[str, Phase]
-    """Of inputs, discovery, checks, reading and output, those that sent requests."""
+    """The phases that sent requests, out of inputs, discovery, checks, reading and output."""
     objects: Objects
     windows: WindowsRecord | None
     rows: int

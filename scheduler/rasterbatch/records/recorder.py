@@ -33,7 +33,7 @@ from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal import settings
 
 NAMED_AT_MOST = 100
-_MOST_MOMENTS = 600
+_MAX_TIMELINE_POINTS = 600
 _LIBRARIES = ("rasterbatch", "rasterio", "aiobotocore", "fsspec", "numpy", "pyarrow", "shapely")
 
 
@@ -44,7 +44,7 @@ def requests_of(usage: Usage) -> Requests:
 def _blank_record(job: Job) -> RunRecord:
     now = datetime.now(UTC)
     stated, in_memory = job.stated
-    none = requests_of(Usage())
+    no_requests = requests_of(Usage())
     return RunRecord(
         format_version=FORMAT_VERSION,
         run_id=f"{now:%Y%m%dT%H%M%S}.{now.microsecond // 1000:03}Z-{secrets.token_hex(3)}",
@@ -64,7 +64,7 @@ def _blank_record(job: Job) -> RunRecord:
         discovery=DiscoveryRecord(
             path=None,
             fallback_reason=None,
-            requests=none,
+            requests=no_requests,
             objects=0,
             duplicates=0,
             manifest_format=None,
@@ -72,7 +72,7 @@ def _blank_record(job: Job) -> RunRecord:
             sidecars=None,
             saved_listing=None,
         ),
-        requests=none,
+        requests=no_requests,
         requests_are_lower_bound=True,
         phases={},
         objects=Objects(
@@ -103,16 +103,17 @@ def _blank_record(job: Job) -> RunRecord:
 
 
 class Recorder:
-    """Keeps `record` and the log up to date. `phases` is the run's usage, as it grows."""
+    """Updates `record` and the log from events. `phases` is the run's live usage by phase."""
 
     def __init__(self, job: Job, phases: Mapping[str, Usage]) -> None:
         self._phases, self._prices, self._started = phases, job.prices, time.monotonic()
-        self._moment_gap_s = 0.2
+        self._timeline_gap_s = 0.2
         self._tally: Tally | None = None
         self._lost_counts = False
         self.record = _blank_record(job)
 
     def on(self, event: Event) -> None:  # noqa: C901 (There is one case for each kind of event.)
+        """Apply one event to the record."""
         record, objects = self.record, self.record["objects"]
         match event:
             case events.UnitFinished(unit, result):
@@ -187,11 +188,11 @@ class Recorder:
         if progress.gdal_version:
             record["versions"]["gdal"] = progress.gdal_version
         timeline, at_s = record["timeline"], time.monotonic() - self._started
-        if timeline and at_s - timeline[-1]["at_s"] < self._moment_gap_s and not progress.last:
+        if timeline and at_s - timeline[-1]["at_s"] < self._timeline_gap_s and not progress.last:
             return
         # The timeline is thinned as it grows, so that a long run has a small record.
-        if len(timeline) >= _MOST_MOMENTS:
-            timeline[:], self._moment_gap_s = timeline[::2], self._moment_gap_s * 2
+        if len(timeline) >= _MAX_TIMELINE_POINTS:
+            timeline[:], self._timeline_gap_s = timeline[::2], self._timeline_gap_s * 2
         usage = Usage.sum(self._phases.values())
         timeline.append(
             TimelinePoint(
@@ -206,21 +207,21 @@ class Recorder:
         )
 
     async def save(self, folder: Folder) -> None:
-        """Write the record, counting in it the request that writes it and any repeats of that."""
+        """Write the record, counting in it the PUT that writes it and any retries of that PUT."""
         name, retries = f"{RUNS}/{self.record['run_id']}.json", None
         while self._phases["output"].retries != retries:
             retries = self._phases["output"].retries
-            self._add_totals(foreseen=Usage.of(put=1) if folder.remote else None)
+            self._add_totals(upcoming=Usage.of(put=1) if folder.remote else None)
             await folder.write(name, json.dumps(self.record, indent=1).encode())
 
-    def _add_totals(self, foreseen: Usage | None) -> None:
+    def _add_totals(self, upcoming: Usage | None) -> None:
         record, prices = self.record, self._prices
         record["requests_are_lower_bound"] = self._lost_counts or record["status"] == "unfinished"
         phases = {name: usage.copy() for name, usage in self._phases.items()}
         total = Usage.sum(self._phases.values())
-        if foreseen:
-            total.add(foreseen)
-            phases.setdefault("output", Usage()).add(foreseen)
+        if upcoming:
+            total.add(upcoming)
+            phases.setdefault("output", Usage()).add(upcoming)
         record["timings"]["updated_at"] = datetime.now(UTC).isoformat()
         record["timings"]["wall_s"] = round(time.monotonic() - self._started, 3)
         record["discovery"]["requests"] = requests_of(phases.get("discovery", Usage()))
@@ -234,10 +235,7 @@ class Recorder:
             if usage.total_requests
         }
         record["requests"], record["cost_usd"] = requests_of(total), total.cost_usd(prices)
-        record["bytes_read"], record["retries"], record["throttles"] = (
-            total.bytes_read,
-            total.retries,
-            total.throttles,
-        )
+        record["bytes_read"] = total.bytes_read
+        record["retries"], record["throttles"] = total.retries, total.throttles
         if self._tally:
             self._tally.add_to(record)

@@ -1,4 +1,4 @@
-"""Running totals of a work list's outcomes, in memory that does not grow with it."""
+"""Running totals of unit results, in memory that does not grow with the number of units."""
 
 import heapq
 import math
@@ -13,32 +13,34 @@ from rasterbatch_workers.core.redaction import redact
 
 SAMPLES = 20
 _STEPS_PER_DOUBLING = 16
-_MOST_KINDS = 50
+_MAX_NOTES_PER_TOPIC = 50
 
 
 @dataclass(slots=True)
-class _Load:
+class _PrefixLoad:
     objects: int = 0
     requests: int = 0
     throttles: int = 0
 
 
 class Tally:
+    """Accumulates latencies, load per prefix and the workers' notes for the run record."""
+
     def __init__(self, prefixes: list[str]) -> None:
         self._prefixes = prefixes
         self.ok_units = self.stale = 0
         self.stale_uris: list[str] = []
         self.notes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._by_prefix = [_Load() for _ in prefixes]
+        self._by_prefix = [_PrefixLoad() for _ in prefixes]
         self._slowest: list[tuple[float, str]] = []
         self._latencies: Counter[int] = Counter()
 
     def add(self, finished: UnitFinished) -> None:
         unit, result, prefix = finished
-        prefix_group = self._by_prefix[prefix]
-        prefix_group.objects += len(unit.assets)
-        prefix_group.requests += result.usage.total_requests
-        prefix_group.throttles += result.usage.throttles
+        load = self._by_prefix[prefix]
+        load.objects += len(unit.assets)
+        load.requests += result.usage.total_requests
+        load.throttles += result.usage.throttles
         if result.error:
             return
         self.ok_units += 1
@@ -52,7 +54,7 @@ class Tally:
                     self.stale_uris.append(redact(note))
             else:
                 kinds = self.notes[topic]
-                kinds[note if note in kinds or len(kinds) < _MOST_KINDS else "other"] += 1
+                kinds[note if note in kinds or len(kinds) < _MAX_NOTES_PER_TOPIC else "other"] += 1
 
     def add_to(self, record: RunRecord) -> None:
         record["objects"]["stale"], record["stale"] = self.stale, self.stale_uris

@@ -11,7 +11,7 @@ _SUMMED = (
     *("requests", "phases", "objects", "rows", "bytes_read", "retries", "throttles", "cost_usd"),
     *("opened", "read", "values", "with_sidecars", "failure_reasons"),
 )
-_LEVELS = {"in_flight": 0, "concurrency": 0}
+_NOTHING_IN_FLIGHT = {"in_flight": 0, "concurrency": 0}
 
 
 class ShardRun(TypedDict):
@@ -27,22 +27,23 @@ class Shards(TypedDict):
 
 
 class Total(RunRecord):
-    """One record as it is, or with `shards` the sum of several."""
+    """A single run record, or the sum of several shards' records if `shards` is present."""
 
     shards: NotRequired[Shards]
 
 
 def add_up(records: Sequence[RunRecord]) -> Total:
-    """Return the sum of one record per shard; what cannot be added is the newest one's.
+    """Return the sum of one record per shard, taking what cannot be summed from the newest.
 
-    Its status is the worst, and at best `unfinished` while a shard is absent. Its time is that in
-    which any shard ran. Latency, memory and each stage's time are the highest of any shard.
+    The status is the worst of any shard, and at best `unfinished` while a shard is absent. The wall
+    time is the time during which at least one shard ran. Latency, memory and each stage's time are
+    the highest of any shard.
     """
     newest, count = max(records, key=started_at), records[0]["shard"][1]
     absent = sorted(set(range(count)) - {record["shard"][0] for record in records})
     statuses = [record["status"] for record in records] + (["unfinished"] if absent else [])
     starts_s = _starts_s(records)
-    total = cast("Total", newest | _sums([_picked(record) for record in records]))
+    total = cast("Total", newest | _sums([_summed_fields(record) for record in records]))
     total["status"] = min(statuses, key=_WORST_FIRST.index)
     errors = [f"shard {r['shard'][0]}: {r['error']}" for r in records if r["error"]]
     total["error"] = "; ".join(errors) or None
@@ -70,7 +71,7 @@ def add_up(records: Sequence[RunRecord]) -> Total:
     return total
 
 
-def _picked(record: Mapping[str, Any]) -> dict[str, Any]:
+def _summed_fields(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: record[key] for key in _SUMMED}
 
 
@@ -91,7 +92,7 @@ def _highest(mappings: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _starts_s(records: Sequence[RunRecord]) -> dict[str, float]:
-    """Return each run's start on a clock that stands still while no shard runs."""
+    """Return each run's start in seconds after the first, not counting time when no shard ran."""
     starts_s: dict[str, float] = {}
     idle_s = busy_until_s = 0.0
     origin = min(map(started_at, records))
@@ -106,15 +107,13 @@ def _starts_s(records: Sequence[RunRecord]) -> dict[str, float]:
 def _timeline(records: Sequence[RunRecord], starts_s: Mapping[str, float]) -> list[TimelinePoint]:
     changes: list[tuple[float, dict[str, float]]] = []
     for record in records:
-        moments = [cast("dict[str, float]", moment) for moment in record["timeline"]]
+        points = [cast("dict[str, float]", point) for point in record["timeline"]]
         before: dict[str, float] = {}
         # A shard that has ended keeps its totals, but holds nothing in flight.
-        for moment in moments + [last | _LEVELS for last in moments[-1:]]:
-            change = {
-                key: moment[key] - before.get(key, 0) for key in TimelinePoint.__annotations__
-            }
-            changes.append((round(starts_s[record["run_id"]] + moment["at_s"], 3), change))
-            before = moment
+        for point in points + [last | _NOTHING_IN_FLIGHT for last in points[-1:]]:
+            change = {key: point[key] - before.get(key, 0) for key in TimelinePoint.__annotations__}
+            changes.append((round(starts_s[record["run_id"]] + point["at_s"], 3), change))
+            before = point
     timeline: list[TimelinePoint] = []
     for at_s, change in sorted(changes, key=lambda each: each[0]):
         timeline.append(_sums([*timeline[-1:], change]) | {"at_s": at_s})
