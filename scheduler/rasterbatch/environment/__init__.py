@@ -1,1 +1,1 @@
-"""The GDAL environment of code that does not use us: what to set, and what is set."""
+"""Recommending and checking GDAL settings for code that uses rasterio or GDAL directly."""

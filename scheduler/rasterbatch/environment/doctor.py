@@ -28,9 +28,12 @@ _PROBE_TIMEOUT_S = 120
 
 
 class Diagnosis(TypedDict):
+    """The result of `check_environment`."""
+
     ok: bool
     """Whether no finding is a problem."""
     opens_list: bool
+    """Whether a plain open sends LIST requests."""
     versions: dict[str, str]
     gdal_options: dict[str, str]
     s3: dict[str, str]
@@ -57,15 +60,16 @@ async def _check(uri: str | None, s3: S3Options) -> Diagnosis:
     try:
         access = await resolver(None)
     except InputError as error:
-        if not (uri and uri.startswith("s3://")):  # There, it is the reason for the failure below.
+        # For an S3 URI, opening it below reports the same error.
+        if not (uri and uri.startswith("s3://")):
             found.append(findings.warning(str(error)))
-    answers: dict[str, probe.Answer] = {}
+    results: dict[str, probe.Answer] = {}
     if uri:
         try:
-            structure, answers = await _examine(uri, resolver)
+            structure, results = await _examine(uri, resolver)
         except BatchError as error:
             found.append(findings.problem(f"cannot open it: {error}"))
-    current = answers.get("current") or await _ask(os.environ, None, {})
+    current = results.get("current") or await _run_probe(os.environ, None, {})
     options, measured = current["options"], current["open"]
     # Only on S3 can a listing be told from other requests.
     counted = measured if measured and not measured["error"] and scheme(uri or "") == "s3" else None
@@ -81,11 +85,11 @@ async def _check(uri: str | None, s3: S3Options) -> Diagnosis:
         ok=all(finding["level"] != "problem" for finding in found),
         opens_list=lists,
         versions=current["versions"],
-        gdal_options={name: _public(value) for name, value in options.items()},
-        s3=_described(route) if route else {},
+        gdal_options={name: _redact_option(value) for name, value in options.items()},
+        s3=_describe_access(route) if route else {},
         uri=uri and redact(uri),
         structure=structure,
-        opens={name: answer["open"] for name, answer in answers.items() if answer["open"]},
+        opens={name: answer["open"] for name, answer in results.items() if answer["open"]},
         findings=found,
     )
 
@@ -98,7 +102,7 @@ async def _route(s3: S3Options) -> S3Access | None:
         return None
 
 
-def _described(access: S3Access) -> dict[str, str]:
+def _describe_access(access: S3Access) -> dict[str, str]:
     keys = access.keys
     credentials = "none" if keys is None else "temporary" if keys.token else "long-lived"
     return {
@@ -108,7 +112,7 @@ def _described(access: S3Access) -> dict[str, str]:
     }
 
 
-def _public(value: str) -> str:
+def _redact_option(value: str) -> str:
     # GDAL's endpoint has no scheme, without which a password would not be recognised.
     return redact(f"https://{value}").removeprefix("https://")
 
@@ -132,13 +136,14 @@ async def _examine(uri: str, resolver: AccessResolver) -> tuple[Structure, dict[
         "defaults": defaults,
         "recommended": defaults | {setting["name"]: setting["value"] for setting in RECOMMENDED},
     }
-    answers = await concurrently(_ask(each, path, routing) for each in environments.values())
-    return structure, dict(zip(environments, answers, strict=True))
+    results = await concurrently(_run_probe(each, path, routing) for each in environments.values())
+    return structure, dict(zip(environments, results, strict=True))
 
 
-async def _ask(
+async def _run_probe(
     environment: Mapping[str, str], path: str | None, access: dict[str, str]
 ) -> probe.Answer:
+    """Run the probe program in a fresh process with `environment`, and return its result."""
     question = probe.Question(names=list(findings.WATCHED), path=path, access=access)
     pipe = asyncio.subprocess.PIPE
     # Its standard error is dropped, because libcurl's trace of a request holds its signature.

@@ -1,4 +1,4 @@
-"""What a set of GDAL options, an S3 configuration and a raster's structure mean for their user."""
+"""The problems, warnings and notes that `doctor` reports."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -40,11 +40,12 @@ note = partial(_finding, "note")
 
 
 def would_list(options: Mapping[str, str]) -> bool:
+    """Return whether opening a raster with these GDAL options would list its folder."""
     return options.get(READDIR, "").upper() != "EMPTY_DIR"
 
 
 def of_listing(options: Mapping[str, str]) -> Finding:
-    """Return why opens list."""
+    """Return the problem that explains why plain opens send LIST requests."""
     if not would_list(options):
         cause = "GDAL looked for other files, as it does after a failed open"
     elif options.get(READDIR, "").upper() in _TRUE:
@@ -56,6 +57,7 @@ def of_listing(options: Mapping[str, str]) -> Finding:
 
 
 def of_options(options: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield findings about GDAL options that are unsafe or ineffective."""
     value = options.get
     if EXTENSIONS in options:
         yield warning(f"{EXTENSIONS} is set. {LEFT_OUT[EXTENSIONS]}")
@@ -90,6 +92,7 @@ def of_endpoint(options: Mapping[str, str], access: S3Access) -> Iterator[Findin
 
 
 def of_structure(structure: Structure) -> Iterator[Finding]:
+    """Yield findings about a raster's sidecars and about layouts that are costly to read."""
     if beside := structure["sidecars"]:
         message = f"with EMPTY_DIR, plain opens ignore {', '.join(beside)}"
         yield warning(f"{message}, which can change their answers")

@@ -1,4 +1,4 @@
-"""Settings in the syntax of the places where platforms keep them."""
+"""Formatting GDAL settings for a shell, a dotenv file, a Dockerfile or Kubernetes."""
 
 import json
 import re
@@ -23,7 +23,7 @@ data:
 
 
 def _dotenv(name: str, value: str) -> str:
-    # Readers of these files agree on bare words and single quotes, and on no escape.
+    # dotenv parsers agree on bare words and single quotes, but not on any escape sequence.
     if "'" in value or "\\" in value or "${" in value:
         raise InputError(f"{name}={value} cannot be written safely as dotenv; use another format")
     return f"{name}={shlex.quote(value)}"

@@ -16,6 +16,8 @@ from rasterbatch_workers.storage.unit_io import UnitIO
 
 
 class Structure(TypedDict):
+    """The properties of a raster's file that decide what reading it costs."""
+
     size_bytes: int
     driver: str
     shape: list[int]
@@ -26,14 +28,14 @@ class Structure(TypedDict):
     compression: str
     overviews: int
     header_bytes: int | None
-    """What precedes a TIFF's pixels; None in other formats, or if its directory follows them."""
+    """The bytes before a TIFF's pixels; None for other formats, or if the IFD comes later."""
     block_reader: bool
     """Whether rasterbatch can fetch and decode its blocks without GDAL."""
     sidecars: list[str]
 
 
 async def inspect(store: Store, uri: str) -> Structure:
-    """Return a raster's structure, for an open and one HEAD per possible file; no LIST."""
+    """Return a raster's structure. This costs one open and one HEAD per possible file."""
     size = (await store.stat(uri)).size
     if settings.vsi_path(uri) is None:
         raise ObjectError(
@@ -45,8 +47,8 @@ async def inspect(store: Store, uri: str) -> Structure:
     if uri.startswith("s3://"):
         await store.connections.s3.access(uri)  # GDAL's thread reads the result from the backend.
     await store.authorize(uri)
-    beside = await sidecars.existing(store, sidecars.candidates(uri))
-    asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, beside)))
+    sidecar_uris = await sidecars.existing(store, sidecars.candidates(uri))
+    asset = Asset(uri, size=size, sidecars=tuple(filter(sidecars.changes_results, sidecar_uris)))
     unit_io, threads = (
         UnitIO(store, threading.Event(), threading.Semaphore()),
         GdalThreads(1),
@@ -55,8 +57,10 @@ async def inspect(store: Store, uri: str) -> Structure:
     def describe() -> Structure:
         first = settings.header_bytes(size)
         with GdalRaster(asset, {}, unit_io, with_crs=False, first_read_bytes=first) as raster:
-            plain = raster.encoding() is not None
-            return raster.call(lambda dataset: _structure(raster, dataset, beside, plain=plain))
+            block_reader = raster.encoding() is not None
+            return raster.call(
+                lambda dataset: _structure(raster, dataset, sidecar_uris, block_reader=block_reader)
+            )
 
     try:
         return await threads.run(describe)
@@ -66,7 +70,7 @@ async def inspect(store: Store, uri: str) -> Structure:
 
 
 def _structure(
-    raster: GdalRaster, dataset: Any, beside: tuple[str, ...], *, plain: bool
+    raster: GdalRaster, dataset: Any, sidecar_uris: tuple[str, ...], *, block_reader: bool
 ) -> Structure:
     info = raster.info
     rows, columns = info.block_shape
@@ -75,14 +79,14 @@ def _structure(
         driver=dataset.driver,
         shape=[info.bands, info.grid.height, info.grid.width],
         dtype=info.dtype,
-        # One square block as wide as the raster is read the same way whichever it is.
+        # A square block as wide as the raster could be a tile or a strip, and both read alike.
         tiled=columns != info.grid.width or rows == columns,
         block_shape=[rows, columns],
         compression=dataset.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "NONE"),
         overviews=len(dataset.overviews(1)),
         header_bytes=_header_bytes(dataset),
-        block_reader=plain,
-        sidecars=[redact(uri) for uri in beside],
+        block_reader=block_reader,
+        sidecars=[redact(uri) for uri in sidecar_uris],
     )
 
 

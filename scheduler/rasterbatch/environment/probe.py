@@ -1,7 +1,7 @@
-"""A program that does what plain rasterio code does, and says what that took.
+"""A program that opens a raster with plain rasterio and counts the requests.
 
-It runs in a fresh process, since GDAL caches listings, headers and some options for good.
-A `Question` arrives as JSON on standard input, and the `Answer` leaves on standard output.
+It runs in a fresh process, since GDAL caches listings, headers and some options until it exits. It
+reads a `Question` as JSON from standard input, and writes an `Answer` to standard output.
 """
 
 import json
@@ -19,10 +19,12 @@ from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.readers.gdal_raster import GDAL_ERRORS
 
 # Up to 3.10, GDAL lists every page of a folder, however many there are.
-_MOST_REQUESTS = 100
+_MAX_REQUESTS = 100
 
 
 class Question(TypedDict):
+    """The probe's input: options to look up, and a GDAL path to open with `access` options."""
+
     names: list[str]
     """The options whose values are wanted."""
     path: str | None
@@ -30,21 +32,25 @@ class Question(TypedDict):
 
 
 class Open(TypedDict):
+    """The requests and cost of one plain open."""
+
     requests: dict[str, int]
     cost_usd: float
     cut_short: bool
-    """Whether it was stopped before it had sent all that it wanted to."""
+    """Whether the open was stopped at the request limit."""
     error: str | None
 
 
 class Answer(TypedDict):
+    """The probe's output."""
+
     versions: dict[str, str]
     options: dict[str, str]
     open: Open | None
 
 
-class _Requests(logging.Handler):
-    """Shows a trace the requests alone: it would stop GDAL at the first refusal that it saw."""
+class _RequestLogHandler(logging.Handler):
+    """Passes only outgoing requests to a Trace, which would stop GDAL if it saw an error reply."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -58,18 +64,19 @@ class _Requests(logging.Handler):
 
 
 def _open(path: str, access: dict[str, str]) -> Open:
-    meter, error = Meter(Limit(requests=_MOST_REQUESTS)), None
+    meter, error = Meter(Limit(requests=_MAX_REQUESTS)), None
     trace = Trace(path, meter, cancelled=lambda: False)
     logger = logging.getLogger("rasterio")
     logger.setLevel(logging.DEBUG)
-    logger.addHandler(_Requests(trace))
+    logger.addHandler(_RequestLogHandler(trace))
     with rasterio.Env(session=DummySession()), trace:
         capi.set_options(access)
         try:
             rasterio.open(path).close()
         except GDAL_ERRORS as failure:
             error = redact(str(failure)).partition("\n")[0]
-    cut_short = not meter.affords("get", 2)  # As the trace judges it.
+    # This is the test by which the trace stops GDAL.
+    cut_short = not meter.affords("get", 2)
     return Open(
         requests={kind: meter.usage.requests[kind] for kind in KINDS},
         cost_usd=meter.usage.cost_usd(meter.prices),

@@ -15,6 +15,8 @@ _AWS_ITSELF = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com(\.cn)?")
 
 
 class Setting(TypedDict):
+    """One recommended GDAL option, with its benefit and its drawback."""
+
     name: str
     value: str
     does: str
@@ -24,7 +26,7 @@ class Setting(TypedDict):
 class PlatformSettings(TypedDict):
     settings: list[Setting]
     left_out: dict[str, str]
-    """Settings that are often advised, each with the reason not to."""
+    """Settings that are often recommended elsewhere, each with our reason for omitting it."""
 
 
 RECOMMENDED = (
@@ -109,6 +111,7 @@ def platform_settings(*, s3: S3Options | None = None) -> PlatformSettings:
 
 
 def has_own_endpoint(access: S3Access) -> bool:
+    """Return whether the endpoint is something other than AWS's standard S3 endpoint."""
     return not _AWS_ITSELF.fullmatch(access.endpoint)
 
 
