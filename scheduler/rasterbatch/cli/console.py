@@ -20,13 +20,13 @@ json_flag = click.option(
 
 
 class Commands(click.Group):
-    """Turns our errors into a message and an exit code."""
+    """A command group that turns each BatchError into a message and an exit code."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BatchError as error:
-            _complain(error)
+            _print_error(error)
             ctx.exit(_exit_code(error))
         except click.UsageError as error:
             # Click quotes an argument that it does not expect, which may be a signed URL.
@@ -43,7 +43,7 @@ def _exit_code(error: BatchError) -> int:
     return 3 if isinstance(error, BudgetSpent) else 1
 
 
-def _complain(error: BatchError) -> None:
+def _print_error(error: BatchError) -> None:
     message = excerpt(str(error))
     if sys.stderr.isatty():
         click.echo(f"Error: {printable(message)}", err=True)
@@ -64,7 +64,7 @@ def configure_logging() -> None:
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.WARNING if terminal else logging.INFO
         ),
-        # Looked up each time, since a progress bar swaps the stream to keep itself at the bottom.
+        # Look up stderr for each message, since the progress bar replaces it while it is shown.
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
 
@@ -77,13 +77,14 @@ def _as_text(_logger: object, _method: str, event: dict[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """Return text without the control characters with which a key could steer a terminal."""
+    """Escape control characters, so that an object's key cannot control the terminal."""
     return "".join(
         char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text
     )
 
 
 def show(result: T, as_json: bool, as_text: Callable[[T], str]) -> None:
+    """Print a result to standard output, as JSON or as text."""
     click.echo(json.dumps(result, indent=2) if as_json else printable(as_text(result)))
 
 

@@ -1,4 +1,4 @@
-"""The commands that protect code which uses GDAL directly: env and doctor."""
+"""The commands for users who call GDAL directly: env and doctor."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -48,12 +48,16 @@ def doctor(s3: "S3Options", uri: str | None, as_json: bool) -> None:
     one open: as things are, with GDAL's defaults, and with the settings of `rasterbatch env`.
     Exits with 1 if opens would list, or if the raster cannot be opened.
     """
-    checkup = report(lambda: rasterbatch.check_environment(uri, s3=s3), as_json, _of_checkup)
-    sys.exit(int(not checkup["ok"]))
+    diagnosis = report(lambda: rasterbatch.check_environment(uri, s3=s3), as_json, _of_diagnosis)
+    sys.exit(int(not diagnosis["ok"]))
 
 
-def _of_checkup(checkup: "Diagnosis") -> str:
-    facts = [*checkup["versions"].items(), *checkup["s3"].items(), *checkup["gdal_options"].items()]
+def _of_diagnosis(diagnosis: "Diagnosis") -> str:
+    facts = [
+        *diagnosis["versions"].items(),
+        *diagnosis["s3"].items(),
+        *diagnosis["gdal_options"].items(),
+    ]
     opens = [
         (
             name,
@@ -61,14 +65,14 @@ def _of_checkup(checkup: "Diagnosis") -> str:
             dollars(each["cost_usd"] * 1e6),
             "failed" if each["error"] else "",
         )
-        for name, each in checkup["opens"].items()
+        for name, each in diagnosis["opens"].items()
     ]
     parts = [
         table(facts),
-        _of_structure(checkup["structure"]) if checkup["structure"] else "",
+        _of_structure(diagnosis["structure"]) if diagnosis["structure"] else "",
         table([("settings", "one plain open", "a million", ""), *opens]) if opens else "",
-        "\n".join(f"{f['level'].capitalize()}: {f['message']}" for f in checkup["findings"]),
-        "" if checkup["opens_list"] else "Plain opens do not list.",
+        "\n".join(f"{f['level'].capitalize()}: {f['message']}" for f in diagnosis["findings"]),
+        "" if diagnosis["opens_list"] else "Plain opens do not list.",
     ]
     return "\n\n".join(filter(None, parts))
 

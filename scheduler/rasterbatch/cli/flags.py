@@ -29,7 +29,7 @@ _EPILOG = (
 
 
 class JobCommand(click.Command):
-    """Lists its options under headings."""
+    """A command whose help lists its options under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {
@@ -72,7 +72,7 @@ def _flag(field: "Field[Any]", text: str, *, from_environment: bool) -> click.Pa
 
 
 def _merged(stated: dict[str, Any], job_file: str | None, own: Collection[str]) -> dict[str, Any]:
-    """Return the options of flags and variables, over those of the job file."""
+    """Return the job file's options, overridden by flags and environment variables."""
     given = {name: value for name, value in stated.items() if value not in (None, ())}
     stored = load_job(job_file, access=Options(**given)) if job_file else {}
     usable = stated.keys() - set(own)
@@ -80,10 +80,11 @@ def _merged(stated: dict[str, Any], job_file: str | None, own: Collection[str]) 
 
 
 def job_command(*wanted: str, **own: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a command that gets the keywords of these groups and options as `options`.
+    """Return a decorator that makes a command with flags for some of the job's options.
 
-    `own` adds options, with their help, that mean something else here than to `run`, and that are
-    therefore taken from flags alone.
+    `wanted` names options or groups of options. The decorated function receives their values as a
+    dict, its first argument. `own` maps further options to their help texts. These mean something
+    different here than for `run`, so they are never taken from the environment or a job file.
     """
     chosen = [
         field
@@ -106,7 +107,7 @@ def job_command(*wanted: str, **own: str) -> Callable[[Callable[..., None]], cli
         def call(job_file: str | None, **given: Any) -> None:
             import_arrow()
             options = _merged({f.name: given.pop(f.name) for f in chosen}, job_file, own)
-            # A user's own function may well use what we do without.
+            # A user's function may need the libraries that `lean_imports` blocks.
             has_function = ":" in str(options.get("task"))
             with contextlib.nullcontext() if has_function else lean_imports():
                 function(options, **given)

@@ -31,9 +31,11 @@ def run(options: dict[str, Any], as_json: bool) -> None:
     """
     from rasterbatch.execution.processes import WorkerProcess
 
-    # One worker imports its libraries while this process imports its own.
-    unwanted = options.get("dask") or options.get("memory") or str(options.get("processes")) == "0"
-    with contextlib.nullcontext() if unwanted else WorkerProcess() as prestarted:
+    # Start one worker early, so that its imports overlap with those of this process.
+    skip_prestart = (
+        options.get("dask") or options.get("memory") or str(options.get("processes")) == "0"
+    )
+    with contextlib.nullcontext() if skip_prestart else WorkerProcess() as prestarted:
         from rasterbatch.blocking import block_on
         from rasterbatch.cli.progress import progress
         from rasterbatch.commands import run as command

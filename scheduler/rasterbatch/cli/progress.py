@@ -49,8 +49,6 @@ def _bar() -> Iterator[Observer]:
         def draw(record: RunRecord) -> None:
             done, total = _counts(record)
             requests = f"{record['timeline'][-1]['requests']:,} requests"
-            bar.update(
-                task, description="ReadOptions", completed=done, total=total, requests=requests
-            )
+            bar.update(task, description="Reading", completed=done, total=total, requests=requests)
 
         yield draw

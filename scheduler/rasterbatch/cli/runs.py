@@ -99,7 +99,7 @@ def metrics(s3: "S3Options", locations: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         report(lambda: run_samples(*locations, s3=s3), as_json, exposition)
     else:
-        # Not through `report`, whose escapes for terminals are not those of Prometheus.
+        # Bypass `report`, whose escaping for terminals would corrupt the Prometheus format.
         click.echo(rasterbatch.run_metrics(*locations, s3=s3), nl=False)
 
 

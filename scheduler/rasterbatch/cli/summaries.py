@@ -1,4 +1,4 @@
-"""The results of the job commands, for people."""
+"""Formatting the results of the job commands as text for the terminal."""
 
 from typing import TYPE_CHECKING
 
@@ -100,12 +100,12 @@ def of_tuning(tuning: "Tuning") -> str:
         for trial in tuning["trials"]
     ]
     flags = (f"--{name} {value}" for name, value in tuning["recommended"].items())
-    verdict = [
+    conclusion = [
         ("bottleneck", _ADVICE[tuning["bottleneck"]]),
         ("recommended", " ".join(flags)),
         ("this tuning", f"{tuning['sampled_units']:,} units, {_spending(tuning)}"),
     ]
-    return f"{table([_TRIAL_HEADER, *trials])}\n\n{table(verdict)}"
+    return f"{table([_TRIAL_HEADER, *trials])}\n\n{table(conclusion)}"
 
 
 def of_manifest(built: "BuiltManifest") -> str:
