@@ -10,8 +10,8 @@ from tests.support.rasters import TILED, geotiff, large, noise
 READDIR = "GDAL_DISABLE_READDIR_ON_OPEN"
 
 
-def messages(checkup):
-    return "\n".join(finding["message"] for finding in checkup["findings"])
+def messages(diagnosis):
+    return "\n".join(finding["message"] for finding in diagnosis["findings"])
 
 
 def plain_requests(bucket):
@@ -19,8 +19,8 @@ def plain_requests(bucket):
     return Counter(request.kind for request in bucket.log() if request.by_gdal) - Counter(get=1)
 
 
-def measured(checkup):
-    return sum((Counter(each["requests"]) for each in checkup["opens"].values()), Counter())
+def measured(diagnosis):
+    return sum((Counter(each["requests"]) for each in diagnosis["opens"].values()), Counter())
 
 
 def test_measured_opens_are_what_the_server_saw(bucket, invoke, monkeypatch):
@@ -29,14 +29,14 @@ def test_measured_opens_are_what_the_server_saw(bucket, invoke, monkeypatch):
 
     result = invoke("doctor", uri, "--json")
 
-    checkup = json.loads(result.stdout)
+    diagnosis = json.loads(result.stdout)
     assert result.exit_code == 1
-    assert measured(checkup) == plain_requests(bucket)
-    assert checkup["opens"]["current"]["requests"]["list"] == 1
-    assert +Counter(checkup["opens"]["recommended"]["requests"]) == {"get": 1}
+    assert measured(diagnosis) == plain_requests(bucket)
+    assert diagnosis["opens"]["current"]["requests"]["list"] == 1
+    assert +Counter(diagnosis["opens"]["recommended"]["requests"]) == {"get": 1}
     # GDAL's own endpoint is a closed port here, yet the opens reached the bucket.
-    assert "ignores AWS_ENDPOINT_URL" in messages(checkup)
-    structure = checkup["structure"]
+    assert "ignores AWS_ENDPOINT_URL" in messages(diagnosis)
+    structure = diagnosis["structure"]
     assert (structure["tiled"], structure["block_reader"]) == (True, True)
     assert (structure["compression"], structure["block_shape"]) == ("DEFLATE", [128, 128])
     assert 0 < structure["header_bytes"] < 2000
@@ -46,21 +46,21 @@ def test_measured_opens_are_what_the_server_saw(bucket, invoke, monkeypatch):
 def test_counting_goes_on_after_a_sidecar_is_not_found(bucket, monkeypatch):
     monkeypatch.setenv(READDIR, "YES")
 
-    checkup = rasterbatch.check_environment(bucket.put("ndvi/a.tif", geotiff(noise())))
+    diagnosis = rasterbatch.check_environment(bucket.put("ndvi/a.tif", geotiff(noise())))
 
-    assert checkup["opens_list"]
-    assert checkup["opens"]["current"]["requests"]["get"] > 2
-    assert measured(checkup) == plain_requests(bucket)
+    assert diagnosis["opens_list"]
+    assert diagnosis["opens"]["current"]["requests"]["get"] > 2
+    assert measured(diagnosis) == plain_requests(bucket)
 
 
 def test_a_long_listing_is_not_paid_for_in_full(bucket):
     bucket.put_many([f"ndvi/{number}.tif" for number in range(300)], geotiff(noise()))
     bucket.configure(page_size=1)
 
-    checkup = rasterbatch.check_environment(bucket.uri("ndvi/0.tif"))
+    diagnosis = rasterbatch.check_environment(bucket.uri("ndvi/0.tif"))
 
-    assert checkup["opens_list"]
-    assert checkup["opens"]["current"]["cut_short"]
+    assert diagnosis["opens_list"]
+    assert diagnosis["opens"]["current"]["cut_short"]
     assert bucket.counts()["list"] <= 200  # Two of the three opens list.
 
 
@@ -96,8 +96,8 @@ def test_a_raster_out_of_reach_is_explained_and_never_opened(bucket, monkeypatch
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
 
-    checkup = rasterbatch.check_environment(bucket.uri("a.tif"))
+    diagnosis = rasterbatch.check_environment(bucket.uri("a.tif"))
 
-    assert not checkup["ok"]
-    assert trouble in checkup["findings"][0]["message"]
+    assert not diagnosis["ok"]
+    assert trouble in diagnosis["findings"][0]["message"]
     assert not any(request.by_gdal for request in bucket.log())

@@ -226,3 +226,17 @@ def test_a_run_in_the_callers_process_leaves_its_gdal_cache_alone(tmp_path):
     rasterbatch.run(source, out=tmp_path / "out", task=cache_size, processes=0)
 
     assert [row["bytes"] for row in rows(tmp_path / "out")] == [cache_size(None)["bytes"]]
+
+
+def test_a_function_in_a_worker_process_can_use_rasterios_aws_session(tmp_path):
+    def region(window):
+        from rasterio.session import AWSSession
+
+        session = AWSSession(aws_access_key_id="a", aws_secret_access_key="b", region_name="here")
+        return {"region": session.credentials["region_name"]}
+
+    (tmp_path / "a.tif").write_bytes(geotiff(noise()))
+
+    rasterbatch.run(tmp_path / "a.tif", task=region, out=tmp_path / "out", processes=1)
+
+    assert [row["region"] for row in rows(tmp_path / "out")] == ["here"]

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, cast
 
-from rasterbatch_workers.core.startup import lean_imports
+from rasterbatch_workers.core.startup import lean_imports, restore_boto3
 
 if TYPE_CHECKING:
     import io
@@ -38,6 +38,8 @@ def _prepare_process(config: "WorkerConfig") -> None:
 
     capi.resize_block_cache(config.read_options.block_cache_bytes)
     config.task.load()
+    if config.task.function:
+        restore_boto3()
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

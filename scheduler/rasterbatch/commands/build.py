@@ -65,7 +65,7 @@ async def build(options: Options) -> BuiltManifest:
     check_manifest_name(out)
     job = replace(job.without_cache(), selection=_selection_to_build(job.selection, out))
     async with connected(job) as context:
-        context.budget.reserve = 1 if scheme(out) else 0
+        context.budget.closing_requests = 1 if scheme(out) else 0
         discovery = await preparation.find_objects(context, Windows())
         if level in ("bounds", "index"):
             opened, failures = await _describe_objects(context, discovery, level)

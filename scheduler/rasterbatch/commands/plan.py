@@ -104,7 +104,7 @@ async def plan(options: Options) -> Plan:
         windows=forecast.windows,
         skipped=prepared.remaining.skipped,
         unneeded=prepared.planned.unneeded,
-        missing=len(prepared.planned.gaps),
+        missing=len(prepared.planned.incomplete_scenes),
         prefixes=dict(zip(work.prefix_names, units_by_prefix, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),

@@ -32,7 +32,7 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch.records import events
 from rasterbatch.records.events import Warned
 from rasterbatch.records.record import RunRecord, Status
-from rasterbatch.records.recorder import NAMED_AT_MOST, Recorder
+from rasterbatch.records.recorder import MAX_LISTED, Recorder
 from rasterbatch.stated import json_value
 from rasterbatch_workers.core.aio import shielded
 from rasterbatch_workers.core.errors import (
@@ -70,7 +70,7 @@ class _Run(PreparationHooks):
     def __init__(self, context: Context, out: str, observer: Observer | None) -> None:
         self._context, self._job, self._observer = context, context.job, observer
         remote = bool(scheme(out))
-        context.budget.reserve = _CLOSING_REQUESTS * remote
+        context.budget.closing_requests = _CLOSING_REQUESTS * remote
         self._folder = Folder(out, context.store("output", reserve=_RECORD_REQUESTS * remote))
         # The same folder, but allowed to spend the reserved requests, for the lock and the final
         # record.
@@ -117,8 +117,8 @@ class _Run(PreparationHooks):
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
         writer = await output.writer(remaining, prepared.requested)
         collector = Collector(prepared.work, writer, status, self._emit)
-        for gap in prepared.planned.gaps:
-            collector.fail(gap)
+        for incomplete in prepared.planned.incomplete_scenes:
+            collector.fail(incomplete)
         async with self._committing(output, collector, prepared.planned.work, lock):
             if len(prepared.work):
                 reading = ReadingStage(
@@ -151,7 +151,7 @@ class _Run(PreparationHooks):
             return
         problems = [
             {"id": json_value(windows.ids[row].as_py()), "problem": problem}
-            for row, problem in itertools.islice(windows.problems.items(), NAMED_AT_MOST)
+            for row, problem in itertools.islice(windows.problems.items(), MAX_LISTED)
         ]
         self._emit(events.WindowsLoaded(len(windows), problems))
         if problems:
@@ -170,9 +170,7 @@ class _Run(PreparationHooks):
             uri = await side_tables.write_listing(self._folder, discovery.catalog, job.selection)
             self._emit(events.ListingSaved(uri))
         elif discovery.path == "manifest" and job.reconcile:
-            found = await reconcile_with_listing(
-                self._context, discovery.catalog, most=NAMED_AT_MOST
-            )
+            found = await reconcile_with_listing(self._context, discovery.catalog, most=MAX_LISTED)
             self._emit(events.Reconciled(found))
             if any(found["counts"].values()):
                 message = f"the manifest differs from a listing: {found['counts']}"

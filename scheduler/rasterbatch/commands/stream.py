@@ -81,11 +81,11 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
         prepared = await prepare(context)
         work = prepared.work
         missing_allowed = allowed_missing(
-            job.max_missing, work.sources.total + len(prepared.planned.gaps)
+            job.max_missing, work.sources.total + len(prepared.planned.incomplete_scenes)
         )
         sink = _StreamSink(window_queue, missing_allowed)
-        for gap in prepared.planned.gaps:
-            sink.fail(gap)
+        for incomplete in prepared.planned.incomplete_scenes:
+            sink.fail(incomplete)
         if not len(work):
             return
         async with prepared.start_workers(context, work, job.task) as workers:

@@ -134,7 +134,7 @@ class _Tuner:
             series.append(trial)
             concurrency *= 2
             enough_units = stop - self.used >= _LEAST_WAVES * concurrency
-            enough_memory = concurrency <= pool.resources.units_each * pool.expected
+            enough_memory = concurrency <= pool.resources.objects_each * pool.expected
             if not (enough_units and enough_memory and trials.worth_doubling(series)):
                 break
         return series

@@ -14,7 +14,7 @@ from rasterio.session import DummySession
 
 from rasterbatch_workers.core.meter import KINDS, Limit, Meter
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.gdal import capi
+from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.readers.gdal_raster import GDAL_ERRORS
 
@@ -70,6 +70,9 @@ def _open(path: str, access: dict[str, str]) -> Open:
     logger.setLevel(logging.DEBUG)
     logger.addHandler(_RequestLogHandler(trace))
     with rasterio.Env(session=DummySession()), trace:
+        # As an ordinary option, the token would also go to any other host that a VRT names.
+        if token := access.pop(settings.BEARER_OPTION, None):
+            capi.set_path_option(settings.GCS_PREFIX, settings.BEARER_OPTION, token)
         capi.set_options(access)
         try:
             rasterio.open(path).close()

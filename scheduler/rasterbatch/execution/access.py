@@ -39,7 +39,7 @@ class WorkerAccess:
         assert s3.regions
         # If the store does not answer, reading each object will fail and report the cause.
         with contextlib.suppress(ObjectError):
-            await self._store.retrying(partial(s3.regions.settle, uri, self._store.meter))
+            await self._store.retrying(partial(s3.regions.confirm, uri, self._store.meter))
         return await s3.access(uri)
 
     async def refresh(self, wanted_buckets: set[str]) -> None:

@@ -17,7 +17,7 @@ class Budget:
     def __init__(self, limit: Limit | None, prices: Prices) -> None:
         self.limit, self.prices = limit, prices
         self.phases: dict[str, Usage] = {}
-        self.reserve = 0
+        self.closing_requests = 0
         """Requests kept back so that a stopped run can still store its work and its record."""
         self._reserved = _NOTHING
 
@@ -27,7 +27,7 @@ class Budget:
         return self.phases[phase]
 
     def meter(self, phase: str, *, reserve: int | None = None) -> Meter:
-        """Return a meter for the scheduler's own requests; `reserve` overrides `self.reserve`."""
+        """Return a meter for the scheduler's requests; `reserve` replaces `closing_requests`."""
         return _PhaseMeter(self, phase, reserve)
 
     def total(self) -> Usage:
@@ -36,7 +36,7 @@ class Budget:
     def left(self, reserve: int | None = None) -> Limit:
         """Return what is neither spent, reserved for units, nor kept back as `reserve`."""
         limit, spent = self.limit or Limit(), self.total()
-        kept = self.reserve if reserve is None else reserve
+        kept = self.closing_requests if reserve is None else reserve
         kept_usd = kept * self.prices.of_request("put")
         return Limit(
             limit.requests - spent.total_requests - self._reserved.requests - kept,

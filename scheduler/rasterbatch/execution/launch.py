@@ -58,7 +58,7 @@ class Workers:
         config = DispatchConfig(
             budget=self.context.budget,
             breaker=breaker or Breaker(missing_share=job.max_missing),
-            objects_per_worker=self.pool.resources.units_each,
+            objects_per_worker=self.pool.resources.objects_each,
             concurrency=concurrency or job.capacity.concurrency,
             deadline=deadline,
             costliest_kind="put" if scheme(task.files_uri or "") else "get",

@@ -32,7 +32,7 @@ class Resources:
     """0 where the one worker runs in the scheduler's process."""
     cores_each: int
     working_bytes_each: int
-    units_each: int
+    objects_each: int
     memory_bytes: int
     cpus: tuple[int, ...] = ()
     """The CPU of each process, where they are pinned."""
@@ -96,11 +96,11 @@ def divide(
             f"give at least {least // _MIB + 1}MiB{fewer}"
         )
     share_bytes = max(share_bytes, _LEAST_WORKING_BYTES)
-    units_each = min(MAX_UNITS, share_bytes // 3 // _THREAD_BYTES)
+    objects_each = min(MAX_UNITS, share_bytes // 3 // _THREAD_BYTES)
     return Resources(
         processes=processes,
         cores_each=max(1, cores // max(1, processes)),
-        working_bytes_each=min(_MOST_WORKING_BYTES, share_bytes - units_each * _THREAD_BYTES),
-        units_each=units_each,
+        working_bytes_each=min(_MOST_WORKING_BYTES, share_bytes - objects_each * _THREAD_BYTES),
+        objects_each=objects_each,
         memory_bytes=memory_bytes,
     )

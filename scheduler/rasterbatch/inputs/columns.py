@@ -18,7 +18,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
 
-def plain_name(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Return a normalised column name, so that `Col Off`, `col-off` and `col_off` are equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -26,11 +26,11 @@ def plain_name(name: str) -> str:
 def find_column(names: Iterable[str], *wanted: str) -> str | None:
     """Return the column for the earliest of `wanted` that is present, or None.
 
-    Names are compared by `plain_name`, but an exact match is preferred.
+    Names are compared by `normalised_name`, but an exact match is preferred.
     """
     present = list(names)
     for name in wanted:
-        alike = [other for other in present if plain_name(other) == plain_name(name)]
+        alike = [other for other in present if normalised_name(other) == normalised_name(name)]
         if alike:
             return name if name in alike else alike[0]
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.inputs.columns import plain_name
+from rasterbatch.inputs.columns import normalised_name
 from rasterbatch.inputs.files import decode, refuse_packed_table
 from rasterbatch_workers.core.errors import InputError
 
@@ -44,7 +44,7 @@ def first_lines(data: bytes) -> list[str]:
 
 def find_header(data: bytes, known: Collection[str]) -> TableHeader | None:
     """Return the early line that names the most `known` columns; None if no line names one."""
-    plain = {plain_name(name) for name in known}
+    plain = {normalised_name(name) for name in known}
     headers = []
     for number, line in enumerate(first_lines(data), 1):
         for separator in SEPARATORS:
@@ -53,7 +53,7 @@ def find_header(data: bytes, known: Collection[str]) -> TableHeader | None:
                 headers.append(TableHeader([cell.strip() for cell in cells], separator, number))
 
     def score(header: TableHeader) -> int:
-        return len(plain & {plain_name(name) for name in header.names})
+        return len(plain & {normalised_name(name) for name in header.names})
 
     # A title such as "Path" names a column too, but has fewer cells than the header.
     # The first cell is not counted, because pandas leaves it empty above its index.

@@ -92,7 +92,7 @@ def _parsed(parse: Callable[..., Geometries], values: NDArray[np.object_]) -> Ge
             geometries[row] = parse(value, on_invalid="fix")
         except NotImplementedError:
             curved.append(row)
-    geometries[curved] = shapely.from_wkb(ogr.straightened(values[curved]), on_invalid="fix")
+    geometries[curved] = shapely.from_wkb(ogr.linearised(values[curved]), on_invalid="fix")
     return geometries
 
 

@@ -88,7 +88,7 @@ def read_dataset(dataset: Dataset, layer: str | None) -> tables.Table:
             raise InputError(f"it is damaged ({cause}); export it again") from error
 
 
-def straightened(curves: Iterable[str | bytes]) -> list[bytes | None]:
+def linearised(curves: Iterable[str | bytes]) -> list[bytes | None]:
     """Return WKB with straight segments for curves, which must be valid WKT or WKB."""
     rows = (f'"{curve.hex() if isinstance(curve, bytes) else curve}",\n' for curve in curves)
     # OGR takes hexadecimal WKB too under a name that starts with _WKT, and wants two columns.

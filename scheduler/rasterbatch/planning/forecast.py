@@ -18,7 +18,7 @@ from rasterbatch_workers.tasks.estimate import Estimate
 
 # Units with a block index are estimated without any request, so only time limits their number.
 _MOST_INDEXED_UNITS = 2000
-_NOTHING = Estimate(frames=0, requests=0, size_bytes=0, plain_reads=0)
+_NOTHING = Estimate(frames=0, requests=0, size_bytes=0, default_gdal_reads=0)
 
 
 class UnitSample(NamedTuple):
@@ -84,7 +84,7 @@ class Forecast:
             windows=int(windows.sum()),
             frames=int(windows.sum()),
             plain_opens=plain_opens,
-            plain_reads=plain_opens,
+            default_gdal_reads=plain_opens,
         )
 
     def add(self, unit: Unit, result: UnitResult) -> None:
@@ -98,7 +98,7 @@ class Forecast:
                 "get": max(0, opening.requests["get"] - opening.retries) + pixels.requests,
                 "head": opening.requests["head"],
                 "plain_opens": pixels.frames * len(unit.assets),
-                "plain_reads": pixels.plain_reads,
+                "default_gdal_reads": pixels.default_gdal_reads,
             }
             if not self._size_is_known[result.number]:
                 found["bytes"] = opening.bytes_read + pixels.size_bytes
@@ -120,7 +120,9 @@ class Forecast:
     def default_gdal(self) -> Usage:
         """Return the usage of one open per window: a LIST, a header GET, and its ranges."""
         opens = self._total("plain_opens")
-        return Usage.of(self._total("bytes"), list=opens, get=opens + self._total("plain_reads"))
+        return Usage.of(
+            self._total("bytes"), list=opens, get=opens + self._total("default_gdal_reads")
+        )
 
     def _total(self, name: str) -> int:
         return round(float(self._sums[name]))

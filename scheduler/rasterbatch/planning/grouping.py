@@ -21,7 +21,7 @@ from rasterbatch_workers.tasks.base import WindowTask
 class Grouping(NamedTuple):
     sources: Ragged
     """The catalog rows of each unit. The first gives the unit its name."""
-    gaps: list[ObjectError]
+    incomplete_scenes: list[ObjectError]
     """An error for each asset that a scene lacks."""
 
 
@@ -36,7 +36,7 @@ def group(
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
     _check_names(task, wanted, available)
     if assets is None or catalog.column("scene") is None:
-        members, gaps = np.arange(len(catalog))[:, None], []
+        members, incomplete_scenes = np.arange(len(catalog))[:, None], []
     else:
         # An asset that only --where uses comes last, because the first asset names the unit.
         names = list(wanted) or sorted(
@@ -44,11 +44,13 @@ def group(
         )
         rows, scenes = _rows_by_scene(catalog, names)
         found = rows >= 0
-        gaps = [_gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)]
+        incomplete_scenes = [
+            _gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)
+        ]
         members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
         members = _distinct(catalog, members, shared)
     _check_offsets(catalog, members, task)
-    return Grouping(Ragged.of_matrix(members), gaps)
+    return Grouping(Ragged.of_matrix(members), incomplete_scenes)
 
 
 def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
@@ -123,7 +125,9 @@ def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> No
     conflicting = catalog.objects.take(members.ravel()).select(["uri", "asset", "offset_doubt"])
     names = conflicting["asset"].unique().to_pylist()
     with_stated_offset = [
-        name for name in names if band_selection.stated(band_selection.offset, name) is not None
+        name
+        for name in names
+        if band_selection.override_for(band_selection.offset, name) is not None
     ]
     stated = pc.is_in(conflicting["asset"], pa.array(with_stated_offset, pa.string()))
     conflicting = conflicting.filter(

@@ -137,7 +137,7 @@ class Planned:
     """The result of planning one shard."""
 
     work: WorkList
-    gaps: list[ObjectError]
+    incomplete_scenes: list[ObjectError]
     """An error for each asset that a scene lacks."""
     unneeded: int
     """Objects that no window can touch, and that are therefore not opened."""
@@ -148,14 +148,18 @@ def plan_work(
 ) -> Planned:
     """Return this shard's units in the order of the job's seed."""
     catalog = _for_results(catalog, has_ids=not windows.are_whole_rasters)
-    sources, gaps = grouping.group(catalog, job.task, job.selection.assets, shared)
+    sources, incomplete_scenes = grouping.group(catalog, job.task, job.selection.assets, shared)
     labels, label = _labels(catalog, sources), sources.firsts
     keys = hashing.of_column(labels.names)[label]
     index, count = job.shard
     if count > 1:
         mine = keys % np.uint64(count) == index
         sources, label, keys = sources.take(mine), label[mine], keys[mine]
-        gaps = [gap for gap in gaps if hashing.of_text(gap.uri) % count == index]
+        incomplete_scenes = [
+            incomplete
+            for incomplete in incomplete_scenes
+            if hashing.of_text(incomplete.uri) % count == index
+        ]
     pairing = Pairing.of(catalog, windows)
     counts, join, footprint = _join(catalog, sources, windows, pairing)
     needed = counts > 0
@@ -180,7 +184,7 @@ def plan_work(
         join=join,
         footprint=None if footprint is None else footprint[needed],
     )
-    return Planned(work.take(order), gaps, unneeded)
+    return Planned(work.take(order), incomplete_scenes, unneeded)
 
 
 def _labels(catalog: Catalog, sources: Ragged) -> UnitLabels:

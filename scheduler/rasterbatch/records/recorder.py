@@ -26,13 +26,13 @@ from rasterbatch.records.record import (
     Timings,
     WindowsRecord,
 )
-from rasterbatch.records.tally import SAMPLES, Tally
+from rasterbatch.records.tally import MAX_EXAMPLES, Tally
 from rasterbatch_workers.core.errors import ObjectError, Reason, failure_of
 from rasterbatch_workers.core.meter import KINDS, Usage
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.gdal import settings
 
-NAMED_AT_MOST = 100
+MAX_LISTED = 100
 _MAX_TIMELINE_POINTS = 600
 _LIBRARIES = ("rasterbatch", "rasterio", "aiobotocore", "fsspec", "numpy", "pyarrow", "shapely")
 
@@ -177,7 +177,7 @@ class Recorder:
         record["objects"]["missing" if missing else "failed"] += objects
         reasons = record["failure_reasons"]
         reasons[failure["reason"]] = reasons.get(failure["reason"], 0) + objects
-        if sum(each["reason"] == failure["reason"] for each in record["failures"]) < SAMPLES:
+        if sum(each["reason"] == failure["reason"] for each in record["failures"]) < MAX_EXAMPLES:
             record["failures"].append(failure)
         logs.event("warning" if missing else "error", "object_failed", **failure)
 

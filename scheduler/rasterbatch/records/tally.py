@@ -11,7 +11,7 @@ from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Prefix, RunRecord, Slow
 from rasterbatch_workers.core.redaction import redact
 
-SAMPLES = 20
+MAX_EXAMPLES = 20
 _STEPS_PER_DOUBLING = 16
 _MAX_NOTES_PER_TOPIC = 50
 
@@ -45,12 +45,12 @@ class Tally:
             return
         self.ok_units += 1
         self._latencies[math.ceil(math.log2(result.seconds) * _STEPS_PER_DOUBLING)] += 1
-        keep = heapq.heappush if len(self._slowest) < SAMPLES else heapq.heappushpop
+        keep = heapq.heappush if len(self._slowest) < MAX_EXAMPLES else heapq.heappushpop
         keep(self._slowest, (result.seconds, unit.name))
         for topic, note in result.notes:
             if topic == "stale":
                 self.stale += 1
-                if self.stale <= SAMPLES:
+                if self.stale <= MAX_EXAMPLES:
                     self.stale_uris.append(redact(note))
             else:
                 kinds = self.notes[topic]

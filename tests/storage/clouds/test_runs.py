@@ -197,8 +197,8 @@ def test_two_runs_cannot_both_take_a_free_lock(clouds, root):
 def test_the_doctor_opens_with_our_credentials(clouds, root):
     put_samples(clouds, root)
 
-    checkup = rasterbatch.check_environment(f"{root}/large.tif")
+    diagnosis = rasterbatch.check_environment(f"{root}/large.tif")
 
-    assert checkup["structure"]["block_reader"]
-    assert not checkup["opens"]["recommended"]["error"]
-    assert "secret-" not in str(checkup)
+    assert diagnosis["structure"]["block_reader"]
+    assert not diagnosis["opens"]["recommended"]["error"]
+    assert "secret-" not in str(diagnosis)

@@ -26,3 +26,6 @@ def group_starts(*keys: NDArray[Any]) -> Ints:
 
 
 Flags = NDArray[np.bool_]
+
+
+Floats = NDArray[np.float64]

@@ -1,6 +1,7 @@
 """Shortening start-up by skipping imports, for use only in rasterbatch's own processes."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,3 +34,11 @@ def import_arrow() -> None:
         import pyarrow
 
         pyarrow.array([])
+
+
+def restore_boto3() -> None:
+    """Give rasterio the boto3 that `lean_imports` kept from it, for a user's own `AWSSession`."""
+    import rasterio.session
+
+    with contextlib.suppress(ImportError):
+        rasterio.session.boto3 = importlib.import_module("boto3")

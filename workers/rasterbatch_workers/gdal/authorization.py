@@ -8,7 +8,6 @@ from functools import partial
 from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.uris import is_web
 from rasterbatch_workers.gdal import capi, settings
-from rasterbatch_workers.storage.backend import Body
 from rasterbatch_workers.storage.clouds.access import CloudAccess
 from rasterbatch_workers.storage.clouds.blobs import as_azure_uri
 from rasterbatch_workers.storage.unit_io import UnitIO
@@ -109,6 +108,3 @@ class Authorization:
         if self._authorizer:
             self._unit_io.wait(partial(self._unit_io.store.authorize, self._uri))
             self._access = self._authorizer.latest(self._uri)
-
-    def check_sources(self, first: Body) -> None:
-        """Accept any source, since GDAL sends each token only to the token's own store."""

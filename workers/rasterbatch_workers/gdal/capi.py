@@ -68,7 +68,7 @@ def block_cache_used_bytes() -> int:
     return int(_QUICK.GDALGetCacheUsed64())
 
 
-def forget(path: str) -> None:
+def evict(path: str) -> None:
     """Remove a remote file from GDAL's cache, including any cached failure."""
     _BLOCKING.VSICurlPartialClearCache(_encoded(path))
 

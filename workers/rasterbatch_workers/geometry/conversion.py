@@ -12,9 +12,9 @@ import numpy as np
 import pyproj
 import shapely
 
-from rasterbatch_workers.core.arrays import Ints, group_starts
+from rasterbatch_workers.core.arrays import Floats, Ints, group_starts
 from rasterbatch_workers.geometry import antimeridian, shapes
-from rasterbatch_workers.geometry.shapes import Floats, Geometries
+from rasterbatch_workers.geometry.shapes import Geometries
 
 EARTH_RADIUS_M = 6_378_137
 # PROJ may choose different datum shifts there and back, which differ by hundreds of metres.

@@ -13,11 +13,12 @@ import pyproj
 import shapely
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.arrays import Floats
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.geometry import antimeridian, shapes
 from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.conversion import EARTH_RADIUS_M, Axes, Conversion
-from rasterbatch_workers.geometry.shapes import Extent, Floats, Geometries
+from rasterbatch_workers.geometry.shapes import Extent, Geometries
 
 # Two transformations between the same datums can differ by a few hundred metres.
 DATUM_MARGIN_DEGREES = 0.01

@@ -7,8 +7,9 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.arrays import Floats
+
 Geometries = NDArray[np.object_]
-Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Extent = tuple[float, float, float, float]
 

@@ -109,7 +109,7 @@ def alpha_band(info: RasterMetadata, asset: Asset, band_selection: BandSelection
     )
 
 
-def marks_no_pixel(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> bool:
+def lacks_nodata(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> bool:
     """Return whether some band has no nodata, mask or alpha, from any source that is known."""
     if info.has_mask or alpha_band(info, asset, band_selection):
         return False
@@ -154,7 +154,7 @@ def _scaling(
     file_declares = in_file != (1, 0)
     resolved = []
     for name, own, neutral in zip(("scale", "offset"), in_file, (1.0, 0.0), strict=True):
-        by_user = band_selection.stated(getattr(band_selection, name), asset.name)
+        by_user = band_selection.override_for(getattr(band_selection, name), asset.name)
         listed = _of_band(getattr(asset, name), index)
         if by_user is not None or band_selection.raw:
             resolved.append(neutral if by_user is None else by_user)
@@ -178,8 +178,8 @@ def _with_product_scaling(
     known = products.scaling_in_catalog(asset) if listed else products.scaling_of(asset.uri)
     if any(info.offsets) or (listed and known is None):
         return asset
-    scale = band_selection.stated(band_selection.scale, asset.name)
-    offset = band_selection.stated(band_selection.offset, asset.name)
+    scale = band_selection.override_for(band_selection.scale, asset.name)
+    offset = band_selection.override_for(band_selection.offset, asset.name)
     if listed:
         assert known is not None
         unstated = "scale" if scale is None else "offset" if offset is None and known.offset else ""

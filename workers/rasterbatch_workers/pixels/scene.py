@@ -23,7 +23,7 @@ from rasterbatch_workers.pixels.formulas import Band, Formula
 from rasterbatch_workers.pixels.scaling import Mask, ScaleOffsetNodata, alpha_band, union_masks
 from rasterbatch_workers.pixels.selection import BandSelection
 
-Form = Literal["bands", "image", "assets"]
+GridMode = Literal["bands", "image", "assets"]
 
 
 class Layer(NamedTuple):
@@ -45,7 +45,7 @@ class Layer(NamedTuple):
 
 
 def scenes_of(
-    unit: Unit, rasters: Sequence[Raster], band_selection: BandSelection, form: Form
+    unit: Unit, rasters: Sequence[Raster], band_selection: BandSelection, grid_mode: GridMode
 ) -> list["Scene"]:
     """Return a unit's output bands, as one scene for each grid on which they are computed.
 
@@ -58,7 +58,7 @@ def scenes_of(
     """
     single = len(unit.assets) == 1
     layers = [
-        _layer(asset, raster, band_selection, single=single, read_all_bands=form == "assets")
+        _layer(asset, raster, band_selection, single=single, read_all_bands=grid_mode == "assets")
         for asset, raster in zip(unit.assets, rasters, strict=True)
     ]
     uri, formulas, where = unit.name, band_selection.formulas, band_selection.where
@@ -66,12 +66,12 @@ def scenes_of(
         return [Scene(uri, layers, formulas, where, _finest(layers)._replace(grid=unit.grid))]
     if single:
         return [Scene(uri, layers, formulas, where, rasters[0].info)]
-    if form == "assets":
+    if grid_mode == "assets":
         wanted = [
             layer for layer in layers if not band_selection.only_in_condition(layer.asset.name)
         ]
         return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
-    if form == "image":
+    if grid_mode == "image":
         wanted = [
             each for each in layers if each.names or any(map(each.is_used_by, formulas.values()))
         ]

@@ -33,7 +33,7 @@ class BandSelection:
         formulas = [*self.formulas.values(), *([self.where] if self.where else [])]
         return [band.number for f in formulas for band in f.bands if band.asset in (asset, "")]
 
-    def stated(self, overrides: Mapping[str, float], asset: str) -> float | None:
+    def override_for(self, overrides: Mapping[str, float], asset: str) -> float | None:
         """Return the user's override for an asset, given `self.scale` or `self.offset`.
 
         An override that names no asset is meant for measurements. It does not apply to an asset

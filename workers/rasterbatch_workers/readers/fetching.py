@@ -30,11 +30,17 @@ class Fetched(NamedTuple):
 class Fetcher:
     """Finds each object's sidecars, and downloads the object if that is cheaper than range reads.
 
-    `for_user` says that a user's function gets the dataset, and so may need any of its sidecars.
+    `exposes_dataset` says that a user's function gets the dataset, and may need any sidecar.
     """
 
-    def __init__(self, read_options: ReadOptions, size_hints: SizeHints, *, for_user: bool) -> None:
-        self._read_options, self._size_hints, self._for_user = read_options, size_hints, for_user
+    def __init__(
+        self, read_options: ReadOptions, size_hints: SizeHints, *, exposes_dataset: bool
+    ) -> None:
+        self._read_options, self._size_hints, self._exposes_dataset = (
+            read_options,
+            size_hints,
+            exposes_dataset,
+        )
 
     async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
         """Find the asset's sidecars, then `prefetch` it."""
@@ -77,7 +83,7 @@ class Fetcher:
             elif named:
                 # A manifest may name a sidecar that has since been removed.
                 named = await sidecars.existing(store, named)
-        if named and not self._for_user:
+        if named and not self._exposes_dataset:
             named = tuple(filter(sidecars.changes_results, named))
         if not named and not asset.sidecars:
             return asset if named == asset.sidecars else asset._replace(sidecars=named)

@@ -290,7 +290,6 @@ class GdalRaster:
         if not is_vrt and self.head.lstrip().startswith(b"<"):
             # This is an error page, or a VRT under another extension that could read other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
-        self.authorization.check_sources(first)
         if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
             raise NeedsCopy
         # Drivers for other formats probe for sidecars by name, even when directory listing is off.
@@ -347,7 +346,7 @@ class GdalRaster:
                 size, etag = self._trace.size, self._trace.etag
                 return Body(handle.read(min(size, size_bytes)), size, etag)
             # GDAL sent no request, so it used an old cache entry. Evict that entry and try again.
-            capi.forget(path)
+            capi.evict(path)
         raise BatchError(
             f"GDAL sent no request for {redact(uri)}; check its credentials and options"
         )

@@ -9,7 +9,7 @@ from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
-from rasterbatch_workers.pixels.scaling import marks_no_pixel
+from rasterbatch_workers.pixels.scaling import lacks_nodata
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.readers.fetching import OWN_CLIENT, Fetched, Fetcher
 from rasterbatch_workers.readers.registry import choose_reader
@@ -32,19 +32,19 @@ class Opener:
         band_selection: BandSelection,
         *,
         with_crs: bool,
-        for_user: bool,
+        exposes_dataset: bool,
     ) -> None:
-        """`for_user` says that a user's function gets the dataset, and may ask it anything."""
+        """`exposes_dataset` says that a user's function gets the rasterio dataset itself."""
         self._read_options, self._band_selection = read_options, band_selection
         size_hints = SizeHints()
-        self._fetcher = Fetcher(read_options, size_hints, for_user=for_user)
+        self._fetcher = Fetcher(read_options, size_hints, exposes_dataset=exposes_dataset)
         self._context = ReaderContext(
             read_options=read_options,
             fetcher=self._fetcher,
             size_hints=size_hints,
             header_cache=HeaderCache(),
             with_crs=with_crs or bool(read_options.cache),
-            for_user=for_user,
+            exposes_dataset=exposes_dataset,
         )
         self._has_probed: bool | None = None if read_options.sidecars == "unmasked" else False
         """Whether any object needed a sidecar probe after opening; None before the first open."""
@@ -87,7 +87,7 @@ class Opener:
             asset.sidecars is None
             and not raster.version.sidecar_etags
             and not self._band_selection.only_in_condition(asset.name)
-            and marks_no_pixel(raster.info, asset, self._band_selection)
+            and lacks_nodata(raster.info, asset, self._band_selection)
         )
         self._has_probed = self._has_probed or needs_probe
         if not needs_probe or not (found := existing(sidecars.overriding(asset.uri), unit_io)):

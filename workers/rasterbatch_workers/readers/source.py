@@ -26,7 +26,7 @@ class ReaderContext:
     header_cache: HeaderCache
     with_crs: bool
     """Whether the job needs each raster's CRS."""
-    for_user: bool
+    exposes_dataset: bool
     """Whether a user's function gets the dataset, which must then hold all its own metadata."""
 
 
@@ -48,7 +48,7 @@ class Source:
             GdalRaster,
             with_crs=context.with_crs,
             first_read_bytes=context.size_hints.first_read_bytes(asset),
-            header_cache=None if context.for_user else context.header_cache,
+            header_cache=None if context.exposes_dataset else context.header_cache,
             read_options=context.read_options,
         )
         try:

@@ -51,7 +51,7 @@ class Worker:
             config.read_options,
             config.task.band_selection,
             with_crs=config.task.needs_crs or config.windows.are_fields,
-            for_user=config.task.access == "dataset",
+            exposes_dataset=config.task.access == "dataset",
         )
         self._io_threads = GdalThreads(MAX_UNITS)
         # CPU-bound work gains nothing from more threads than cores, and pays for the switching.
@@ -129,7 +129,7 @@ class Worker:
                     self._opener.fetch(asset, unit_io.store, by_gdal=by_gdal) for asset in assets
                 ]
                 fetched = await gather_all(fetches)
-                in_memory = config.task.only_computes and all(map(self._opener.in_memory, fetched))
+                in_memory = config.task.cpu_bound and all(map(self._opener.in_memory, fetched))
                 threads = self._cpu_threads if in_memory else self._io_threads
                 return await threads.run(partial(self._run_task, unit, fetched, unit_io, by_gdal))
             except NeedsGdal:
@@ -169,4 +169,6 @@ def _as_batch_error(unit: Unit, error: BaseException) -> BatchError:
         return Abandoned()
     if isinstance(error, MemoryError):
         return ObjectError(uri, Reason.TOO_LARGE, "it needs more memory than there is")
-    return ObjectError(uri, Reason.TASK_ERROR, "".join(traceback.format_exception(error)))
+    # Summaries show only the first line of a failure.
+    detail = f"{error!r}\n" + "".join(traceback.format_exception(error))
+    return ObjectError(uri, Reason.TASK_ERROR, detail)

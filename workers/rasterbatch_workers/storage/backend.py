@@ -44,7 +44,7 @@ class Page:
     """Full URIs that end in "/"; empty unless the request was delimited."""
     token: str | None
     """The token for the next page, or None on the last page. Even a short page may have a token."""
-    end_is_doubtful: bool = False
+    may_end_early: bool = False
     """The page says that it is the last, but the store may have left out later keys."""
 
 

@@ -18,9 +18,9 @@ from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Labels, Rule
-from rasterbatch_workers.pixels.scene import Form
+from rasterbatch_workers.pixels.scene import GridMode
 from rasterbatch_workers.pixels.selection import BandSelection
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -74,7 +74,7 @@ class Task(ABC, Generic[R]):
     With "attributes", the task also receives the columns of the manifest.
     """
     files: ClassVar[OutputFiles | None] = None
-    only_computes: ClassVar[bool] = False
+    cpu_bound: ClassVar[bool] = False
     """Whether the task waits for nothing but its pixels, and so needs one thread for each core."""
     window_ms: ClassVar[float] = 0.02
     """Rough CPU time per window, used to judge whether a job is worth worker processes."""
@@ -112,7 +112,7 @@ class WindowTask(Task[R]):
 
     name: ClassVar[str]
     """The value of `--task`."""
-    form: ClassVar[Form] = "image"
+    grid_mode: ClassVar[GridMode] = "image"
 
     @classmethod
     def from_options(cls, options: TaskOptions) -> Self:
@@ -125,7 +125,7 @@ class WindowTask(Task[R]):
         """Whether the assets of a scene are one unit, rather than a unit each."""
         if self.band_selection.formulas or self.band_selection.where:
             return bool(self.band_selection.formula_assets)
-        return self.form != "bands"
+        return self.grid_mode != "bands"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -152,9 +152,9 @@ class WindowTask(Task[R]):
         """Return a version text for the task; if it changes, a later run redoes every unit."""
         return None
 
-    def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
+    def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         """Return the scenes that windows touch, and the unit's TaskOutput without any rows."""
-        return unit.place(self.band_selection, self.form)
+        return unit.place(self.band_selection, self.grid_mode)
 
     def run(self, unit: OpenUnit) -> TaskOutput[R]:
         placed, output = self.place(unit)
@@ -166,13 +166,13 @@ class WindowTask(Task[R]):
         return output._replace(rows=rows, results=results, results_without_data=empty)
 
     @abstractmethod
-    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[R | None, ArrayLike]:
+    def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[R | None, ArrayLike]:
         """Return the unit's rows, and for each result whether it had a valid pixel.
 
-        `placed` has one scene, unless `form` is "bands".
+        `placed` has one scene, unless `grid_mode` is "bands".
         """
 
-    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[PixelWindow]:
+    def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:
         """Return the rectangles that `compute` reads, in its order, so that `plan` can price it."""
         scene, window_masks = placed
         return window_masks.rects(window_masks.in_block_order(scene.block_shape), scene.grid)

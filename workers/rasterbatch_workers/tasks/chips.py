@@ -21,7 +21,7 @@ from rasterbatch_workers.storage.local import write_file
 from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.base import OutputFiles
 from rasterbatch_workers.tasks.rows import RowBatch, RowCollector, RowTask
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 from rasterbatch_workers.tasks.window import Frame
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
@@ -50,7 +50,7 @@ class ChipsTask(RowTask):
         return "chip", "size", *_WINDOW_COLUMNS
 
     def compute(
-        self, unit: OpenUnit, placed: Sequence[Placed]
+        self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
         scene, window_masks = placed[0]
         rows, has_data = RowCollector(scene.uri), []

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.core.arrays import Ints, group_starts
-from rasterbatch_workers.tasks.moments import Floats, Segments
+from rasterbatch_workers.core.arrays import Floats, Ints, group_starts
+from rasterbatch_workers.tasks.moments import Segments
 from rasterbatch_workers.tasks.statistic_names import percentile
 
 

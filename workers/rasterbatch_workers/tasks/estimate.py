@@ -7,7 +7,7 @@ from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.masks.window_masks import clip_rects
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.tasks.base import Task, WindowTask
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 
 class Estimate(NamedTuple):
@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
     frames: int
     requests: int
     size_bytes: int
-    plain_reads: int
+    default_gdal_reads: int
     """The reads that a simple script would make if it reopened the raster for each window."""
 
 
@@ -40,7 +40,7 @@ class EstimateTask(Task[Estimate]):
         total = Estimate(*map(sum, zip(*estimates, strict=True))) if placed else None
         return output._replace(rows=total)
 
-    def _estimate(self, unit: OpenUnit, placed: Placed) -> Estimate:
+    def _estimate(self, unit: OpenUnit, placed: SceneWindows) -> Estimate:
         (scene, window_masks), rects = placed, self.priced.rects_to_read(unit, placed)
         costs = [
             layer.raster.cost(
@@ -52,10 +52,10 @@ class EstimateTask(Task[Estimate]):
         # GDAL fetches a window's tiles row by row, and its strips in one go.
         height, width = scene.block_shape
         rows = (frames[:, 1] + frames[:, 3] - 1) // height - frames[:, 1] // height + 1
-        plain_reads = int(rows.sum()) if width < scene.grid.width else len(frames)
+        default_gdal_reads = int(rows.sum()) if width < scene.grid.width else len(frames)
         return Estimate(
             frames=len(frames),
             requests=sum(cost.requests for cost in costs),
             size_bytes=sum(cost.size_bytes for cost in costs),
-            plain_reads=plain_reads * len(scene.layers),
+            default_gdal_reads=default_gdal_reads * len(scene.layers),
         )

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Literal
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
-from rasterbatch_workers.pixels.scene import Form
+from rasterbatch_workers.pixels.scene import GridMode
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 _MAX_TRACEBACK_CHARACTERS = 8000
 
@@ -43,7 +43,7 @@ class FunctionTask(RowTask):
     called: Callable[..., Any]
 
     name: ClassVar = "function"
-    form: ClassVar[Form] = "assets"
+    grid_mode: ClassVar[GridMode] = "assets"
     labels: ClassVar = "attributes"
 
     @property
@@ -57,7 +57,7 @@ class FunctionTask(RowTask):
         return introspection.revision_of(self.called)
 
     def compute(
-        self, unit: OpenUnit, placed: Sequence[Placed]
+        self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
         from rasterbatch_workers.tasks.frames import with_pixels
 
@@ -92,18 +92,18 @@ class DatasetTask(FunctionTask):
     """Calls a function once for each object, with its rasterio dataset and a list of `Frame`."""
 
     name: ClassVar = "dataset"
-    form: ClassVar = "bands"
+    grid_mode: ClassVar = "bands"
 
     @property
     def access(self) -> Literal["dataset"]:
         return "dataset"
 
-    def place(self, unit: OpenUnit) -> tuple[list[Placed], TaskOutput[Any]]:
+    def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         # The function reads stored values itself, so conflicting scales must not fail the unit.
-        return unit.place(BandSelection(raw=True), self.form)
+        return unit.place(BandSelection(raw=True), self.grid_mode)
 
     def compute(
-        self, unit: OpenUnit, placed: Sequence[Placed]
+        self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
         uri, described = placed[0].scene.uri, list(unit.frames(placed[0]))
         rows, row_of = RowCollector(uri), {frame.id: row for row, frame in described}

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.arrays import Floats, Ints
 from rasterbatch_workers.pixels.scaling import Mask
 
-Floats = NDArray[np.float64]
 # From this length on, a Python call per segment is cheaper than more passes over all values.
 _LONG_SEGMENT = 4096
 # This many float64 values stay in the processor's cache from one pass to the next.

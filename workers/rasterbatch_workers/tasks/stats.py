@@ -6,15 +6,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rasterbatch_workers.core.arrays import Ints, ragged_range
+from rasterbatch_workers.core.arrays import Floats, Ints, ragged_range
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.tasks import statistic_names, summary
 from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
-from rasterbatch_workers.tasks.moments import Floats
 from rasterbatch_workers.tasks.summary import Statistics, Summary
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
@@ -31,9 +30,9 @@ class StatisticsTask(WindowTask[list[Statistics]]):
     """Whether pixels count by their covered share, so that counts are not whole numbers."""
 
     name: ClassVar = "stats"
-    form: ClassVar = "bands"
+    grid_mode: ClassVar = "bands"
     labels: ClassVar = "none"
-    only_computes: ClassVar = True
+    cpu_bound: ClassVar = True
 
     @classmethod
     def from_options(cls, options: TaskOptions) -> Self:
@@ -60,14 +59,16 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         own = {"stats": list(self.statistics), "bands": sorted(self.band_selection.bands)}
         return super().identity() | own
 
-    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[list[Statistics], Floats]:
+    def compute(
+        self, unit: OpenUnit, placed: Sequence[SceneWindows]
+    ) -> tuple[list[Statistics], Floats]:
         tables = [self._summarise(unit, each) for each in placed]
         return tables, np.concatenate([table.numbers[:, 0] for table in tables])
 
-    def rects_to_read(self, unit: OpenUnit, placed: Placed) -> list[PixelWindow]:
+    def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:
         return _batching(unit, placed).patches
 
-    def _summarise(self, unit: OpenUnit, placed: Placed) -> Statistics:
+    def _summarise(self, unit: OpenUnit, placed: SceneWindows) -> Statistics:
         (scene, window_masks), batching = placed, _batching(unit, placed)
         areas = [patch.area for patch in batching.patches] or [0]
         block = scene.block_shape[0] * scene.block_shape[1]
@@ -118,7 +119,7 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         return Columns(np.array(counts, np.int64), np.repeat(windows, bands_of_window), columns)
 
 
-def _batching(unit: OpenUnit, placed: Placed) -> Batching:
+def _batching(unit: OpenUnit, placed: SceneWindows) -> Batching:
     scene, window_masks = placed
     max_pixels = max(2**14, _PATCH_VALUES // scene.depth)
     return unit.workspace.mask_cache.batching(

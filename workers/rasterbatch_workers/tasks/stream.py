@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.tasks.rows import RowTask
-from rasterbatch_workers.tasks.unit import OpenUnit, Placed
+from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 from rasterbatch_workers.tasks.window import Window
 
 
@@ -27,10 +27,10 @@ class StreamTask(RowTask):
     deliver: Callable[[StreamedWindow], None]
 
     name: ClassVar = "stream"
-    form: ClassVar = "assets"
+    grid_mode: ClassVar = "assets"
     labels: ClassVar = "attributes"
 
-    def compute(self, unit: OpenUnit, placed: Sequence[Placed]) -> tuple[None, list[bool]]:
+    def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[None, list[bool]]:
         from rasterbatch_workers.tasks.frames import with_pixels
 
         versions = [raster.version for raster in unit.rasters]

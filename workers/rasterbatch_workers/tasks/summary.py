@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.arrays import Floats, Ints
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.windows import Rows
@@ -16,7 +16,7 @@ from rasterbatch_workers.pixels.scaling import Mask, union_masks
 from rasterbatch_workers.pixels.scene import Scene, concatenate
 from rasterbatch_workers.tasks import statistic_names
 from rasterbatch_workers.tasks.distributions import Distribution
-from rasterbatch_workers.tasks.moments import Floats, Moments, Segments
+from rasterbatch_workers.tasks.moments import Moments, Segments
 
 MERGE_BYTES_PER_VALUE = 100
 

@@ -16,7 +16,7 @@ from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.masks.cache import WindowMaskCache
 from rasterbatch_workers.masks.window_masks import WindowMasks
 from rasterbatch_workers.pixels import scaling
-from rasterbatch_workers.pixels.scene import Form, Scene, scenes_of
+from rasterbatch_workers.pixels.scene import GridMode, Scene, scenes_of
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.readers import ranges
 from rasterbatch_workers.storage.unit_io import UnitIO
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _USEFUL_BYTES_PER_CORE = 2**29
 
 
-class Placed(NamedTuple):
+class SceneWindows(NamedTuple):
     """A scene, and the windows that touch its grid."""
 
     scene: Scene
@@ -82,12 +82,14 @@ class OpenUnit(NamedTuple):
         return raster
 
     def place(
-        self, band_selection: BandSelection, form: Form
-    ) -> tuple[list[Placed], TaskOutput[Any]]:
+        self, band_selection: BandSelection, grid_mode: GridMode
+    ) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         """Return the scenes that windows touch, and a TaskOutput that lists those windows."""
         mask_cache = self.workspace.mask_cache
-        scenes = scenes_of(self.unit, self.rasters, band_selection, form)
-        placed = [Placed(each, mask_cache.place(each.uri, each.grid, self.unit)) for each in scenes]
+        scenes = scenes_of(self.unit, self.rasters, band_selection, grid_mode)
+        placed = [
+            SceneWindows(each, mask_cache.place(each.uri, each.grid, self.unit)) for each in scenes
+        ]
         output = _empty_output([each.window_masks for each in placed])
         if not len(output.windows):
             output = output._replace(grid=self._describe(scenes[0].grid))
@@ -118,7 +120,7 @@ class OpenUnit(NamedTuple):
         with self.workspace.budget.reserve(needed + working_bytes):
             yield
 
-    def frames(self, placed: Placed) -> Iterator[tuple[int, Frame]]:
+    def frames(self, placed: SceneWindows) -> Iterator[tuple[int, Frame]]:
         """Yield (window row, frame) pairs, in the order of the raster's blocks."""
         from rasterbatch_workers.tasks.frames import frames_of
 
@@ -129,7 +131,7 @@ class OpenUnit(NamedTuple):
         )
 
     @contextlib.contextmanager
-    def images(self, placed: Placed) -> Iterator[Iterator[Image]]:
+    def images(self, placed: SceneWindows) -> Iterator[Iterator[Image]]:
         """Reserve memory for a scene's frames, and yield an iterator that reads them in turn."""
         from rasterbatch_workers.tasks.frames import read_frames
 

@@ -59,14 +59,14 @@ class KeyPruner:
             rest = name.removeprefix(parent)
             edge = bisect.bisect_right(level.edges, rest)
             if edge == len(level.edges):
-                return beyond(parent) if parent else None
+                return prefix_end(parent) if parent else None
             if edge % 2 == 0:
                 return parent + level.edges[edge]
             if "/" not in rest or (level.folder is None and self._is_deep):
                 break
             parent += rest[: rest.index("/") + 1]
             if level.folder is None or not self._admits(level.folder, parent):
-                return beyond(parent)
+                return prefix_end(parent)
         return name
 
     def _admits(self, alternative: Alternative, folder: str) -> bool:
@@ -75,7 +75,7 @@ class KeyPruner:
         return any(splits(alternative, folder, None))
 
 
-def beyond(prefix: str) -> str:
+def prefix_end(prefix: str) -> str:
     """Return the first string that sorts after every string that starts with `prefix`."""
     if stem := prefix.rstrip(LAST_CHARACTER):
         return stem[:-1] + chr(ord(stem[-1]) + 1)
@@ -127,5 +127,5 @@ def _edges(prefixes: list[str]) -> list[str]:
     edges: list[str] = []
     for prefix in prefixes:
         if not edges or prefix >= edges[-1]:
-            edges += [prefix, beyond(prefix)]
+            edges += [prefix, prefix_end(prefix)]
     return edges

@@ -126,7 +126,7 @@ class RangePlan:
         return upper
 
 
-class DoubtfulEnds:
+class EarlyEndTracker:
     """Recovers the keys that a store omitted by wrongly reporting the end of a listing.
 
     Only a page requested with StartAfter can end wrongly. The keys beyond such an end are therefore

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from rasterbatch.catalog.listing.ranges import DoubtfulEnds, KeyRange, RangePlan
+from rasterbatch.catalog.listing.ranges import EarlyEndTracker, KeyRange, RangePlan
 from rasterbatch.catalog.listing.scope import Scope
 from rasterbatch_workers.core.aio import task_group
 from rasterbatch_workers.core.uris import is_cloud, scheme
@@ -21,7 +21,7 @@ async def scan(store: Store, scope: Scope, sink: PageHandler) -> None:
     """Pass each object in `scope` to `sink` once, in any order. Others may be passed too."""
     if lists_in_order(scope.root):
         await _scan_ranges(store, scope, sink)
-    elif not scope.enters(scope.folder):
+    elif not scope.may_hold_match(scope.folder):
         return
     elif is_cloud(scope.root) and (scope.is_shallow or _wants_every_folder(scope)):
         await _scan_pages(store, scope, sink)
@@ -34,7 +34,7 @@ async def scan(store: Store, scope: Scope, sink: PageHandler) -> None:
 
 
 async def _scan_ranges(store: Store, scope: Scope, sink: PageHandler) -> None:
-    plan, ends = RangePlan(scope.prefix, scope.skip), DoubtfulEnds()
+    plan, ends = RangePlan(scope.prefix, scope.skip), EarlyEndTracker()
 
     async def fetch(after: str, token: str | None) -> Page:
         return await store.list_page(
@@ -45,7 +45,7 @@ async def _scan_ranges(store: Store, scope: Scope, sink: PageHandler) -> None:
         page = page or await fetch(span.after, span.token)
         entries = [entry for entry in page.entries if span.holds(entry.uri)]
         keys = _keys(page)
-        ends.record(span, keys, page.token, doubtful=page.end_is_doubtful)
+        ends.record(span, keys, page.token, doubtful=page.may_end_early)
         for wanted in plan.record(span, keys, page.token):
             group.create_task(follow(wanted))
         sink(entries)
@@ -94,7 +94,7 @@ async def _scan_pages(store: Store, scope: Scope, sink: PageHandler) -> None:
 async def _scan_flat(store: Store, scope: Scope, sink: PageHandler) -> None:
     """List a few wanted subfolders recursively, or else the whole folder in one listing."""
     page = await store.children(scope.folder)
-    folders = [folder for folder in page.folders if scope.enters(folder)]
+    folders = [folder for folder in page.folders if scope.may_hold_match(folder)]
     if folders and (folders == page.folders or len(folders) > _MAX_FOLDERS_AT_ONCE):
         folders = [scope.folder]
     else:
@@ -115,7 +115,7 @@ async def _walk(store: Store, scope: Scope, sink: PageHandler) -> None:
         async with slots:
             page = await store.children(folder)
         sink(page.entries)
-        for child in filter(scope.enters, page.folders):
+        for child in filter(scope.may_hold_match, page.folders):
             group.create_task(visit(child))
 
     async with task_group() as group:
@@ -131,4 +131,4 @@ async def _walk_disk(scope: Scope, sink: PageHandler) -> None:
         batch = [waiting.pop() for _ in range(min(len(waiting), _DISK_FOLDERS_PER_CALL))]
         for page in await asyncio.to_thread(read, batch):
             sink(page.entries)
-            waiting += filter(scope.enters, page.folders)
+            waiting += filter(scope.may_hold_match, page.folders)

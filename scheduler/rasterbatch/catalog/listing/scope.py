@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, KeyPruner, beyond, common_start
+from rasterbatch.catalog.listing.pruning import LAST_CHARACTER, KeyPruner, common_start, prefix_end
 from rasterbatch.catalog.patterns.glob import literal
 from rasterbatch.catalog.patterns.pattern import Pattern
 
@@ -56,7 +56,7 @@ class Scope:
         depth = self.folder.removeprefix(self.root).count("/")
         return any(all(pruner.depth == depth for pruner in pruners) for pruners in self.patterns)
 
-    def enters(self, folder: str) -> bool:
+    def may_hold_match(self, folder: str) -> bool:
         """Return whether a folder under the root may hold something wanted."""
         return (self._seek(folder) or "").startswith(folder)
 
@@ -73,7 +73,7 @@ class Scope:
         """Return the first URI from `uri` on that is not ruled out."""
         for _ in range(_MAX_STEPS):
             if self.excluded and uri.startswith(self.excluded):
-                uri = beyond(self.excluded)
+                uri = prefix_end(self.excluded)
             if not uri.startswith(self.root):
                 return None
             name = furthest = uri.removeprefix(self.root)

@@ -67,7 +67,7 @@ def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
     fix = "name an object there, or remove the row"
     locations = columns.as_text(table[name])
     columns.refuse_rows(columns.flags(locations.is_null()), locations, name, fix)
-    if not (bucket and columns.plain_name(name).endswith("key")):
+    if not (bucket and columns.normalised_name(name).endswith("key")):
         return locations, [name]
     buckets = columns.as_text(table[bucket])
     columns.refuse_rows(columns.flags(buckets.is_null()), buckets, bucket, fix)

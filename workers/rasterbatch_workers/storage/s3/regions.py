@@ -22,7 +22,7 @@ class Regions:
 
     def __init__(self, resolver: AccessResolver, look_up: RegionLookup) -> None:
         self._resolver, self._look_up = resolver, look_up
-        self._settled: set[str] = set()
+        self._confirmed: set[str] = set()
         self._first_answers: dict[str, asyncio.Event] = {}
         self._correcting = asyncio.Lock()
 
@@ -45,7 +45,7 @@ class Regions:
             answered.set()
         return await self._observed(bucket, attempt, corrected)
 
-    async def settle(self, uri: str, meter: Meter) -> None:
+    async def confirm(self, uri: str, meter: Meter) -> None:
         """Make sure of a bucket's region before the workers get the bucket, for at most one HEAD.
 
         After a redirect, GDAL keeps the new host with the old region for the rest of the process,
@@ -56,7 +56,7 @@ class Regions:
         # Most stores other than AWS have a single region, and asking them would be a waste.
         has_regions = ".amazonaws.com" in access.endpoint or bool(self._resolver.moved)
         # The host name of a directory bucket exists only in the right region.
-        if has_regions and bucket not in self._settled and not in_directory_bucket(uri):
+        if has_regions and bucket not in self._confirmed and not in_directory_bucket(uri):
             await self._place(bucket, await self._look_up(uri, meter, access), access)
 
     async def correct(self, error: ObjectError, used: S3Access, meter: Meter) -> None:
@@ -76,7 +76,7 @@ class Regions:
                 await self._place(bucket, region or used.region, used)
 
     async def _place(self, bucket: str, region: str, used: S3Access) -> None:
-        self._settled.add(bucket)
+        self._confirmed.add(bucket)
         if region != used.region:
             await self._resolver.move(bucket, region)
 
@@ -89,7 +89,7 @@ class Regions:
                 self._resolver.expire(access.keys)
             # Only the bucket's own region says that a key is missing or forbidden.
             elif error.means_absent and error.region in ("", access.region):
-                self._settled.add(bucket)
+                self._confirmed.add(bucket)
             raise
-        self._settled.add(bucket)
+        self._confirmed.add(bucket)
         return result

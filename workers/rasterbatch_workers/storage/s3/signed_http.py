@@ -72,7 +72,7 @@ class S3Http:
             query["delimiter"] = "/"
         page = await self._page(prefix, query, meter, access)
         has_several = len(page.entries) + len(page.folders) > 1
-        if page.end_is_doubtful and has_several and page.entries == sorted(page.entries):
+        if page.may_end_early and has_several and page.entries == sorted(page.entries):
             # A shorter page comes with a token, and a listing continued by tokens is complete.
             shorter = await self._page(prefix, query | {"max-keys": "1"}, meter, access)
             return shorter if shorter.token else page
@@ -96,7 +96,7 @@ class S3Http:
         # can hide that a store is MinIO, so such a last page is trusted only from AWS.
         if "start-after" in query and not page.token:
             is_aws = response.headers.get("Server") == "AmazonS3"
-            return Page(page.entries, page.folders, None, end_is_doubtful=not is_aws)
+            return Page(page.entries, page.folders, None, may_end_early=not is_aws)
         return page
 
     async def close(self) -> None:
