@@ -233,7 +233,7 @@ def test_a_function_in_a_worker_process_can_use_rasterios_aws_session(tmp_path):
         from rasterio.session import AWSSession
 
         session = AWSSession(aws_access_key_id="a", aws_secret_access_key="b", region_name="here")
-        return {"region": session.credentials["region_name"]}
+        return {"region": session.credentials["aws_region"]}
 
     (tmp_path / "a.tif").write_bytes(geotiff(noise()))
 
