@@ -72,8 +72,8 @@ def test_a_head_that_may_hide_a_further_page_has_no_key():
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         mask_at = file.pages[1].offset
 
-    assert Header.of(data).tag_layout.structure
-    assert Header.of(data[:mask_at]).tag_layout.structure is None
+    assert Header.of(data).tag_layout.whole
+    assert Header.of(data[:mask_at]).tag_layout.whole is None
 
 
 def test_a_head_that_is_cut_short_has_no_key():

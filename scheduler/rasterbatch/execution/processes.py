@@ -46,11 +46,6 @@ class WorkerProcess:
                 stdout=2,  # What a task prints must not end up in the JSON on standard output.
             )
         self.pid = self._process.pid
-        # Without SCHED_BATCH, each thread that wakes preempts the computing thread, and then only
-        # waits for the GIL.
-        with _where_supported():
-            if os.sched_getscheduler(self.pid) == os.SCHED_OTHER:
-                os.sched_setscheduler(self.pid, os.SCHED_BATCH, os.sched_param(0))
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +56,7 @@ class WorkerProcess:
 
     def pin(self, cpu: int) -> None:
         """Pin the process to one CPU, so that its threads pass the GIL on with warm caches."""
-        with _where_supported():
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux can pin a process.
             os.sched_setaffinity(self.pid, {cpu})
 
     def end(self) -> str:
@@ -69,7 +64,3 @@ class WorkerProcess:
         self._process.kill()
         code = self._process.wait()
         return f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-
-
-def _where_supported() -> contextlib.suppress:
-    return contextlib.suppress(AttributeError, OSError)

@@ -7,8 +7,8 @@ A batch is a flat array of window pixels, gathered from one or more patches and 
 A segment is a consecutive range of a batch whose pixels all belong to one window.
 """
 
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,6 @@ from rasterbatch_workers.core.arrays import Ints, group_starts, ragged_range
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow, cell_shape
 from rasterbatch_workers.masks.runs import Runs
 
-# Up to this many segments are cached: they take little memory, and computing them again would take
-# longer than using them.
-_FEW_SEGMENTS = 16
 _FIRST = np.zeros(1, np.int64)
 
 
@@ -52,31 +49,22 @@ class Batch:
     starts: Ints
     weights: tuple[NDArray[np.float32], Ints] | None = None
     """The weight and the length of each run."""
-    _segment_cache: dict[tuple[int, int], tuple[Ints, Ints, Ints]] = field(default_factory=dict)
 
     def segments(self, bands: int, size: int) -> tuple[Ints, Ints, Ints]:
         """Return the group, start and length of each segment in each band.
 
         The bands have `size` pixels each and lie end to end. A group is one band of one window.
         """
-        if cached := self._segment_cache.get((bands, size)):
-            return cached
         band = np.arange(bands)[:, None]
         groups, starts = (self.owners * bands + band).ravel(), (self.starts + band * size).ravel()
-        segments = groups, starts, np.concatenate((starts[1:], [bands * size])) - starts
-        if len(starts) <= _FEW_SEGMENTS:
-            self._segment_cache[bands, size] = segments
-        return segments
+        return groups, starts, np.concatenate((starts[1:], [bands * size])) - starts
 
 
 class Batching(NamedTuple):
     """The patches to read for some windows, and the batches in which to reduce their pixels."""
 
     patches: list[PixelWindow]
-    """The rectangles to read, which cover only cells that a window touches.
-
-    They are in file order, except that `batch_rects` keeps the order of its input.
-    """
+    """The rectangles to read, in file order. They cover only cells that a window touches."""
     batches: list[Batch]
     pixels: int
 
@@ -92,27 +80,6 @@ def batch_whole(grid: GeoBox, block_shape: tuple[int, int], max_pixels: int) -> 
         for left in range(0, grid.width, width)
     ]
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
-
-
-def are_scattered(rects: list[PixelWindow], block_shape: tuple[int, int], max_pixels: int) -> bool:
-    """Return whether `batch_runs` would make each rectangle a patch, and all of them one batch."""
-    height, width = cell_shape(block_shape, max_pixels)
-    cells = {(rect.row_off // height, rect.col_off // width) for rect in rects}
-    return (
-        len(cells) == len(rects)
-        and not any((row, col + 1) in cells for row, col in cells)
-        and all(
-            top % height + h <= height and left % width + w <= width for left, top, w, h in rects
-        )
-        and sum(rect.area for rect in rects) <= max_pixels // 4
-    )
-
-
-def batch_rects(rects: list[PixelWindow]) -> Batching:
-    """Return one batch in which each rectangle is a window, and a patch."""
-    *starts, pixels = accumulate((rect.area for rect in rects), initial=0)
-    gathers = [Gather(number) for number in range(len(rects))]
-    return Batching(rects, [Batch(gathers, np.arange(len(rects)), np.array(starts))], pixels)
 
 
 def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from rasterbatch_workers.core.grid import GeoBox, PixelWindow
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.masks import batches
@@ -16,8 +16,6 @@ from rasterbatch_workers.masks.window_masks import WindowMasks
 _ENTRY_BYTES = 4096
 _GEOMETRY_BYTES = 600
 _INDEX_BYTES = 8
-# Up to this many rectangles are read one by one faster than they are turned into runs.
-_FEW_RECTS = 16
 
 
 class WindowMaskCache:
@@ -77,13 +75,6 @@ class WindowMaskCache:
     ) -> Batching:
         if self._windows.are_whole_rasters:
             return batches.batch_whole(grid, block_shape, max_pixels)
-        if window_masks.runs is None and len(window_masks.frames) <= _FEW_RECTS:
-            rects = [
-                PixelWindow(*frame).intersection(grid.rect)
-                for frame in window_masks.frames.tolist()
-            ]
-            if batches.are_scattered(rects, block_shape, max_pixels):
-                return batches.batch_rects(rects)
         return batches.batch_runs(window_masks.pixels(grid), block_shape, max_pixels)
 
     def keeps_index(self, pixels: float) -> bool:

@@ -28,7 +28,7 @@ from rasterbatch_workers.readers import staging
 from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
 from rasterbatch_workers.readers.gdal_cost import gdal_cost
 from rasterbatch_workers.readers.tiff import headers, layout
-from rasterbatch_workers.readers.tiff.header_cache import CachedMetadata, HeaderCache
+from rasterbatch_workers.readers.tiff.header_cache import HeaderCache
 from rasterbatch_workers.readers.tiff.headers import Header
 from rasterbatch_workers.readers.tiff.layout import Block, Encoding
 from rasterbatch_workers.storage import sidecars
@@ -131,14 +131,13 @@ class GdalRaster:
         """The first bytes of the object, which were read when it was opened."""
         self.version = Version(0, None)
         self.header: Header | None = None
-        self._cached_metadata = CachedMetadata()
-        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._cached_metadata))
-        metadata = CachedMetadata(self.info.grid.crs, self.info.has_mask)
-        # Cache the metadata only after `call` has returned, which shows that no request failed, and
+        self._cached_crs: str | None = None
+        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._cached_crs))
+        # Cache the CRS only after `call` has returned, which shows that no request failed, and
         # after checking that the file has not changed since its header was read.
-        if self._header_cache and self.header and metadata != self._cached_metadata:
+        if self._header_cache and self.header and self.info.grid.crs != self._cached_crs:
             self.confirm_version()
-            self._header_cache.keep_metadata(self.header, metadata)
+            self._header_cache.keep_crs(self.header, self.info.grid.crs)
 
     def __enter__(self) -> Self:
         return self
@@ -319,11 +318,9 @@ class GdalRaster:
                 detail = "it is a volume (ImageDepth above 1); store its slices as bands"
                 raise ObjectError(self.asset.uri, Reason.UNSUITABLE, detail)
             if self._header_cache:
-                self.header, self._cached_metadata = header, self._header_cache.metadata(header)
+                self.header, self._cached_crs = header, self._header_cache.crs(header)
         reader = (
-            _RecordingDataset
-            if self._with_crs and self._cached_metadata.crs is None
-            else _DatasetWithoutCrs
+            _RecordingDataset if self._with_crs and self._cached_crs is None else _DatasetWithoutCrs
         )
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
@@ -388,7 +385,7 @@ def _without_query(error: ObjectError, uri: str) -> ObjectError:
     return error
 
 
-def _describe(uri: str, dataset: Any, cached: CachedMetadata) -> RasterMetadata:
+def _describe(uri: str, dataset: Any, cached_crs: str | None) -> RasterMetadata:
     dtypes = set(dataset.dtypes)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
@@ -396,7 +393,7 @@ def _describe(uri: str, dataset: Any, cached: CachedMetadata) -> RasterMetadata:
     dtype = dtypes.pop()
     c, a, b, f, d, e = dataset.get_transform()
     transform = a, b, c, d, e, f
-    crs = cached.crs if dataset.crs is None else dataset.crs.to_wkt() or None
+    crs = cached_crs if dataset.crs is None else dataset.crs.to_wkt() or None
     roles = dataset.colorinterp if dataset.count > 1 else ()
     return RasterMetadata(
         GeoBox(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
@@ -406,7 +403,7 @@ def _describe(uri: str, dataset: Any, cached: CachedMetadata) -> RasterMetadata:
         dataset.scales,
         dataset.offsets,
         roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
-        _has_mask(dataset, dtype) if cached.has_mask is None else cached.has_mask,
+        _has_mask(dataset, dtype),
     )
 
 

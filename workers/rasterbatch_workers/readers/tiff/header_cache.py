@@ -1,7 +1,7 @@
 """A cache of GDAL's metadata for TIFF files, keyed by a hash of their tags."""
 
 import math
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from rasterbatch_workers.core.raster import RasterMetadata, Version
 from rasterbatch_workers.readers.tiff.headers import Header, TagDigest
@@ -9,13 +9,6 @@ from rasterbatch_workers.readers.tiff.layout import Encoding, Layout, Locate, bl
 
 T = TypeVar("T")
 _MAX_ENTRIES = 2**14
-
-
-class CachedMetadata(NamedTuple):
-    """Metadata that GDAL takes longer to compute than to open the file; None if not cached."""
-
-    crs: str | None = None
-    has_mask: bool | None = None
 
 
 class _DigestMap(Generic[T]):
@@ -42,19 +35,14 @@ class HeaderCache:
 
     def __init__(self) -> None:
         self._crs: _DigestMap[str] = _DigestMap()
-        self._masks: _DigestMap[bool] = _DigestMap()
         self._rasters: _DigestMap[tuple[RasterMetadata, Encoding]] = _DigestMap()
 
-    def metadata(self, header: Header) -> CachedMetadata:
-        head, tag_layout = header
-        return CachedMetadata(
-            self._crs.get(tag_layout.crs, head), self._masks.get(tag_layout.structure, head)
-        )
+    def crs(self, header: Header) -> str | None:
+        """Return the cached CRS, which takes GDAL longer to build than the open itself."""
+        return self._crs.get(header.tag_layout.crs, header.head)
 
-    def keep_metadata(self, header: Header, metadata: CachedMetadata) -> None:
-        head, tag_layout = header
-        self._crs.keep(tag_layout.crs, head, metadata.crs)
-        self._masks.keep(tag_layout.structure, head, metadata.has_mask)
+    def keep_crs(self, header: Header, crs: str | None) -> None:
+        self._crs.keep(header.tag_layout.crs, header.head, crs)
 
     def layout(self, header: Header, version: Version) -> Layout | None:
         """Return the layout of a file whose tags match a cached file's, else None."""

@@ -68,10 +68,8 @@ class TagLayout(NamedTuple):
     fill_order: int | None = None
     is_volume: bool = False
     crs: TagDigest | None = None
-    structure: TagDigest | None = None
-    """Covers the tags behind GDAL's metadata, except georeferencing and block offsets."""
     whole: TagDigest | None = None
-    """Covers the same tags as `structure`, plus the georeferencing."""
+    """Covers all the tags behind GDAL's metadata, except the offsets and sizes of the blocks."""
     arrays: tuple[tuple[str, int], ...] = ()
     """The `struct` format and the position of the blocks' offsets and of their sizes."""
     size_bytes: int | None = None
@@ -142,9 +140,6 @@ def _tag_layout_of(head: bytes) -> TagLayout:
         tag for tag in all_tags if tag.code not in _BLOCK_OFFSETS + _BLOCK_SIZES + _DESCRIPTIVE_TAGS
     ]
     return tag_layout._replace(
-        structure=TagDigest.of(
-            (t for t in hashed if t.code not in _GEO_KEYS + _MODEL_TAGS), counted=counted
-        ),
         whole=TagDigest.of(hashed, counted=counted),
         arrays=tuple(
             (f"{sizes.byteorder}{t.count}{t.dataformat[-1]}", t.valueoffset) for t in blocks
