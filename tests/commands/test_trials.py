@@ -38,6 +38,6 @@ def test_one_straggler_in_the_drain_hardly_lowers_the_rate():
         (series(10, 20, 30, throttles=9), "throttling", 8),
     ],
 )
-def test_the_verdict_follows_the_trials(trials, bottleneck, concurrency):
+def test_the_bottleneck_follows_the_trials(trials, bottleneck, concurrency):
     assert bottleneck_of(trials) == bottleneck
     assert best_of(trials)["concurrency"] == concurrency
