@@ -9,22 +9,22 @@ from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.raster import Pixels, RasterMetadata, ReadCost, Version
 from rasterbatch_workers.readers import registry as readers
 from rasterbatch_workers.tasks import registry as tasks
-from rasterbatch_workers.tasks.frames import with_pixels
 from rasterbatch_workers.tasks.rows import RowCollector, RowTask
-from tests.support.rasters import fields, geotiff, noise, rows, square
+from tests.support.rasters import cli, fields, geotiff, noise, rows, square
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpreadTask(RowTask):
     name = "spread"
+    columns = ("part", "spread")
 
     def compute(self, unit, placed):
         collected, has_data = RowCollector(unit.unit.name), []
-        with unit.images(placed[0]) as images:
-            for row, frame, stored in images:
-                data = with_pixels(frame, placed[0].scene, stored).pixels
-                collected.add(row, {"spread": data.max() - data.min()})
-                has_data.append(data.count() > 0)
+        with unit.windows(placed[0]) as windows:
+            for row, window in windows:
+                spread = window.pixels.max() - window.pixels.min()
+                collected.add(row, {"part": window.part, "spread": spread})
+                has_data.append(window.pixels.count() > 0)
         return collected.batch(), has_data
 
 
@@ -40,6 +40,12 @@ def test_a_new_task_is_run_resumed_and_planned(tmp_path, monkeypatch):
     found = [(row["id"], row["spread"]) for row in rows(tmp_path / "out")]
     assert found == [("one", np.ptp(pixels[0, 3:7, 2:6]))]
     assert (planned["windows"], again["objects"]["skipped"]) == (1, 1)
+
+
+def test_the_help_of_the_task_option_names_every_task():
+    words = cli("run", "--help").stdout.partition("--task TASK")[2].partition("--bands")[0]
+
+    assert all(name in words for name in tasks.TASKS)
 
 
 class NumpyRaster:

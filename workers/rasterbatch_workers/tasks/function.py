@@ -59,15 +59,12 @@ class FunctionTask(RowTask):
     def compute(
         self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
-        from rasterbatch_workers.tasks.frames import with_pixels
-
         scene = placed[0].scene
         rows, has_data = RowCollector(scene.uri), []
-        with unit.images(placed[0]) as images:
-            for row, frame, stored in images:
-                window = with_pixels(frame, scene, stored)
+        with unit.windows(placed[0]) as windows:
+            for row, window in windows:
                 has_data.append(not window.pixels.mask.all())
-                about = "" if frame.id is None else f"window {frame.id!r}: "
+                about = "" if window.id is None else f"window {window.id!r}: "
                 rows.add(row, *self._call(scene.uri, about, window))
         return rows.batch(), has_data
 

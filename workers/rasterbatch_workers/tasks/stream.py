@@ -31,11 +31,8 @@ class StreamTask(RowTask):
     labels: ClassVar = "attributes"
 
     def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[None, list[bool]]:
-        from rasterbatch_workers.tasks.frames import with_pixels
-
         versions = [raster.version for raster in unit.rasters]
-        with unit.images(placed[0]) as images:
-            for position, (_, frame, stored) in enumerate(images):
-                window = with_pixels(frame, placed[0].scene, stored)
+        with unit.windows(placed[0]) as windows:
+            for position, (_, window) in enumerate(windows):
                 self.deliver(StreamedWindow(unit.unit.number, position, versions, window))
         return None, []

@@ -20,7 +20,7 @@ from rasterbatch_workers.pixels.scene import GridMode, Scene, scenes_of
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.readers import ranges
 from rasterbatch_workers.storage.unit_io import UnitIO
-from rasterbatch_workers.tasks.window import Frame
+from rasterbatch_workers.tasks.window import Frame, Window
 
 if TYPE_CHECKING:
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
@@ -129,6 +129,17 @@ class OpenUnit(NamedTuple):
         return frames_of(
             scene.uri, scene.grid, window_masks, order, windows, self.unit.metadata or {}
         )
+
+    @contextlib.contextmanager
+    def windows(self, placed: SceneWindows) -> Iterator[Iterator[tuple[int, Window]]]:
+        """Yield an iterator of each window's row and its masked pixels, as a user's function gets.
+
+        A field whose parts lie far apart comes once for each `part`.
+        """
+        from rasterbatch_workers.tasks.frames import with_pixels
+
+        with self.images(placed) as images:
+            yield ((row, with_pixels(frame, placed.scene, stored)) for row, frame, stored in images)
 
     @contextlib.contextmanager
     def images(self, placed: SceneWindows) -> Iterator[Iterator[Image]]:
