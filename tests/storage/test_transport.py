@@ -137,6 +137,16 @@ def test_an_answer_that_nobody_asked_for_goes_to_no_request(get, runner):
     assert get("sized").data == b"pixels"
 
 
+def test_the_answer_that_follows_a_stray_one_goes_to_no_later_request(get, runner):
+    get("late-twice")
+    runner.run(asyncio.sleep(PAUSE_S * 5))
+    with pytest.raises(StrayAnswer):
+        get("port")
+    runner.run(asyncio.sleep(PAUSE_S))
+
+    assert get("sized").data == b"pixels"
+
+
 def test_another_range_of_the_same_length_is_refused(origin):
     async def read(span):
         backend = WebBackend()

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import aiohttp
 from aiohttp.abc import AbstractCookieJar, AbstractStreamWriter
+from aiohttp.connector import Connection
 from aiohttp.http import StreamWriter
 from yarl import URL
 
@@ -32,6 +33,21 @@ class ConnectionDropped(aiohttp.ClientError):
 
 class StrayAnswer(aiohttp.ClientError):
     """The server had sent the answer before it got the request."""
+
+
+class _Answer(aiohttp.ClientResponse):
+    """A response that can close its connection even after the pool has taken that back."""
+
+    _socket: asyncio.Transport | None = None
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        self._socket = connection.transport
+        return await super().start(connection)
+
+    def abort_connection(self) -> None:
+        self.close()
+        if self._socket:
+            self._socket.abort()
 
 
 class _Upload(aiohttp.Payload):
@@ -82,6 +98,7 @@ class Transport:
             auto_decompress=False,
             read_bufsize=_READ_BUFFER_BYTES,
             trust_env=trust_env,
+            response_class=_Answer,
             middlewares=[_send_once],
         )
 
@@ -130,7 +147,8 @@ async def _send_once(
     # A real answer cannot arrive before the event loop has read the socket again. An earlier one
     # was left on the connection while it was idle, and may hold the bytes of another object.
     if not loop_turns:
-        response.close()
+        # The real answer is still to come, and would go to the next request on this connection.
+        cast("_Answer", response).abort_connection()
         raise StrayAnswer
     return response
 
