@@ -32,15 +32,13 @@ class Prepared:
     """The work that a job has to do, and the objects that it leaves out."""
 
     discovery: Discovery
-    requested: RequestedWork
+    windows: Windows
     planned: Planned
     """All the units of the job, including those that earlier runs have finished."""
     remaining: Remaining
-    output: Output | None
-
-    @property
-    def windows(self) -> Windows:
-        return self.requested.windows
+    output: Output | None = None
+    requested: RequestedWork | None = None
+    """This and `output` are set only for a job with an output folder."""
 
     @property
     def work(self) -> WorkList:
@@ -93,18 +91,20 @@ async def prepare(
         await hooks.on_discovery(discovery)
     with hooks.stage("planning"):
         planned = await _plan(context, discovery, windows)
-        requested = await asyncio.to_thread(RequestedWork.of, job.task, windows)
-        remaining = Remaining.everything(planned.work)
+        remaining, requested = Remaining.everything(planned.work), None
         if output:
+            requested = await asyncio.to_thread(RequestedWork.of, job.task, windows)
+            windows = requested.windows  # They are packed by now, which frees the geometries.
             work = await hooks.before_resume(output, discovery, planned.work)
             history = await output.history()
             remaining = await asyncio.to_thread(resume.remaining, work, history, requested)
     return Prepared(
         discovery=discovery,
-        requested=requested,
+        windows=windows,
         planned=planned,
         remaining=remaining,
         output=output,
+        requested=requested,
     )
 
 

@@ -111,11 +111,12 @@ class _Run(PreparationHooks):
 
     async def _stages(self, lock: Lock) -> None:
         prepared = await prepare(self._context, self._folder, self)
-        output, remaining = prepared.output, prepared.remaining
+        output, requested, remaining = prepared.output, prepared.requested, prepared.remaining
         assert output
+        assert requested
         self._report_plan(prepared)
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
-        writer = await output.writer(remaining, prepared.requested)
+        writer = await output.writer(remaining, requested)
         collector = Collector(prepared.work, writer, status, self._emit)
         for incomplete in prepared.planned.incomplete_scenes:
             collector.fail(incomplete)
@@ -133,9 +134,9 @@ class _Run(PreparationHooks):
                     await reading.run(prepared)
         with self.stage("finishing"):
             if prepared.windows:
-                await self._report_untouched(output, collector, prepared.requested)
+                await self._report_untouched(output, collector, requested)
             self._check_status(status)
-            self._advise(collector, prepared.requested)
+            self._advise(collector, requested)
             await output.publish()
 
     @contextlib.contextmanager

@@ -164,7 +164,8 @@ def plan_work(
     counts, join, footprint = _join(catalog, sources, windows, pairing)
     needed = counts > 0
     unneeded = sources.take(~needed).total
-    sources, label, keys, counts = sources.take(needed), label[needed], keys[needed], counts[needed]
+    kept = needed if unneeded else slice(None)  # A slice copies nothing.
+    sources, label, keys, counts = sources.take(kept), label[kept], keys[kept], counts[kept]
     # If every object is a unit, in catalog order, avoid copying what may be millions of names.
     in_place = len(label) == len(catalog) and catalog.column("asset") is None
     order, prefix_groups, prefix_names = shuffle(
@@ -182,7 +183,7 @@ def plan_work(
         prefix_names=prefix_names,
         pairing=pairing,
         join=join,
-        footprint=None if footprint is None else footprint[needed],
+        footprint=None if footprint is None else footprint[kept],
     )
     return Planned(work.take(order), incomplete_scenes, unneeded)
 
