@@ -6,11 +6,11 @@ import numpy as np
 import pyproj
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats, group_starts
+from rasterbatch_workers.core.arrays import Flags, Floats, group_starts
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.geometry import antimeridian, projection, shapes
 from rasterbatch_workers.geometry.conversion import Conversion
-from rasterbatch_workers.geometry.shapes import Flags, Geometries
+from rasterbatch_workers.geometry.shapes import Geometries
 
 _SCALE_TOLERANCE = 0.002
 # Across a polygon up to this size, the scale of a projection hardly changes.

@@ -43,8 +43,7 @@ def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
     if ellipsoid and ellipsoid.semi_major_metre != EARTH_RADIUS_M:
         # Workers transform from an older datum straight to the raster's, not through WGS 84, so
         # their positions can differ slightly from these. Allow a margin.
-        margins = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
-        moved = shapely.box(*(shapely.bounds(moved) + margins).T)
+        moved = shapely.box(*(shapely.bounds(moved) + projection.DATUM_MARGINS).T)
     return antimeridian.cut(moved)
 
 

@@ -48,6 +48,10 @@ def in_directory_bucket(uri: str) -> bool:
     return uri.startswith("s3://") and split_bucket(uri)[0].endswith(("--x-s3", "--xa-s3"))
 
 
+def is_vrt(uri: str) -> bool:
+    return uri.lower().endswith(".vrt")
+
+
 def is_web(uri: str) -> bool:
     return scheme(uri) in ("http", "https")
 

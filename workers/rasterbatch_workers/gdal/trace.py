@@ -21,7 +21,7 @@ from rasterbatch_workers.core.errors import (
 )
 from rasterbatch_workers.core.meter import Kind, Meter
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.core.uris import is_web
+from rasterbatch_workers.core.uris import is_vrt, is_web
 from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import classify, total_size, version_of
@@ -111,11 +111,7 @@ class Trace:
         secrets = settings.secrets_in(partial(capi.path_option, settings.vsi_path(self._uri) or ""))
         error = classify(self._uri, self._status, self._headers, self._body, secrets)
         path, own_path = (target.partition("?")[0] for target in (self._target, self._own_target))
-        if (
-            error.reason is Reason.MISSING
-            and self._uri.lower().endswith(".vrt")
-            and path != own_path
-        ):
+        if error.reason is Reason.MISSING and is_vrt(self._uri) and path != own_path:
             # The VRT itself exists, so the error must not report the VRT as missing.
             detail = f"it needs {unquote(path)}, which is missing"
             return ObjectError(self._uri, Reason.CORRUPT, detail)

@@ -9,8 +9,8 @@ import math
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats
-from rasterbatch_workers.geometry.shapes import Flags, Geometries, edges, simple_parts
+from rasterbatch_workers.core.arrays import Flags, Floats
+from rasterbatch_workers.geometry.shapes import Geometries, edges, simple_parts
 
 LONLAT = "EPSG:4326"
 TURN_DEGREES = 360.0

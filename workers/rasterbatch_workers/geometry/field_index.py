@@ -11,8 +11,6 @@ from rasterbatch_workers.geometry.antimeridian import LONLAT
 from rasterbatch_workers.geometry.projection import BoxIndex
 from rasterbatch_workers.geometry.shapes import Extent
 
-_MARGINS = np.array([-1, -1, 1, 1]) * projection.DATUM_MARGIN_DEGREES
-
 
 class FieldIndex:
     """Finds fields through the planner's join, or through its own index for other rasters.
@@ -37,13 +35,13 @@ class FieldIndex:
             return joined
         if extent is None or self._index is None:
             return self._rows
-        return self._rows[self._index.query(tuple(_MARGINS + extent))]
+        return self._rows[self._index.query(tuple(projection.DATUM_MARGINS + extent))]
 
     def from_join(self, extent: Extent | None, footprint: int | None) -> Rows | None:
         """Return what `near` would, or None if the planner's join does not cover the raster."""
         if self._join is None or footprint is None or extent is None:
             return None
-        rows = self._join.near(footprint, _MARGINS + extent)
+        rows = self._join.near(footprint, projection.DATUM_MARGINS + extent)
         return None if rows is None else rows[self._among[rows]]
 
     @functools.cached_property

@@ -32,6 +32,8 @@ _BOX_TOLERANCE = 0.01
 _MARGIN_PIXELS = 0.25
 _WORLD = (-180.0, -90.0, 180.0, 90.0)
 _OUTWARD = np.array([-1, -1, 1, 1])
+DATUM_MARGINS = _OUTWARD * DATUM_MARGIN_DEGREES
+"""Adding this to a box in degrees widens the box by that margin on every side."""
 _BOX_SAMPLES = 17
 _BATCH_POINTS = 2**18
 

@@ -7,10 +7,9 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from rasterbatch_workers.core.arrays import Floats
+from rasterbatch_workers.core.arrays import Flags, Floats
 
 Geometries = NDArray[np.object_]
-Flags = NDArray[np.bool_]
 Extent = tuple[float, float, float, float]
 
 

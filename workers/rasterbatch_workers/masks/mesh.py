@@ -8,11 +8,11 @@ import functools
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats
+from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.geometry import antimeridian, projection, shapes
 from rasterbatch_workers.geometry.conversion import SMOOTHNESS_SAMPLES, Conversion
-from rasterbatch_workers.geometry.shapes import Extent, Flags, Geometries
+from rasterbatch_workers.geometry.shapes import Extent, Geometries
 
 # The pixels of a cell of this side are examined one by one.
 LEAF_SIDE = 4

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from rasterio.features import rasterize
 from rasterio.io import DatasetWriter
 
-from rasterbatch_workers.core.arrays import Ints, group_starts
+from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.windows import Rule
-from rasterbatch_workers.geometry.shapes import Flags, Geometries, simple_parts
+from rasterbatch_workers.geometry.shapes import Geometries, simple_parts
 from rasterbatch_workers.masks.runs import Runs
 
 _CANVAS_PIXELS = 2**22

@@ -8,10 +8,10 @@ the polygon's outline.
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats
+from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.geometry import antimeridian, shapes
-from rasterbatch_workers.geometry.shapes import Flags, Geometries
+from rasterbatch_workers.geometry.shapes import Geometries
 from rasterbatch_workers.masks.mesh import LEAF_SIDE, Mesh, quartered
 from rasterbatch_workers.masks.runs import Runs
 from rasterbatch_workers.masks.window_masks import clip_rects

@@ -3,9 +3,9 @@
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats
+from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.geometry import shapes
-from rasterbatch_workers.geometry.shapes import Flags, Geometries
+from rasterbatch_workers.geometry.shapes import Geometries
 from rasterbatch_workers.masks.mesh import Mesh
 
 # How far a reprojected edge may stray from its true course.

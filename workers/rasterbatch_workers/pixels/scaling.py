@@ -174,27 +174,16 @@ def _with_product_scaling(
     info: RasterMetadata, asset: Asset, band_selection: BandSelection
 ) -> Asset:
     """Return the asset with the scaling of its product, which its catalog or its key may show."""
-    listed = asset.scale or asset.offset
-    known = products.scaling_in_catalog(asset) if listed else products.scaling_of(asset.uri)
-    if any(info.offsets) or (listed and known is None):
+    if any(info.offsets):
+        return asset
+    if asset.scale or asset.offset:
+        known = _scaling_from_catalog(info, asset, band_selection)
+    else:
+        known = _scaling_from_key(info, asset, band_selection)
+    if known is None:
         return asset
     scale = band_selection.override_for(band_selection.scale, asset.name)
     offset = band_selection.override_for(band_selection.offset, asset.name)
-    if listed:
-        assert known is not None
-        unstated = "scale" if scale is None else "offset" if offset is None and known.offset else ""
-        if unstated and "float" in info.dtype and set(info.scales) == {1}:
-            problem = "it holds floats, which may be scaled already, but its product has integers"
-            _refuse_unless_raw(asset, band_selection, unstated, problem)
-    elif known is None or info.dtype != "uint16":
-        if offset is None and _may_have_hidden_offset(info, asset.uri, known):
-            problem = (
-                "its key names a product whose reflectance has an offset, but the file is not one "
-                "uint16 band of that product"
-            )
-            _refuse_unless_raw(asset, band_selection, "offset", problem)
-        return asset
-    assert known is not None
     if scale is None and offset is not None and offset <= -1:
         problem = (
             f"its product has the scale {known.scale:g}, which an offset of {offset:g} cannot fit"
@@ -203,6 +192,37 @@ def _with_product_scaling(
     # The product defines its offset in stored units, so a user's scale applies to the offset too.
     shift = known.offset if scale is None else known.offset * (scale / known.scale)
     return asset._replace(scale=(known.scale,), offset=(shift,), nodata=asset.nodata or (0.0,))
+
+
+def _scaling_from_catalog(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection
+) -> products.Scaling | None:
+    """Return the scaling of the catalog's product, and refuse floats that it may not fit."""
+    known = products.scaling_in_catalog(asset)
+    if known and "float" in info.dtype and set(info.scales) == {1}:
+        problem = "it holds floats, which may be scaled already, but its product has integers"
+        if band_selection.override_for(band_selection.scale, asset.name) is None:
+            _refuse_unless_raw(asset, band_selection, "scale", problem)
+        if known.offset and band_selection.override_for(band_selection.offset, asset.name) is None:
+            _refuse_unless_raw(asset, band_selection, "offset", problem)
+    return known
+
+
+def _scaling_from_key(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection
+) -> products.Scaling | None:
+    """Return the scaling of the key's product, and refuse a file whose offset is in doubt."""
+    known = products.scaling_of(asset.uri)
+    if known and _is_as_delivered(info):
+        return known
+    unstated = band_selection.override_for(band_selection.offset, asset.name) is None
+    if unstated and _may_have_hidden_offset(info, asset.uri, known):
+        problem = (
+            "its key names a product whose reflectance has an offset, but the file is not one "
+            "uint16 band of that product"
+        )
+        _refuse_unless_raw(asset, band_selection, "offset", problem)
+    return None
 
 
 def _may_have_hidden_offset(info: RasterMetadata, uri: str, known: products.Scaling | None) -> bool:

@@ -18,6 +18,7 @@ from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from rasterbatch_workers.core.grid import PixelWindow
+from rasterbatch_workers.core.uris import is_vrt
 from rasterbatch_workers.gdal import capi
 from rasterbatch_workers.readers.tiff import codecs, headers
 from rasterbatch_workers.readers.tiff.layout import NeedsGdal
@@ -75,7 +76,7 @@ class Checksums:
                 self._files.pop(next(iter(self._files)))[1].close()
             with contextlib.ExitStack() as cleanup:
                 checker: _Checker
-                if path.lower().endswith(".vrt"):
+                if is_vrt(path):
                     checker = Checksums(cleanup.enter_context(DatasetReader(path)))
                     cleanup.callback(checker.close)
                 else:

@@ -6,7 +6,7 @@ from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import Asset
-from rasterbatch_workers.core.uris import scheme
+from rasterbatch_workers.core.uris import is_vrt, scheme
 from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.readers.size_hints import SizeHints
 from rasterbatch_workers.storage import sidecars
@@ -64,7 +64,7 @@ class Fetcher:
                 return Fetched(asset._replace(size=size, layout=layout), {}, current)
         small = self._size_hints.is_small(asset)
         # A VRT must stay beside the files that it names.
-        if small and not by_gdal and name in OWN_CLIENT and not asset.sidecars and not _is_vrt(uri):
+        if small and not by_gdal and name in OWN_CLIENT and not asset.sidecars and not is_vrt(uri):
             body = await store.read(uri, Span(0, settings.COPY_FIRST_BYTES))
             if len(body.data) == body.size:
                 return Fetched(asset, {uri: body})
@@ -98,7 +98,3 @@ class Fetcher:
         bodies = {name: await unless_missing(store.read(name)) for name in asset.sidecars or ()}
         found = {name: body for name, body in bodies.items() if body}
         return {asset.uri: await store.read(asset.uri), **found}
-
-
-def _is_vrt(uri: str) -> bool:
-    return uri.lower().endswith(".vrt")

@@ -20,7 +20,7 @@ from rasterbatch_workers.core.raster import Pixels, RasterMetadata, ReadCost, Ve
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.units import Asset
-from rasterbatch_workers.core.uris import is_web, scheme
+from rasterbatch_workers.core.uris import is_vrt, is_web, scheme
 from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.gdal.authorization import Authorization, thread_options
 from rasterbatch_workers.gdal.trace import Trace
@@ -172,7 +172,7 @@ class GdalRaster:
     def _attempt(self, use: Callable[[Any], T]) -> T:
         # Any file may be a VRT that refers to remote files, but a local or copied TIFF sends no
         # request and needs no trace.
-        sends_no_requests = not self.remote and not self.asset.uri.lower().endswith(".vrt")
+        sends_no_requests = not self.remote and not is_vrt(self.asset.uri)
         try:
             if sends_no_requests:
                 return use(self._dataset or self._open())
@@ -285,20 +285,20 @@ class GdalRaster:
         if self.version.etag and version != self.version:
             raise overwritten(uri)
         self.head, self.version = first.data, version
-        is_tiff, is_vrt = self.head.startswith(headers.SIGNATURES), uri.lower().endswith(".vrt")
-        if not is_vrt and self.head.lstrip().startswith(b"<"):
+        is_tiff = self.head.startswith(headers.SIGNATURES)
+        if not is_vrt(uri) and self.head.lstrip().startswith(b"<"):
             # This is an error page, or a VRT under another extension that could read other paths.
             raise ObjectError(uri, Reason.CORRUPT, "it holds XML or HTML, not a raster")
         if self.remote and self.head.startswith(_NETCDF_SIGNATURES):
             raise NeedsCopy
         # Drivers for other formats probe for sidecars by name, even when directory listing is off.
-        wants_files = bool(sidecar_heads) or not (is_tiff or is_vrt)
+        wants_files = bool(sidecar_heads) or not (is_tiff or is_vrt(uri))
         path, options = self.authorization.path(uri), {}
         if uri in self._copies or (wants_files and self.remote):
             alias = self.authorization.alias
             files = {alias(name): body for name, body in {uri: first, **sidecar_heads}.items()}
             path = staging.stage(alias(uri), files, self._files, linked=self.remote)
-        if self.remote and not is_vrt:
+        if self.remote and not is_vrt(uri):
             # Closing a NON_CACHED handle evicts the header from GDAL's cache. Disable that during
             # the open; the handle that fetched the header is still open and evicts it later.
             options["CPL_VSIL_CURL_NON_CACHED"] = ""

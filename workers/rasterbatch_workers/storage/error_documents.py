@@ -34,15 +34,20 @@ def parse_error(body: str, uri: str, secrets: Iterable[str | None]) -> ErrorDocu
     """Return what the body of a failed request for `uri` says, as far as the body is readable."""
     # Only three elements are read, since the others repeat the request with its keys and token.
     texts = _texts(body)
-    message = texts.get("Message", "")
     query = uri.partition("?")[2] if is_web(uri) else ""
     in_url = [parameter.partition("=")[2] for parameter in query.split("&")]
-    for secret in (*secrets, *in_url, *map(unquote, in_url)):
+    message = without_secrets(texts.get("Message", ""), (*secrets, *in_url, *map(unquote, in_url)))
+    code, region = (texts.get(name, "")[:_MAX_TEXT_CHARACTERS] for name in ("Code", "Region"))
+    return ErrorDocument(code, message, region)
+
+
+def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:
+    """Return `text` as one short line, without `secrets` or anything that looks like a secret."""
+    for secret in secrets:
         if secret and len(secret) >= _MIN_SECRET_CHARACTERS:
-            message = message.replace(secret, _REMOVED)
-    message = " ".join(_LOOKS_SECRET.sub(_REMOVED, redact(message)).split())
-    fields = texts.get("Code", ""), message, texts.get("Region", "")
-    return ErrorDocument(*(text[:_MAX_TEXT_CHARACTERS] for text in fields))
+            text = text.replace(secret, _REMOVED)
+    line = " ".join(_LOOKS_SECRET.sub(_REMOVED, redact(text[:_MAX_DOCUMENT_CHARACTERS])).split())
+    return line[:_MAX_TEXT_CHARACTERS]
 
 
 def _texts(body: str) -> dict[str, str]:

@@ -8,7 +8,6 @@ from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.uris import is_web
 from rasterbatch_workers.storage.store import Store
 
-_APPENDED = (".aux.xml", ".msk", ".ovr")
 _WORLD_FILES = ("wld", "tfw", "tifw", "tiffw", "j2w", "jp2w", "pgw", "pngw", "jgw", "jpgw")
 _COMPANIONS = {
     **dict.fromkeys(("bil", "bip", "bsq", "flt", "dat", "raw", "bin", "envi"), ("hdr", "prj")),

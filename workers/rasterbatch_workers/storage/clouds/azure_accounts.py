@@ -17,7 +17,7 @@ from rasterbatch_workers.storage.clouds.access import (
     missing_extra,
 )
 from rasterbatch_workers.storage.clouds.blobs import Blob, locate
-from rasterbatch_workers.storage.clouds.errors import without_secrets
+from rasterbatch_workers.storage.error_documents import without_secrets
 
 _OAUTH_SCOPE = "https://storage.azure.com/.default"
 _SAS_LIFETIME = timedelta(minutes=45)

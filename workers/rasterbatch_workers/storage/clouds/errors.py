@@ -3,11 +3,10 @@
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
-from xml.sax.saxutils import escape
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.uris import is_azure, is_web, scheme
-from rasterbatch_workers.storage.error_documents import parse_error
+from rasterbatch_workers.storage.error_documents import parse_error, without_secrets
 from rasterbatch_workers.storage.retry import NoLogin, Rejected
 
 _BY_STATUS = {
@@ -88,11 +87,6 @@ def classify(
         return ObjectError(uri, Reason.DENIED, detail)
     is_forbidden = status == 403 and code in _FORBIDDEN_CODES
     return (Forbidden if is_forbidden else Rejected)(uri, Reason.DENIED, detail)
-
-
-def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:
-    """Return `text` as one short line, cleaned in the same way as the message of an XML error."""
-    return parse_error(f"<Error><Message>{escape(text)}</Message></Error>", "", secrets).message
 
 
 def _google_error(body: str) -> tuple[str, str]:

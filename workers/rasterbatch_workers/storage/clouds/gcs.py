@@ -29,7 +29,7 @@ from rasterbatch_workers.storage.clouds.access import (
     missing_extra,
 )
 from rasterbatch_workers.storage.clouds.backend import CloudBackend, broken_answer, present
-from rasterbatch_workers.storage.clouds.errors import without_secrets
+from rasterbatch_workers.storage.error_documents import without_secrets
 from rasterbatch_workers.storage.http import Request
 from rasterbatch_workers.storage.transport import Response
 
