@@ -2,9 +2,12 @@
 
 import asyncio
 import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
+import trustme
 import uvloop
 from yarl import URL
 
@@ -196,3 +199,30 @@ def test_a_header_cannot_smuggle_in_another(get):
         get("sized", etag='"a"\r\nRange: bytes=0-0')
 
     assert get("sized").data == b"pixels"
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 200 OK\r\nConnection: close\r\n", b"SSH-2.0\r\n"])
+def test_no_socket_outlives_the_transport_waiting_for_a_tls_goodbye(runner, tmp_path, answer):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    def answer_once(listener):
+        with context.wrap_socket(listener.accept()[0], server_side=True) as secure:
+            secure.recv(2**16)
+            secure.sendall(answer + b"Content-Length: 0\r\n\r\n")
+            return socket.socket(fileno=secure.detach())
+
+    async def ask(port):
+        transport = Transport(aiohttp.DummyCookieJar(), ca_bundle=str(tmp_path / "ca.pem"))
+        request = transport.request("GET", URL(f"https://127.0.0.1:{port}/"), {}, None)
+        await asyncio.gather(request, return_exceptions=True)
+        await transport.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
+        served = threads.submit(answer_once, listener)
+        runner.run(ask(listener.getsockname()[1]))
+        with served.result() as connection:
+            connection.settimeout(2)
+            connection.recv(2**16)  # This is the client's goodbye, if it sent one.
+            assert connection.recv(2**16) == b""

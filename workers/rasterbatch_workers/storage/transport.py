@@ -42,12 +42,26 @@ class _Answer(aiohttp.ClientResponse):
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         self._socket = connection.transport
-        return await super().start(connection)
+        try:
+            return await super().start(connection)
+        except BaseException:
+            self.abort_connection()
+            raise
 
     def abort_connection(self) -> None:
-        self.close()
         if self._socket:
             self._socket.abort()
+        self.close()
+
+    def finish(self) -> None:
+        """Return the connection to the pool, or drop it at once if it cannot be used again.
+
+        An ordinary close of TLS waits for the server's goodbye. The session does not wait for that,
+        so the socket would stay open if the event loop ended first.
+        """
+        if not self.content.is_eof() or (self._socket and self._socket.is_closing()):
+            self.abort_connection()
+        self.release()
 
 
 class _Upload(aiohttp.Payload):
@@ -113,7 +127,7 @@ class Transport:
         proxy: str | None = None,
     ) -> Response:
         """Return the whole answer. Redirects are followed only if `on_redirects` is given."""
-        async with self._session.request(
+        response = await self._session.request(
             method,
             url,
             headers=headers,
@@ -122,10 +136,14 @@ class Transport:
             proxy=proxy,
             # aiohttp would add a Content-Type after signing, and Ceph refuses an unsigned one.
             skip_auto_headers=None if method == "GET" else ["Content-Type"],
-        ) as response:
+        )
+        try:
             if on_redirects and response.history:
                 on_redirects(len(response.history))
             return Response(response.status, response.headers, await _whole(response.content))
+        finally:
+            cast("_Answer", response).finish()
+            await response.wait_for_close()
 
     async def close(self) -> None:
         await self._session.close()
