@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rasterbatch import option_limits, parsing
+from rasterbatch.band_options import band_selection_of
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
@@ -18,8 +19,6 @@ from rasterbatch_workers.core.meter import Limit, Prices
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.core.windows import Rule
-from rasterbatch_workers.pixels.formulas import Formula
-from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 from rasterbatch_workers.storage.s3.access import S3Options
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.registry import task_of
@@ -81,6 +80,7 @@ class Job:
     shard: tuple[int, int]
     max_missing: float
     overwrite: bool
+    prune: bool
     verify: bool
     reconcile: bool
     probe_sidecars: bool | None
@@ -110,7 +110,7 @@ def _checked(options: Options) -> Job:
     options = replace(options, **located)
     rule = _rule(options)
     task = task_of(
-        options.task, TaskOptions(_band_selection(options), parsing.items(options.stats), rule)
+        options.task, TaskOptions(band_selection_of(options), parsing.items(options.stats), rule)
     )
     return Job(
         stated=stated_options(options),
@@ -129,6 +129,7 @@ def _checked(options: Options) -> Job:
         shard=parsing.shard(options.shard),
         max_missing=parsing.number("max-missing", options.max_missing),
         overwrite=options.overwrite,
+        prune=options.prune,
         verify=options.verify,
         reconcile=options.reconcile,
         probe_sidecars=options.probe_sidecars,
@@ -168,18 +169,6 @@ def _check_window_options(options: Options) -> None:
             raise InputError(f"{flag_of(name)} goes with {' or '.join(map(flag_of, needed))}")
 
 
-def _assets_of(*formulas: Formula | None) -> set[str]:
-    """Return the assets that formulas name; "" stands for a plain band."""
-    return {band.asset for formula in formulas if formula for band in formula.bands}
-
-
-def _formula(flag: str, text: object) -> Formula:
-    try:
-        return Formula.parse(str(text))
-    except InputError as error:
-        raise InputError(f"--{flag}: {error}") from error
-
-
 def _selection(options: Options, task: WindowTask[Any], located: dict[str, str]) -> Selection:
     start = parsing.moment("start", options.start)
     stop = parsing.moment("end", options.end, inclusive_end=True)
@@ -202,6 +191,7 @@ def _selection(options: Options, task: WindowTask[Any], located: dict[str, str])
         stop=stop,
         assets=tuple(dict.fromkeys(assets)),
         exclude=located.get("out"),
+        allow_empty=options.allow_empty,
         # A catalogue's alternative URL for an asset in a requester-pays bucket usually needs a
         # login.
         prefer_s3=options.requester_pays,
@@ -213,51 +203,6 @@ def _rule(options: Options) -> Rule:
     if rule == "coverage" and not importlib.util.find_spec("exactextract"):
         raise InputError("--rule coverage needs exactextract; install rasterbatch[coverage]")
     return rule
-
-
-def _band_selection(options: Options) -> BandSelection:
-    formulas: dict[str, Formula] = {}
-    for name, text in parsing.pairs(options.expr):
-        if not name or name in formulas:
-            raise InputError(f"give each --expr a name of its own, as in 'ndvi={text}'")
-        formulas[name] = _formula("expr", text)
-    where = _formula("where", options.where) if options.where is not None else None
-    used = _assets_of(*formulas.values(), where)
-    if "" in used and len(used) > 1:
-        raise InputError(
-            f"the formulas mix plain bands with the names {', '.join(sorted(used - {''}))}; write "
-            "b4 for a band of a single object, and asset.b4 throughout for scenes"
-        )
-
-    def by_asset(flag: str) -> dict[str, float]:
-        return {
-            name or ALL_ASSETS: parsing.number(flag, value, signed=True, finite=flag != "nodata")
-            for name, value in parsing.pairs(getattr(options, flag))
-        }
-
-    bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
-    numbers = (parsing.whole_number("bands", band, 1, option_limits.MAX_BAND) for band in bands)
-    band_selection = BandSelection(
-        bands=tuple(dict.fromkeys(numbers)),
-        formulas=formulas,
-        where=where,
-        assets=parsing.items(options.assets),
-        raw=options.raw,
-        scale=by_asset("scale"),
-        offset=by_asset("offset"),
-        nodata=by_asset("nodata"),
-    )
-    option_limits.check_names(
-        [
-            *formulas,
-            *used,
-            *band_selection.assets,
-            *band_selection.scale,
-            *band_selection.offset,
-            *band_selection.nodata,
-        ]
-    )
-    return band_selection
 
 
 def _window_source(options: Options, rule: Rule) -> WindowSource:

@@ -63,7 +63,9 @@ def _of_record(record: dict[str, Any]) -> dict[str, Any]:
     if record.get("in_memory"):
         raise ValueError(f"its run was given {', '.join(record['in_memory'])} as Python objects")
     # Repeating a job from its record must not delete the results of the first run.
-    return {name: value for name, value in record["job"].items() if name != "overwrite"}
+    return {
+        name: value for name, value in record["job"].items() if name not in ("overwrite", "prune")
+    }
 
 
 def _read(uri: str, access: Options) -> bytes:

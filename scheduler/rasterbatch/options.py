@@ -76,6 +76,9 @@ class Options:
         "A,B",
         "Which assets of each scene. Default: those that the formulas use, else all.",
     )
+    allow_empty: bool = _option(
+        False, "inputs", "", "End as ok if the time range, filter or search selects nothing."
+    )
     seed: int = _option(0, "inputs", "N", "Seed of the order in which objects are read.")
 
     fields: Any = _option(
@@ -253,6 +256,9 @@ class Options:
     )
     reconcile: bool = _option(
         False, "run", "", "Also list SOURCE, and record how it differs from the manifest."
+    )
+    prune: bool = _option(
+        False, "run", "", "Remove the rows of objects and fields that this run does not select."
     )
     overwrite: bool = _option(
         False, "run", "", "Remove earlier results from the output folder and start afresh."

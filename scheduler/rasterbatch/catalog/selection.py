@@ -27,6 +27,8 @@ class Selection:
     """The values that a template's `{id}` may take; None allows any value."""
     exclude: str | None = None
     """A folder that is never input: the run's own output."""
+    allow_empty: bool = False
+    """Whether selecting nothing gives an empty catalog, and not an error."""
     prefer_s3: bool = False
     """Whether a STAC asset is read at its `alternate.s3` address where it has one."""
 

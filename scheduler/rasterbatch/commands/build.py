@@ -174,13 +174,13 @@ class _DescriptionSink:
             logs.event("error", "object_failed", **self.failures[-1])
         elif result.output and result.output.rows:
             found: Description = result.output.rows
-            sidecars = zip(found.sidecars or (), result.etags[1:], strict=False)
+            sidecars = zip(found.sidecars or (), result.versions[0].sidecar_etags, strict=False)
             self.rows[int(self._work.sources[unit.number][0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,
                 "etag": found.etag,
-                "size": result.size,
+                "size": result.versions[0].size,
                 "sidecars": [{"uri": uri, "etag": etag} for uri, etag in sidecars],
             }
 

@@ -142,8 +142,13 @@ class PartWriter:
                     ("etag_listed", "size_listed", "time_listed"), self._listed, strict=True
                 )
             },
-            "etag_read": [versions.digest_of_etags(each.result.etags) for each in finished],
-            "size_read": [each.result.size for each in finished],
+            "etag_read": [
+                versions.digest_of_etags(
+                    e for v in each.result.versions for e in (v.etag, *v.sidecar_etags)
+                )
+                for each in finished
+            ],
+            "size_read": [sum(v.size for v in each.result.versions) for each in finished],
             **dict(zip(EXTENT, extents.T, strict=True)),
             "first_touched": [each.first_touched for each in finished],
         }

@@ -42,6 +42,8 @@ class Version(NamedTuple):
     size: int
     etag: str | None
     sidecar_etags: tuple[str | None, ...] = ()
+    sources: tuple[tuple[str, str | None], ...] = ()
+    """The URI and ETag of each other object that supplied pixels, such as the sources of a VRT."""
 
 
 class ReadCost(NamedTuple):

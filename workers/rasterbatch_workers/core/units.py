@@ -11,6 +11,7 @@ from rasterbatch_workers.core.meter import Limit
 from rasterbatch_workers.core.windows import Rows
 
 R = TypeVar("R")
+STORED_BANDS = ""
 
 
 class Asset(NamedTuple):
@@ -43,13 +44,20 @@ class Unit(NamedTuple):
     grid: GeoBox | None = None
     """The grid to compute on; None for the finest grid of the assets that each band names."""
     limit: Limit | None = None
+    bands: tuple[str, ...] | None = None
+    """The formulas to compute, with STORED_BANDS for the bands that are output as they are.
+
+    None stands for all that the job asks for.
+    """
+    finished: Rows | None = None
+    """The windows that earlier results of this unit have covered, which are left out."""
 
 
 class TaskOutput(NamedTuple, Generic[R]):
     """The output of a task for one unit."""
 
     windows: Rows
-    """The windows that touch the raster."""
+    """The windows that touch the raster, and that this output covers."""
     rows: R | None
     extent: tuple[float, float, float, float] | None = None
     """In longitude and latitude; east exceeds 180 across the antimeridian."""
@@ -60,3 +68,5 @@ class TaskOutput(NamedTuple, Generic[R]):
     results: int = 0
     """The number of statistics rows, chips, or windows passed to a user's function."""
     results_without_data: int = 0
+    more: bool = False
+    """Whether windows remain, so that the unit must be sent again with these ones as finished."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.raster import Pixels, Raster, RasterMetadata
-from rasterbatch_workers.core.units import Asset, Unit
+from rasterbatch_workers.core.units import STORED_BANDS, Asset, Unit
 from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.pixels.formulas import Band, Formula
 from rasterbatch_workers.pixels.scaling import Mask, ScaleOffsetNodata, alpha_band, union_masks
@@ -62,6 +62,10 @@ def scenes_of(
         for asset, raster in zip(unit.assets, rasters, strict=True)
     ]
     uri, formulas, where = unit.name, band_selection.formulas, band_selection.where
+    if unit.bands is not None:
+        formulas = {name: formula for name, formula in formulas.items() if name in unit.bands}
+        if STORED_BANDS not in unit.bands:
+            layers = [layer._replace(names=()) for layer in layers]
     if unit.grid:
         return [Scene(uri, layers, formulas, where, _finest(layers)._replace(grid=unit.grid))]
     if single:
@@ -76,13 +80,15 @@ def scenes_of(
             each for each in layers if each.names or any(map(each.is_used_by, formulas.values()))
         ]
         return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
-    return _split_by_grid(uri, layers, band_selection)
+    return _split_by_grid(uri, layers, formulas, where)
 
 
-def _split_by_grid(uri: str, layers: list[Layer], band_selection: BandSelection) -> list["Scene"]:
+def _split_by_grid(
+    uri: str, layers: list[Layer], all_formulas: Mapping[str, Formula], where: Formula | None
+) -> list["Scene"]:
     targets = {
         name: _finest([layer for layer in layers if layer.is_used_by(formula)])
-        for name, formula in band_selection.formulas.items()
+        for name, formula in all_formulas.items()
     }
     infos = [*(layer.raster.info for layer in layers if layer.names), *targets.values()]
     by_grid: dict[GeoBox, RasterMetadata] = {}
@@ -90,18 +96,16 @@ def _split_by_grid(uri: str, layers: list[Layer], band_selection: BandSelection)
         by_grid.setdefault(info.grid, info)
     scenes = []
     for grid, info in by_grid.items():
-        formulas = {
-            name: f for name, f in band_selection.formulas.items() if targets[name].grid == grid
-        }
+        formulas = {name: f for name, f in all_formulas.items() if targets[name].grid == grid}
         own = [
             each if each.raster.info.grid == grid else each._replace(names=()) for each in layers
         ]
         needed = [
             layer
             for layer in own
-            if layer.names or any(map(layer.is_used_by, [*formulas.values(), band_selection.where]))
+            if layer.names or any(map(layer.is_used_by, [*formulas.values(), where]))
         ]
-        scenes.append(Scene(uri, needed, formulas, band_selection.where, info))
+        scenes.append(Scene(uri, needed, formulas, where, info))
     return scenes
 
 

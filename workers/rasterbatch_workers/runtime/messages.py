@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rasterbatch_workers.core.errors import BatchError
 from rasterbatch_workers.core.meter import Prices, Usage
+from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
@@ -40,9 +41,8 @@ class UnitResult(NamedTuple):
     seconds: float
     output: TaskOutput[Any] | None = None
     error: BatchError | None = None
-    etags: tuple[str | None, ...] = ()
-    """The ETags of all files that the result depends on, including sidecars."""
-    size: int = 0
+    versions: tuple[Version, ...] = ()
+    """The version that was read of each of the unit's assets."""
     notes: tuple[tuple[str, str], ...] = ()
     """Pairs such as ("opened", "vsis3"), which the record counts."""
 

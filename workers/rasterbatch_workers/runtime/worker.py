@@ -113,8 +113,7 @@ class Worker:
             meter.usage,
             time.perf_counter() - started,
             output,
-            etags=tuple(etag for v in versions for etag in (v.etag, *v.sidecar_etags)),
-            size=sum(version.size for version in versions),
+            versions=tuple(versions),
             notes=tuple((topic, note) for (topic, _), note in unit_io.notes.items()),
         )
 

@@ -1,0 +1,64 @@
+"""The options that choose bands and formulas, checked and turned into a BandSelection."""
+
+from rasterbatch import option_limits, parsing
+from rasterbatch.options import Options
+from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.pixels.formulas import Formula
+from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
+
+
+def band_selection_of(options: Options) -> BandSelection:
+    formulas: dict[str, Formula] = {}
+    for name, text in parsing.pairs(options.expr):
+        if not name or name in formulas:
+            raise InputError(f"give each --expr a name of its own, as in 'ndvi={text}'")
+        formulas[name] = _formula("expr", text)
+    where = _formula("where", options.where) if options.where is not None else None
+    used = _assets_of(*formulas.values(), where)
+    if "" in used and len(used) > 1:
+        raise InputError(
+            f"the formulas mix plain bands with the names {', '.join(sorted(used - {''}))}; write "
+            "b4 for a band of a single object, and asset.b4 throughout for scenes"
+        )
+
+    def by_asset(flag: str) -> dict[str, float]:
+        return {
+            name or ALL_ASSETS: parsing.number(flag, value, signed=True, finite=flag != "nodata")
+            for name, value in parsing.pairs(getattr(options, flag))
+        }
+
+    bands = (text.lower().removeprefix("b") for text in parsing.items(options.bands))
+    numbers = (parsing.whole_number("bands", band, 1, option_limits.MAX_BAND) for band in bands)
+    band_selection = BandSelection(
+        bands=tuple(dict.fromkeys(numbers)),
+        formulas=formulas,
+        where=where,
+        assets=parsing.items(options.assets),
+        raw=options.raw,
+        scale=by_asset("scale"),
+        offset=by_asset("offset"),
+        nodata=by_asset("nodata"),
+    )
+    option_limits.check_names(
+        [
+            *formulas,
+            *used,
+            *band_selection.assets,
+            *band_selection.scale,
+            *band_selection.offset,
+            *band_selection.nodata,
+        ]
+    )
+    return band_selection
+
+
+def _assets_of(*formulas: Formula | None) -> set[str]:
+    """Return the assets that formulas name; "" stands for a plain band."""
+    return {band.asset for formula in formulas if formula for band in formula.bands}
+
+
+def _formula(flag: str, text: object) -> Formula:
+    try:
+        return Formula.parse(str(text))
+    except InputError as error:
+        raise InputError(f"--{flag}: {error}") from error
