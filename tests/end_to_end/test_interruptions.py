@@ -124,7 +124,7 @@ def test_a_worker_that_is_killed_costs_only_a_retry(bucket, tmp_path):
 @pytest.mark.parametrize("moment", ["commit", "record"])
 def test_a_signal_while_finishing_keeps_the_work_and_the_record(tmp_path, monkeypatch, moment):
     (tmp_path / "a.tif").write_bytes(geotiff(noise()))
-    out, append, save = tmp_path / "out", PartWriter._append, Recorder.save
+    out, append, save = tmp_path / "out", PartWriter._encode, Recorder.save
 
     async def interrupted():
         task = asyncio.create_task(rasterbatch.arun(tmp_path, out=out))
@@ -132,7 +132,7 @@ def test_a_signal_while_finishing_keeps_the_work_and_the_record(tmp_path, monkey
         def slow_append(*arguments):
             task.get_loop().call_soon_threadsafe(task.cancel)
             time.sleep(0.1)
-            append(*arguments)
+            return append(*arguments)
 
         async def slow_save(self, folder):
             if self.record["status"] == "ok":
@@ -141,7 +141,7 @@ def test_a_signal_while_finishing_keeps_the_work_and_the_record(tmp_path, monkey
             await save(self, folder)
 
         if moment == "commit":
-            monkeypatch.setattr(PartWriter, "_append", slow_append)
+            monkeypatch.setattr(PartWriter, "_encode", slow_append)
         else:
             monkeypatch.setattr(Recorder, "save", slow_save)
         with pytest.raises(asyncio.CancelledError):

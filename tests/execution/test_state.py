@@ -23,7 +23,7 @@ TWO = PoolStatus(["a", "b"], expected=2)
 
 def state_of(units, *, root="/data", budget=None, **limits):
     catalog = Catalog(pa.table({"uri": [f"{root}/{n}.tif" for n in range(units)]}), {})
-    work = plan_work(Job.from_options(Options(source=root)), catalog, Windows()).work
+    work = plan_work(Job.from_options(Options(source=root)), catalog, Windows())
     budget = budget or Budget(None, Prices())
     return DispatchState(
         work, DispatchConfig(budget=budget, breaker=Breaker(), objects_per_worker=512, **limits)

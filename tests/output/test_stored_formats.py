@@ -32,7 +32,7 @@ def test_a_version_1_folder_is_resumed(source, tmp_path):
 
 def test_a_folder_of_a_later_release_is_left_alone(source, tmp_path):
     out = shutil.copytree(GOLDEN / "output-v1", tmp_path / "out")
-    (out / "_state" / "job.json").write_text('{"format_version": 2}')
+    (out / "_state" / "job.json").write_text('{"format_version": 3}')
 
     with pytest.raises(rasterbatch.InputError, match="later release"):
         rasterbatch.run(source, out=out, **JOB)

@@ -208,15 +208,16 @@ def test_results_of_runs_with_different_columns_read_as_one_dataset(archive, tmp
     assert pd.read_parquet(tmp_path / "results")["cloud"].count() == 1
 
 
-def test_commits_grow_one_file_until_it_is_large(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_WAITING_BYTES", 4000)
-    monkeypatch.setattr(writer, "_PART_ENTRIES", 25)
-    bucket.put_many([f"{number}.tif" for number in range(60)], geotiff(noise()))
+def test_many_commits_leave_few_files_and_replace_none(bucket, monkeypatch):
+    monkeypatch.setattr(writer, "_WAITING_BYTES", 1000)
+    bucket.put_many([f"in/{number}.tif" for number in range(60)], geotiff(noise()))
 
-    rasterbatch.run(bucket.uri(), out=tmp_path, concurrency=2)
+    record = rasterbatch.run(bucket.uri("in"), out=bucket.uri("out"), concurrency=2)
 
-    assert len(list((tmp_path / "results").iterdir())) in (2, 3)
-    assert len(rows(tmp_path)) == 60
+    written = [r.key for r in bucket.log() if r.kind == "put" and r.key.startswith("out/results/")]
+    assert len(set(written)) == len(written) >= 30
+    assert len(bucket.keys("out/results/")) < 8
+    assert record["rows"] == 60
 
 
 class Killed(BaseException):
@@ -383,12 +384,13 @@ def test_a_window_is_replaced_whichever_asset_of_its_scene_it_names(bucket, tmp_
     assert same_as_a_clean_run(tmp_path, bucket.uri("in"), **job(a=5, b=4, c=4, d=4))
 
 
-def test_results_whose_ledger_is_gone_are_not_repeated(archive, tmp_path):
+@pytest.mark.parametrize("name", ["entries-*", "job.json"])
+def test_results_whose_ledger_is_gone_are_not_repeated(archive, tmp_path, name):
     rasterbatch.run(archive, out=tmp_path)
-    (ledger,) = tmp_path.glob("_state/ledgers/*")
-    ledger.unlink()
+    (lost,) = tmp_path.glob(f"_state/{name}")
+    lost.unlink()
 
-    with pytest.raises(rasterbatch.InputError, match=f"results/{ledger.name} has no ledger"):
+    with pytest.raises(rasterbatch.InputError, match=r"would be repeated.*--overwrite"):
         rasterbatch.run(archive, out=tmp_path)
     rasterbatch.run(archive, out=tmp_path, overwrite=True)
 
@@ -397,10 +399,8 @@ def test_results_whose_ledger_is_gone_are_not_repeated(archive, tmp_path):
 
 def test_rows_whose_set_of_windows_is_gone_are_replaced(archive, tmp_path):
     rasterbatch.run(archive, out=tmp_path, **fields(a=A))
-    before = set(tmp_path.glob("_state/windows/*"))
     rasterbatch.run(archive, out=tmp_path, **fields(a=A, b=B))
-    (added,) = set(tmp_path.glob("_state/windows/*")) - before
-    added.unlink()
+    (tmp_path / "_state" / "windows.parquet").unlink()
 
     rasterbatch.run(archive, out=tmp_path, **fields(a=A, b=B))
 

@@ -16,11 +16,11 @@ _CONTEXT.set_forkserver_preload(
 def _run(source, out, reader, endpoint):
     import rasterbatch
     from rasterbatch.commands import reading
-    from rasterbatch.output import writer
+    from rasterbatch.output import merging
     from rasterbatch_workers.storage import retry
 
-    # Commit and open new parts far more often, so that the kills land in every step.
-    reading._COMMIT_S, reading._TICK_S, writer._PART_ENTRIES = 0, 0.01, 10
+    # Commit and merge far more often, so that the kills land in every step.
+    reading._COMMIT_S, reading._TICK_S, merging._FILES_PER_MERGE = 0, 0.01, 3
     retry._FIRST_DELAY_S = 0.005
     options = {"reader": reader, "endpoint_url": endpoint, "processes": 0, "concurrency": 3}
     rasterbatch.run(source, out=out, grid=500, **options)

@@ -43,6 +43,7 @@ def of_run(record: RunRecord) -> str:
         ("read by", record["read"] and counts(record["read"])),
         *(("values", f"{text} ({count:,} objects)") for text, count in record["values"].items()),
         ("rows", f"{record['rows']:,}"),
+        *_unselected(record),
         ("requests", bound + _requests(record["requests"])),
         ("retries", record["retries"] and retries),
         ("bytes read", size(record["bytes_read"])),
@@ -53,6 +54,21 @@ def of_run(record: RunRecord) -> str:
         ("next time", saved and f"add --manifest {saved} to skip the listing"),
     ]
     return table(row for row in rows if row[1])
+
+
+def _unselected(record: RunRecord) -> list[tuple[str, str]]:
+    if not (unselected := record.get("unselected")):
+        return []
+    held = {"object(s)": unselected["objects"], "field(s)": unselected["windows"]}
+    which = " and ".join(f"{count:,} {name}" for name, count in held.items() if count)
+    if not which:
+        return []
+    rows = f"the rows of {which} that this run did not select"
+    again = unselected["recomputed_objects"]
+    return [
+        ("pruned", rows) if unselected["pruned"] else ("kept", f"{rows}; --prune removes them"),
+        ("redrawn", f"fields were also computed on {again:,} of those objects" if again else ""),
+    ]
 
 
 def of_plan(plan: "Plan") -> str:

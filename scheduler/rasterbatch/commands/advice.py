@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rasterbatch.job import Job
-from rasterbatch.planning.hashing import Hashes
+from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Windows
 
@@ -48,9 +48,9 @@ def of_empty_results(counts: EmptyResults, job: Job) -> Iterator[str]:
         yield f"{share} results have no valid pixel; {cause}"
 
 
-def of_ids(windows: Windows, keys: Hashes) -> Iterator[str]:
-    """Yield a warning if windows of one raster share an id; `keys` is `WindowDigests.keys`."""
-    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+def of_ids(windows: Windows, numbers: Ints) -> Iterator[str]:
+    """Yield a warning if windows of one raster share an id, and so a number in the log."""
+    _, firsts, counts = np.unique(numbers, return_index=True, return_counts=True)
     if len(repeated := firsts[counts > 1]):
         example = windows.ids[int(repeated.min())].as_py()
         yield (

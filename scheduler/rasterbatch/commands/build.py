@@ -133,7 +133,7 @@ async def _describe_objects(
 def _unit_per_object(job: Job, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
-    work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows()).work
+    work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows())
     return work.take(~missing_assets(catalog)[work.sources.firsts])
 
 

@@ -12,10 +12,12 @@ from rasterbatch.commands.status import RunStatus
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning.hashing import redact_uris
 from rasterbatch.planning.worklist import WorkList
-from rasterbatch.records.events import Event, ObjectsFailed, UnitFinished
-from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch.records.events import Event, ObjectsFailed, SliceFinished, UnitFinished
+from rasterbatch_workers.core.errors import ObjectError, Reason, overwritten
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.runtime.messages import UnitResult
+
+_WITHDRAWN = (Reason.MISSING, Reason.ARCHIVED)
 
 
 class Collector:
@@ -26,6 +28,9 @@ class Collector:
     ) -> None:
         self.work, self.writer, self.status, self._emit = work, writer, status, emit
         self._unreached = np.ones(len(work), bool)
+        self._rejected: dict[int, ObjectError] = {}
+        self.withdrawn = 0
+        """The number of objects that were recalled for redrawn fields, and are gone."""
         self.empty_results = EmptyResults()
         self.commit_due = asyncio.Event()
         self.untouched_grid: str | None = None
@@ -36,26 +41,39 @@ class Collector:
         return self.writer.full
 
     def add(self, unit: Unit, result: UnitResult) -> None:
-        if result.output:
+        """Take the final result of a unit, or one of the slices before it."""
+        if result.output and unit.number not in self._rejected:
             self.untouched_grid = self.untouched_grid or result.output.grid
-            result = self._pass_to_writer(unit, result)
-        if isinstance(result.error, ObjectError):
-            self.fail(result.error, len(unit.assets))
-        elif result.output:
-            self.status.done += len(unit.assets)
-            self.empty_results.add(result.output)
-        self._unreached[unit.number] = False
-        self._emit(UnitFinished(unit, result, int(self.work.prefix_groups[unit.number])))
+            self._pass_to_writer(unit, result)
+        if result.output and result.output.more:
+            self._emit(SliceFinished(result, int(self.work.prefix_groups[unit.number])))
+        else:
+            self._finish(unit, result._replace(error=self._rejected.pop(unit.number, result.error)))
         if self.writer.due:
             self.commit_due.set()
 
-    def _pass_to_writer(self, unit: Unit, result: UnitResult) -> UnitResult:
+    def _pass_to_writer(self, unit: Unit, result: UnitResult) -> None:
+        assert result.output
         try:
-            self.writer.add(result)
+            if not self.writer.add(result):
+                self._rejected[unit.number] = overwritten(unit.name)
         except TypeError as error:
             detail = f"its rows do not fit those of the other objects: {error}"
-            return result._replace(error=ObjectError(unit.name, Reason.TASK_ERROR, detail))
-        return result
+            self._rejected[unit.number] = ObjectError(unit.name, Reason.TASK_ERROR, detail)
+        else:
+            self.empty_results.add(result.output)
+
+    def _finish(self, unit: Unit, result: UnitResult) -> None:
+        if not isinstance(error := result.error, ObjectError):
+            self.status.done += len(unit.assets)
+        elif error.reason in _WITHDRAWN and self.writer.is_recalled(unit.number):
+            # This run did not ask for the object, so its absence is no failure.
+            self.writer.give_up(unit.number)
+            self.withdrawn += len(unit.assets)
+        else:
+            self.fail(error, len(unit.assets))
+        self._unreached[unit.number] = False
+        self._emit(UnitFinished(unit, result, int(self.work.prefix_groups[unit.number])))
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self.status.add_failure(error, objects)
@@ -69,6 +87,9 @@ class Collector:
         unreached = np.isin(selected.keys, self.work.keys[self._unreached])
         catalog, rows = selected.catalog, selected.sources.take(~unreached).flat()
         chunks = redact_uris(catalog.objects["uri"].take(rows)).chunks
+        # The work also holds the units that were recalled from the output folder.
+        reached = self.work.sources.take(~self._unreached & ~np.isin(self.work.keys, selected.keys))
+        chunks += redact_uris(self.work.catalog.objects["uri"].take(reached.flat())).chunks
         scenes, assets = catalog.column("scene"), catalog.column("asset")
         if scenes is not None and assets is not None:
             # An asset that a STAC Item lacked has no URI, so its failure was stored as

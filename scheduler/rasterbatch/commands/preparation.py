@@ -11,16 +11,19 @@ import pyarrow.compute as pc
 
 from rasterbatch.catalog.discover import discover
 from rasterbatch.catalog.model import Discovery
+from rasterbatch.commands.verification import verified, with_changed_sources
 from rasterbatch.execution.context import Context
 from rasterbatch.execution.launch import Workers, start_workers
 from rasterbatch.inputs.columns import flags
-from rasterbatch.output import ledger
+from rasterbatch.job import Job
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.output import Output
-from rasterbatch.planning import hashing, resume
+from rasterbatch.planning import hashing, matching, recall, resume
 from rasterbatch.planning.mismatch import nothing_needed
-from rasterbatch.planning.resume import Remaining, RequestedWork
-from rasterbatch.planning.worklist import Planned, WorkList, plan_work
+from rasterbatch.planning.missing import WindowState
+from rasterbatch.planning.requested import RequestedWork
+from rasterbatch.planning.updates import Remaining
+from rasterbatch.planning.worklist import WorkList, in_shard, joined, select_units, shuffled
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.redaction import without_login
 from rasterbatch_workers.core.windows import Windows
@@ -33,12 +36,19 @@ class Prepared:
 
     discovery: Discovery
     windows: Windows
-    planned: Planned
-    """All the units of the job, including those that earlier runs have finished."""
+    selected: WorkList
+    """All the units of this shard, including the finished ones and those that no window needs."""
+    incomplete_scenes: list[ObjectError]
+    """An error for each asset that a scene lacks."""
     remaining: Remaining
     output: Output | None = None
-    requested: RequestedWork | None = None
+    window_state: WindowState | None = None
     """This and `output` are set only for a job with an output folder."""
+
+    @property
+    def unneeded(self) -> int:
+        """The number of objects that no window can touch, and that are therefore not opened."""
+        return self.selected.sources.take(self.selected.window_counts == 0).total
 
     @property
     def work(self) -> WorkList:
@@ -64,9 +74,9 @@ class PreparationHooks:
     async def on_discovery(self, discovery: Discovery) -> None:
         pass
 
-    async def before_resume(self, output: Output, discovery: Discovery, work: WorkList) -> WorkList:
-        """Return the work list to compare with what the output folder already holds."""
-        return work
+    async def open_output(self, output: Output, requested: RequestedWork) -> WindowState:
+        """Return the run's windows as the output folder will know them."""
+        return await output.foresee(requested)
 
 
 async def prepare(
@@ -90,22 +100,60 @@ async def prepare(
         discovery = await find_objects(context, windows)
         await hooks.on_discovery(discovery)
     with hooks.stage("planning"):
-        planned = await _plan(context, discovery, windows)
-        remaining, requested = Remaining.everything(planned.work), None
+        prepared, of_all_shards = await asyncio.to_thread(_select, job, discovery, windows)
         if output:
-            requested = await asyncio.to_thread(RequestedWork.of, job.task, windows)
-            windows = requested.windows  # They are packed by now, which frees the geometries.
-            work = await hooks.before_resume(output, discovery, planned.work)
-            history = await output.history()
-            remaining = await asyncio.to_thread(resume.remaining, work, history, requested)
-    return Prepared(
+            _refuse_unredacted_results(job, output, discovery.catalog.objects["uri"])
+            prepared = await _resume(context, prepared, of_all_shards, output, hooks)
+        else:
+            needed = prepared.selected.take(prepared.selected.window_counts > 0)
+            work, _ = await asyncio.to_thread(shuffled, needed, job.seed)
+            prepared = replace(prepared, remaining=Remaining(work=work))
+    # Packing frees the geometries, which only planning needs.
+    return replace(prepared, windows=await asyncio.to_thread(windows.packed))
+
+
+def _select(job: Job, discovery: Discovery, windows: Windows) -> tuple[Prepared, WorkList]:
+    """Return this shard's selection with no work yet, and the units of all shards."""
+    units, gaps = select_units(job, discovery.catalog, windows, discovery.shared)
+    is_sharded = job.shard[1] > 1
+    selected = joined(units.take(in_shard(units.keys, job.shard)) if is_sharded else units, windows)
+    is_unneeded = len(selected) and not selected.window_counts.any()
+    if is_unneeded and not is_sharded and not job.selection.allow_empty:
+        raise nothing_needed(windows, discovery.catalog)
+    prepared = Prepared(
         discovery=discovery,
         windows=windows,
-        planned=planned,
-        remaining=remaining,
-        output=output,
-        requested=requested,
+        selected=selected,
+        incomplete_scenes=gaps,
+        remaining=Remaining(work=selected.take(slice(0))),
     )
+    return prepared, units
+
+
+async def _resume(
+    context: Context,
+    prepared: Prepared,
+    of_all_shards: WorkList,
+    output: Output,
+    hooks: PreparationHooks,
+) -> Prepared:
+    """Return the selection with the work that the output folder does not hold yet."""
+    job, store = context.job, context.store("checks")
+    requested = await asyncio.to_thread(RequestedWork.of, job, prepared.windows)
+    labels = matching.with_remembered_types(of_all_shards, output.history).labels
+    state = await hooks.open_output(output, requested)
+    matched = await asyncio.to_thread(
+        lambda: recall.match(job, replace(of_all_shards, labels=labels), output.history)
+    )
+    selected = replace(prepared.selected, labels=labels)
+    if job.verify and prepared.discovery.path == "manifest":
+        is_known = matched.history.find(selected.keys, matched.history.complete) >= 0
+        selected = await verified(store, selected, is_known & (selected.window_counts > 0))
+    changed = await with_changed_sources(store, selected, matched.history)
+    remaining = await asyncio.to_thread(
+        resume.remaining, job, selected, matched, state, requested, changed
+    )
+    return replace(prepared, remaining=remaining, output=output, window_state=state)
 
 
 async def _load_windows(context: Context) -> Windows:
@@ -164,24 +212,13 @@ def _ids_in_keys(windows: Windows) -> tuple[str, ...]:
         ) from error
 
 
-async def _plan(context: Context, discovery: Discovery, windows: Windows) -> Planned:
-    planned = await asyncio.to_thread(
-        plan_work, context.job, discovery.catalog, windows, discovery.shared
-    )
-    if windows and planned.unneeded and not len(planned.work) and context.job.shard[1] == 1:
-        raise nothing_needed(windows, discovery.catalog)
-    await _refuse_unredacted_results(context, discovery.catalog.objects["uri"])
-    return planned
-
-
-async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) -> None:
+def _refuse_unredacted_results(job: Job, output: Output, uris: pa.ChunkedArray) -> None:
     """Raise InputError if the output folder stores one of the URLs with its query unredacted.
 
     Earlier releases stored most query strings in full, where this one stores a digest. Such an
     object would now count as new, and its rows would be written a second time.
     """
-    out = context.job.out
-    if out is None or context.job.overwrite:
+    if not len(output.history):
         return
     public = hashing.redact_uris(uris)
     digested = pc.and_(pc.not_equal(public, uris), pc.match_substring(public, "?"))
@@ -189,11 +226,10 @@ async def _refuse_unredacted_results(context: Context, uris: pa.ChunkedArray) ->
         return
     urls, public = uris.filter(digested), public.filter(digested)
     former = pa.array(map(without_login, urls.to_pylist()), pa.string())
-    ledgers, _ = await ledger.load_ledgers(Folder(out, context.store("output")))
-    known = np.isin(hashing.of_column(former), ledger.all_entries(ledgers)["key"].to_numpy())
+    known = np.isin(hashing.of_column(former), output.history.keys)
     if len(renamed := public.filter(known & flags(pc.not_equal(public, former)))):
         raise InputError(
-            f"{out} holds results of an earlier release that show the queries of {len(renamed)} "
-            f"URL(s), such as the one that is now {renamed[0]}, so their rows would be repeated; "
-            "choose another --out, or compute them again with --overwrite"
+            f"{job.out} holds results of an earlier release that show the queries of "
+            f"{len(renamed)} URL(s), such as the one that is now {renamed[0]}, so their rows would "
+            "be repeated; choose another --out, or compute them again with --overwrite"
         )

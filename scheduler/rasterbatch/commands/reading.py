@@ -44,7 +44,7 @@ class ReadingStage:
             task = replace(task, files_uri=self.folder.uri(task.files.folder))
         async with prepared.start_workers(self.context, work, task) as workers:
             known_failures = set((await side_tables.read_failures(self.folder))["uri"].to_pylist())
-            proven = prepared.remaining.skipped > 0
+            proven = prepared.remaining.skipped > 0 or prepared.remaining.unselected.recomputed > 0
             breaker = Breaker(known_failures, job.max_missing, proven=proven)
             started = WorkersStarted(
                 processes=workers.pool.resources.processes,
@@ -85,6 +85,7 @@ class ReadingStage:
                     await writer.commit()
                     self.recorder.on(Committed(writer.rows))
                     dispatcher.wake()
+                    await writer.merge()
                 if time.monotonic() - checkpointed_at > _CHECKPOINT_S:
                     checkpointed_at = time.monotonic()
                     await self.recorder.save(self.folder)

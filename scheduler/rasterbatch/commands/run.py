@@ -15,7 +15,6 @@ from rasterbatch.commands.preparation import PreparationHooks, Prepared, prepare
 from rasterbatch.commands.reading import Observer, ReadingStage
 from rasterbatch.commands.reconcile import reconcile_with_listing
 from rasterbatch.commands.status import RunStatus
-from rasterbatch.commands.verification import verified
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.execution.processes import WorkerProcess
 from rasterbatch.job import Job
@@ -25,16 +24,17 @@ from rasterbatch.output import locks, side_tables
 from rasterbatch.output.folder import Folder
 from rasterbatch.output.locks import Lock
 from rasterbatch.output.output import Output
-from rasterbatch.planning import resume
 from rasterbatch.planning.mismatch import nothing_touches
-from rasterbatch.planning.resume import RequestedWork
-from rasterbatch.planning.worklist import WorkList
+from rasterbatch.planning.missing import WindowState
+from rasterbatch.planning.requested import RequestedWork
+from rasterbatch.planning.updates import Unselected
 from rasterbatch.records import events
 from rasterbatch.records.events import Warned
 from rasterbatch.records.record import RunRecord, Status
 from rasterbatch.records.recorder import MAX_LISTED, Recorder
 from rasterbatch.stated import json_value
 from rasterbatch_workers.core.aio import shielded
+from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import (
     BatchError,
     BudgetSpent,
@@ -111,16 +111,16 @@ class _Run(PreparationHooks):
 
     async def _stages(self, lock: Lock) -> None:
         prepared = await prepare(self._context, self._folder, self)
-        output, requested, remaining = prepared.output, prepared.requested, prepared.remaining
+        output, window_state, remaining = prepared.output, prepared.window_state, prepared.remaining
         assert output
-        assert requested
+        assert window_state
         self._report_plan(prepared)
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
-        writer = await output.writer(remaining, requested)
+        writer = output.writer(remaining, window_state, prepared.windows.ids)
         collector = Collector(prepared.work, writer, status, self._emit)
-        for incomplete in prepared.planned.incomplete_scenes:
+        for incomplete in prepared.incomplete_scenes:
             collector.fail(incomplete)
-        async with self._committing(output, collector, prepared.planned.work, lock):
+        async with self._committing(prepared, output, collector, lock):
             if len(prepared.work):
                 reading = ReadingStage(
                     context=self._context,
@@ -134,9 +134,11 @@ class _Run(PreparationHooks):
                     await reading.run(prepared)
         with self.stage("finishing"):
             if prepared.windows:
-                await self._report_untouched(output, collector, requested)
+                untouched = output.untouched(window_state)
+                await self._report_untouched(prepared.windows, untouched, collector)
+            self._report_unselected(remaining.unselected, collector)
             self._check_status(status)
-            self._advise(collector, requested)
+            self._advise(collector, prepared.windows, window_state)
             await output.publish()
 
     @contextlib.contextmanager
@@ -177,12 +179,8 @@ class _Run(PreparationHooks):
                 message = f"the manifest differs from a listing: {found['counts']}"
                 self._emit(Warned("manifest_differs", message))
 
-    async def before_resume(self, output: Output, discovery: Discovery, work: WorkList) -> WorkList:
-        await output.prepare(work)
-        if self._job.verify and discovery.path == "manifest":
-            finished = resume.finished_before(work, await output.history())
-            return await verified(self._context.store("checks"), work, finished)
-        return work
+    async def open_output(self, output: Output, requested: RequestedWork) -> WindowState:
+        return await output.prepare(requested)
 
     def _report_plan(self, prepared: Prepared) -> None:
         remaining = prepared.remaining
@@ -190,7 +188,7 @@ class _Run(PreparationHooks):
             pending=prepared.work.sources.total,
             skipped=remaining.skipped,
             unchecked=remaining.unchecked,
-            unneeded=prepared.planned.unneeded,
+            unneeded=prepared.unneeded,
             prefixes=prepared.work.prefix_names,
         )
         self._emit(planned)
@@ -203,16 +201,23 @@ class _Run(PreparationHooks):
 
     @contextlib.asynccontextmanager
     async def _committing(
-        self, output: Output, collector: Collector, selected: WorkList, lock: Lock
+        self, prepared: Prepared, output: Output, collector: Collector, lock: Lock
     ) -> AsyncIterator[None]:
         """Commit finished work and finalize the folder, however the block ends."""
 
-        async def finish() -> None:
+        async def finish(*, succeeded: bool) -> None:
             with self.stage("finishing"):
                 await lock.renew()
+                if succeeded and (error := self._mismatch(prepared, output, collector)):
+                    await output.withdraw(collector.writer)
+                    raise error
                 try:
-                    superseded = collector.superseded(selected)
-                    await output.finish(collector.writer, collector.status.failures, superseded)
+                    await output.finish(
+                        collector.writer,
+                        collector.status.failures,
+                        collector.superseded(prepared.selected),
+                        prepared.remaining if succeeded and self._job.prune else None,
+                    )
                 finally:
                     self._emit(events.Committed(collector.writer.rows))
 
@@ -220,19 +225,27 @@ class _Run(PreparationHooks):
             yield
         except BaseException:
             with contextlib.suppress(BatchError):  # The first error is the one to report.
-                await shielded(finish())
+                await shielded(finish(succeeded=False))
             raise
-        await shielded(finish())
+        await shielded(finish(succeeded=not collector.status.has_failed))
+
+    def _mismatch(
+        self, prepared: Prepared, output: Output, collector: Collector
+    ) -> InputError | None:
+        """Return the error for windows that touch no raster, which are most likely a mistake."""
+        job, windows = self._job, prepared.windows
+        # One shard cannot know what the rasters of the other shards will touch.
+        if not windows or collector.writer.touched.any() or job.shard[1] > 1:
+            return None
+        opened = collector.untouched_grid
+        if output.loses_every_window or (opened and not job.selection.allow_empty):
+            return nothing_touches(windows, opened or "the area of the earlier results")
+        return None
 
     async def _report_untouched(
-        self, output: Output, collector: Collector, requested: RequestedWork
+        self, windows: Windows, untouched: Flags, collector: Collector
     ) -> None:
-        windows, untouched = requested.windows, output.untouched(requested)
-        # One shard cannot know what the rasters of the other shards will touch.
         unsharded, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
-        if untouched.all() and collector.untouched_grid and unsharded and succeeded:
-            await output.remove_empty_parts(collector.writer)
-            raise nothing_touches(windows, collector.untouched_grid)
         await side_tables.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
         self._emit(events.UntouchedCounted(count, uri if count else None))
@@ -241,6 +254,23 @@ class _Run(PreparationHooks):
             message = f"{count} of {len(windows)} window(s) touch no {which}; {uri} has their ids"
             self._emit(Warned("untouched_fields", message))
 
+    def _report_unselected(self, unselected: Unselected, collector: Collector) -> None:
+        pruned = self._job.prune and not collector.status.has_failed
+        self._emit(
+            events.UnselectedCounted(
+                objects=unselected.objects,
+                windows=unselected.windows,
+                recomputed_objects=unselected.recomputed - collector.withdrawn,
+                pruned=pruned,
+            )
+        )
+        if lost := unselected.unreadable + collector.withdrawn:
+            message = (
+                f"redrawn fields have no rows for {lost:,} object(s) of earlier runs, which are "
+                "gone, archived or not fully remembered; select those objects to compute the rows"
+            )
+            self._emit(Warned("not_recomputed", message))
+
     def _check_status(self, status: RunStatus) -> None:
         """Raise RunFailed if the run failed; warn of missing objects unless they caused that."""
         failures_uri = self._folder.uri("failures")
@@ -248,11 +278,11 @@ class _Run(PreparationHooks):
             self._emit(Warned("objects_missing", status.describe(failures_uri, missing=True)))
         status.raise_if_failed(failures_uri)
 
-    def _advise(self, collector: Collector, requested: RequestedWork) -> None:
+    def _advise(self, collector: Collector, windows: Windows, state: WindowState) -> None:
         for message in advice.of_empty_results(collector.empty_results, self._job):
             self._emit(Warned("mostly_empty", message))
-        if requested.digests:
-            for message in advice.of_ids(requested.windows, requested.digests.keys):
+        if windows:
+            for message in advice.of_ids(windows, state.numbers):
                 self._emit(Warned("repeated_ids", message))
 
 

@@ -81,10 +81,10 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
         prepared = await prepare(context)
         work = prepared.work
         missing_allowed = allowed_missing(
-            job.max_missing, work.sources.total + len(prepared.planned.incomplete_scenes)
+            job.max_missing, work.sources.total + len(prepared.incomplete_scenes)
         )
         sink = _StreamSink(window_queue, missing_allowed)
-        for incomplete in prepared.planned.incomplete_scenes:
+        for incomplete in prepared.incomplete_scenes:
             sink.fail(incomplete)
         if not len(work):
             return

@@ -2,10 +2,9 @@
 
 import asyncio
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,53 +12,58 @@ import pyarrow.parquet as pq
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.errors import InputError, ObjectError, OutputError, Reason
 from rasterbatch_workers.core.uris import join, scheme
-from rasterbatch_workers.storage.backend import Entry
+from rasterbatch_workers.storage.backend import Body, Entry
 from rasterbatch_workers.storage.store import Store, unless_missing
+from rasterbatch_workers.tasks.schemas import conform
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS = "results"
 RUNS = "_runs"
 FAILURES = "failures/failures.parquet"
 UNTOUCHED = "untouched_fields.parquet"
 LISTING = "_manifests/listing.parquet"
 OUTPUTS = "_manifests/outputs.parquet"
-JOB = "_state/job.json"
-LEDGERS = "_state/ledgers"
-WINDOW_SETS = "_state/windows"
+STATE = "_state"
+HEAD = "_state/job.json"
+WINDOW_LOG = "_state/windows.parquet"
 LOCKS = "_state/locks"
 _METADATA_KEY = b"rasterbatch"
-_PART = re.compile(r"part-(\d{6})-(\d+)of(\d+)-([0-9a-f]+)-(\d{5})\.parquet")
+_BATCH_ROWS = 2**16
+_BATCH_BYTES = 2**23
 
 
-class Part(NamedTuple):
-    """The name of a results file, and of its ledger. Later parts sort later."""
+class StoredTable:
+    """A Parquet file of ours, held as bytes. Damage to it is an InputError."""
 
-    generation: int
-    shard: tuple[int, int]
-    run: str
-    number: int
+    def __init__(self, uri: str, data: bytes, etag: str | None = None) -> None:
+        self.uri, self.etag = uri, etag
+        try:
+            self._file = pq.ParquetFile(pa.BufferReader(data))
+            self.header: dict[str, Any] = json.loads(
+                self._file.schema_arrow.metadata[_METADATA_KEY]
+            )
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+            raise self._damaged(error) from error
+        check_version(uri, self.header)
+        self.schema: pa.Schema = self._file.schema_arrow.remove_metadata()
+        self.rows: int = self._file.metadata.num_rows
 
-    @classmethod
-    def parse(cls, uri: str) -> "Part | None":
-        match = _PART.fullmatch(uri.rpartition("/")[2])
-        return match and cls(int(match[1]), (int(match[2]), int(match[3])), match[4], int(match[5]))
+    def read(self) -> pa.Table:
+        try:
+            return self._file.read(use_threads=False).replace_schema_metadata()
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from error
 
-    @property
-    def name(self) -> str:
-        index, count = self.shard
-        return f"part-{self.generation:06}-{index}of{count}-{self.run}-{self.number:05}.parquet"
+    def batches(self) -> Iterator[pa.Table]:
+        """Yield the rows in small tables, since a whole file can be far larger once decoded."""
+        try:
+            for batch in self._file.iter_batches(_BATCH_ROWS, use_threads=False):
+                yield pa.Table.from_batches([batch]).replace_schema_metadata()
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from error
 
-    @property
-    def results(self) -> str:
-        return join(RESULTS, self.name)
-
-    @property
-    def ledger(self) -> str:
-        return join(LEDGERS, self.name)
-
-    def belongs_to_peer_of(self, shard: tuple[int, int]) -> bool:
-        """Return whether another shard of the same split wrote it, and may still be writing."""
-        return self.shard[1] == shard[1] and self.shard != shard
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.uri} is damaged ({error}); remove it to have its work done again")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,55 +83,71 @@ class Folder:
     async def entries(self, name: str) -> list[Entry]:
         return (await self.store.children(self.uri(name))).entries
 
-    async def parts(self, name: str) -> list[Part]:
-        return sorted(filter(None, (Part.parse(entry.uri) for entry in await self.entries(name))))
+    async def files(self, name: str) -> dict[str, Entry]:
+        """Return the files in a subfolder, by their names within the output folder."""
+        return {join(name, e.uri.rpartition("/")[2]): e for e in await self.entries(name)}
 
-    async def read(self, name: str) -> bytes | None:
-        body = await unless_missing(self.store.read(self.uri(name)))
-        return body.data if body else None
+    async def read(self, name: str) -> Body | None:
+        return await unless_missing(self.store.read(self.uri(name)))
 
-    async def write(self, name: str, data: bytes) -> None:
+    async def write(self, name: str, data: bytes, *, over: str | None = None) -> str | None:
+        """Write a file and return its ETag. With `over`, replace only that version, or ABSENT.
+
+        A PUT that the client has given up on can still land, long after later writes. The
+        condition makes the store refuse it.
+        """
         try:
-            await self.store.write(self.uri(name), data)
+            return await self.store.write(self.uri(name), data, etag=over)
         except ObjectError as error:
+            if over is not None and error.reason is Reason.CHANGED:
+                # A retry fails its condition if the first attempt landed but its answer was lost.
+                if (found := await self.read(name)) and found.data == data:
+                    return found.etag
+                message = f"another run has changed {self.uri(name)}, so this one stops"
+                raise OutputError(f"{message}; run it again") from error
             full = "the store is full: " if error.reason is Reason.TOO_LARGE else ""
             raise OutputError(f"{full}cannot write {error}") from error
 
     async def delete(self, names: Iterable[str]) -> None:
         await concurrently(self.store.delete(self.uri(name)) for name in names)
 
-    async def read_table(self, name: str) -> tuple[pa.Table, dict[str, Any]] | None:
-        """Return a Parquet file of ours with its header, or None if it does not exist."""
-        if (data := await self.read(name)) is None:
-            return None
-        try:
-            table = await asyncio.to_thread(pq.ParquetFile(pa.BufferReader(data)).read)
-            header = json.loads((table.schema.metadata or {})[_METADATA_KEY])
-        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            fix = "remove it to have its work done again"
-            raise InputError(f"{self.uri(name)} is damaged ({error}); {fix}") from error
-        check_version(self.uri(name), header)
-        return table.replace_schema_metadata(), header
+    async def read_table(self, name: str) -> StoredTable | None:
+        body = await self.read(name)
+        return body and StoredTable(self.uri(name), body.data, body.etag)
 
-    async def write_table(self, name: str, table: pa.Table, **header: Any) -> int:
-        """Write a Parquet file and return its size."""
-        data = await asyncio.to_thread(encode_table, table, header)
-        await self.write(name, data)
-        return len(data)
+    async def write_table(self, name: str, table: pa.Table) -> None:
+        await self.write(name, await asyncio.to_thread(encode, [table], table.schema))
 
 
-def encode_table(table: pa.Table, header: Mapping[str, Any]) -> bytes:
-    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **header})}
-    # Statistics rarely repeat, so trying a dictionary on them is wasted time.
-    repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-    sink = pa.BufferOutputStream()
-    pq.write_table(table.replace_schema_metadata(metadata), sink, use_dictionary=repetitive)
+def encode(
+    tables: Iterable[pa.Table],
+    schema: pa.Schema,
+    header: Mapping[str, Any] | None = None,
+    *,
+    compression: str = "snappy",
+) -> bytes:
+    """Return one Parquet file of tables that fit `schema`, holding only a few rows at a time."""
+    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **(header or {})})}
+    # Statistics and hashes rarely repeat, so trying a dictionary on them is wasted time.
+    unique = pa.float64(), pa.float32(), pa.uint64()
+    repetitive = [field.name for field in schema if field.type not in unique]
+    sink, held = pa.BufferOutputStream(), [schema.empty_table()]
+    with pq.ParquetWriter(
+        sink, schema.with_metadata(metadata), use_dictionary=repetitive, compression=compression
+    ) as writer:
+        for table in tables:
+            held.append(conform(table, schema))
+            if sum(each.nbytes for each in held) > _BATCH_BYTES:
+                writer.write_table(pa.concat_tables(held))
+                held = [schema.empty_table()]
+        if len(rest := pa.concat_tables(held)):
+            writer.write_table(rest)
     return bytes(sink.getvalue())
 
 
 def check_version(uri: str, header: Mapping[str, Any]) -> None:
-    """Raise InputError unless the header has this release's format version."""
+    """Raise InputError unless this release reads the header's format version."""
     if "format_version" not in header:
         raise InputError(f"{uri} has no format version, so rasterbatch did not write it; move it")
-    if header["format_version"] != FORMAT_VERSION:
+    if header["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{uri} was written by a later release; upgrade rasterbatch")

@@ -1,22 +1,17 @@
 """Which job an output folder belongs to."""
 
-import json
-import re
 from typing import Any
 
 import pyarrow as pa
 
 from rasterbatch.job import Job
-from rasterbatch.output import folder as names
-from rasterbatch.output.folder import Folder, check_version
+from rasterbatch.output.folder import Folder
 from rasterbatch.planning.versions import keyed_by_uri
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.windows import Windows
-from rasterbatch_workers.storage.local import TEMPORARY_SUFFIX
-from rasterbatch_workers.tasks.registry import OUTPUT_FILES
+from rasterbatch_workers.pixels.formulas import Formula
 
 Identity = dict[str, Any]
-_WINDOW_SET = re.compile(r"[0-9a-f]{16}\.parquet")
 
 
 def identity_of(job: Job, windows: Windows) -> Identity:
@@ -52,25 +47,37 @@ def _kind_of_ids(kind: pa.DataType) -> str:
     return "text" if kind in (pa.string(), pa.large_string()) else str(kind)
 
 
-async def stored_identity(folder: Folder) -> Identity | None:
-    if (data := await folder.read(names.JOB)) is None:
-        return None
-    try:
-        stored = json.loads(data)
-        check_version(folder.uri(names.JOB), stored)
-        return dict(stored["job"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder.uri(names.JOB)} is damaged; use --overwrite") from error
+def separate_formulas(identity: Identity) -> dict[str, str]:
+    """Return the formulas whose bands have rows of their own, and so can be computed apart."""
+    return dict(identity.get("expr", {})) if "stats" in identity else {}
 
 
-async def store_identity(folder: Folder, identity: Identity) -> None:
-    document = {"format_version": names.FORMAT_VERSION, "job": identity}
-    await folder.write(names.JOB, json.dumps(document, indent=1).encode())
+def combined(stored: Identity, wanted: Identity) -> Identity | None:
+    """Return the identity of a folder that holds both jobs, or None if no folder can.
+
+    Statistics of different formulas can share a folder, as long as a name keeps its meaning.
+    """
+    if stored == wanted:
+        return stored
+    formulas = separate_formulas(stored) | separate_formulas(wanted)
+    both = [each | {"expr": formulas} for each in (stored, wanted)]
+    fits = (
+        formulas
+        and both[0] == both[1]
+        and separate_formulas(stored).items() <= formulas.items()
+        and _names_assets(stored) == _names_assets(wanted)
+    )
+    return both[0] if fits else None
 
 
-def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputError:
+def _names_assets(identity: Identity) -> bool:
+    """Return whether a job's units are scenes, because its formulas name assets."""
+    texts = filter(None, [*identity.get("expr", {}).values(), identity.get("where")])
+    return any(Formula.parse(text).assets for text in texts)
+
+
+def refusal(folder: Folder, stored: Identity, wanted: Identity) -> InputError:
     """Return the error that lists how the folder's stored job differs from this one."""
-    stored = stored or {}
     differences = "; ".join(
         f"{name} was {stored.get(name, 'unset')} and is now {wanted.get(name, 'unset')}"
         for name in stored | wanted
@@ -80,34 +87,3 @@ def refusal(folder: Folder, stored: Identity | None, wanted: Identity) -> InputE
         f"{folder.root} holds the results of a different job ({differences}); "
         "choose another --out, or remove them with --overwrite"
     )
-
-
-async def remove_results(folder: Folder) -> None:
-    """Delete what earlier runs computed, but keep their run records and any unrelated files."""
-    await folder.delete([names.OUTPUTS, names.FAILURES, names.UNTOUCHED])
-    # Delete results before their ledgers, so that a kill in between leaves no results file without
-    # a ledger.
-    await folder.delete(part.results for part in await folder.parts(names.RESULTS))
-    await folder.delete(part.ledger for part in await folder.parts(names.LEDGERS))
-    for name, ours in (
-        *((each.folder, each.name) for each in OUTPUT_FILES),
-        (names.WINDOW_SETS, _WINDOW_SET),
-    ):
-        files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
-        await folder.delete(f"{name}/{file}" for file in files if ours.fullmatch(file))
-
-
-async def remove_drafts(folder: Folder) -> None:
-    """Delete the temporary files that a killed run left in a local folder."""
-    if not folder.remote:
-        for name in (
-            names.RESULTS,
-            names.LEDGERS,
-            names.RUNS,
-            "failures",
-            *(each.folder for each in OUTPUT_FILES),
-        ):
-            files = (entry.uri.rpartition("/")[2] for entry in await folder.entries(name))
-            await folder.delete(
-                f"{name}/{file}" for file in files if file.endswith(TEMPORARY_SUFFIX)
-            )

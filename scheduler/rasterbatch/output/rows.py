@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rasterbatch.output.folder import encode_table
+from rasterbatch.output.folder import encode
+from rasterbatch.planning.matching import column_conflict
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Ints
-from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
 from rasterbatch_workers.tasks.base import WindowTask
@@ -33,10 +33,7 @@ class RowBuilder:
             self._metadata(np.arange(len(work)) if earlier else np.arange(0))
             self.schema = unify(*earlier, self._build([], []).schema)
         except (TypeError, pa.ArrowException) as error:
-            raise InputError(
-                f"a column of the manifest does not fit the earlier results ({error}); "
-                "give it its former type, or use --overwrite"
-            ) from error
+            raise column_conflict(error) from error
 
     def size_bytes(self, rows: Any) -> int:
         """Return the approximate size of one unit's rows in a table."""
@@ -48,7 +45,7 @@ class RowBuilder:
         if schema is None or schema in self._admitted:
             return
         try:
-            encode_table(schema.empty_table(), {})
+            encode([], schema)
         except pa.ArrowException as error:
             raise TypeError(str(error)) from error
         self.schema = unify(self.schema, schema)

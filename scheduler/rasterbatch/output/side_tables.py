@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 from rasterbatch.catalog.manifests.native import encode_manifest
 from rasterbatch.catalog.model import COLUMNS, Catalog
 from rasterbatch.catalog.selection import Selection
+from rasterbatch.inputs.columns import flags
 from rasterbatch.output import folder as names
 from rasterbatch.output.folder import Folder
+from rasterbatch.output.parts import is_results_file
 from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import Failure
 from rasterbatch_workers.core.windows import Windows
@@ -28,16 +30,18 @@ OUTPUTS_GLOB = (
 
 async def read_failures(folder: Folder) -> pa.Table:
     found = await folder.read_table(names.FAILURES)
-    return found[0] if found else _FAILURES.empty_table()
+    return found.read() if found else _FAILURES.empty_table()
 
 
 async def update_failures(
-    folder: Folder, new: Sequence[Failure], superseded: pa.ChunkedArray
+    folder: Folder, new: Sequence[Failure], superseded: pa.ChunkedArray, *, forget_others: bool
 ) -> None:
-    """Replace what is listed for the URIs in `superseded`, and add `new`."""
+    """Replace what is listed for the URIs in `superseded`, or for all of them, and add `new`."""
     earlier, latest = await read_failures(folder), pa.Table.from_pylist(list(new), _FAILURES)
-    outdated = (pc.is_in(earlier["uri"], uris) for uris in (superseded, latest["uri"]))
-    kept = earlier.filter(pc.invert(pc.or_(*outdated))) if len(earlier) else earlier
+    outdated = np.full(len(earlier), forget_others)
+    for uris in (superseded, latest["uri"]) if len(earlier) else ():
+        outdated |= flags(pc.is_in(earlier["uri"], uris))
+    kept = earlier.filter(~outdated)
     await folder.write_table(names.FAILURES, pa.concat_tables([kept, latest]).sort_by("uri"))
 
 
@@ -71,16 +75,16 @@ async def write_listing(folder: Folder, catalog: Catalog, selection: Selection) 
 
 async def write_outputs_manifest(folder: Folder, files: OutputFiles | None) -> None:
     """List the outputs in a manifest; a task's files carry their window's id and source."""
-    ours = [e for e in await folder.entries(names.RESULTS) if names.Part.parse(e.uri)]
-    ours.append(await folder.store.stat(folder.uri(names.FAILURES)))
+    results = {n: e for n, e in (await folder.files(names.RESULTS)).items() if is_results_file(n)}
+    ours = [*results.values(), await folder.store.stat(folder.uri(names.FAILURES))]
     tables = [
         pa.table({"uri": [entry.uri for entry in ours], "size": [entry.size for entry in ours]})
     ]
-    for entry in ours[:-1] if files else ():
-        found = await folder.read_table(f"{names.RESULTS}/{entry.uri.rpartition('/')[2]}")
-        if files and found and files.column in found[0].column_names:
+    for name in results if files else ():
+        found = await folder.read_table(name)
+        if files and found and files.column in found.schema.names:
             own = (*files.window_columns, "scene", "asset", "source_uri")
-            rows = found[0].drop_columns([name for name in own if name in found[0].column_names])
+            rows = found.read().drop_columns([each for each in own if each in found.schema.names])
             tables.append(rows.rename_columns({"uri": "source_uri", files.column: "uri"}))
     table = pa.concat_tables(tables, promote_options="permissive")
     objects = table.select(["uri", "size"]).append_column(

@@ -1,52 +1,95 @@
 """Reading an output folder without changing it, also while a run is writing to it."""
 
+import asyncio
+import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any
 
 import pyarrow as pa
 
-from rasterbatch.output import identity
-from rasterbatch.output.folder import RESULTS, Folder, Part
+from rasterbatch.output import window_files
+from rasterbatch.output.folder import RESULTS, Folder, StoredTable
+from rasterbatch.output.loading import load_state
+from rasterbatch.output.replacements import Replacements
+from rasterbatch.output.state import State
+from rasterbatch.output.window_files import Outlines
+from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.storage.backend import Span
 from rasterbatch_workers.tasks import schemas
 
-
-class Outlines(NamedTuple):
-    """The fields of a folder, as the columns `id` and `geometry` (WKB)."""
-
-    table: pa.Table
-    crs: str | None
-    """As WKT; None where the fields have none."""
+_MAX_ATTEMPTS = 20
+_FILES_AT_ONCE = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """The rows that a folder held at one moment, each of them once."""
+    """The rows of a folder, each of them once."""
 
     job: dict[str, Any]
-    """What the folder's job computes, such as its `task` and `stats`."""
+    """What the folder's job computes, such as its `task` and `stats`, and the columns to `keep`."""
     schema: pa.Schema
     _folder: Folder
-    _parts: list[Part]
+    _state: State
 
     @classmethod
     async def of(cls, folder: Folder) -> "Snapshot":
         """Raise InputError if `folder` is not an output folder."""
-        if (job := await identity.stored_identity(folder)) is None:
+        state = await load_state(folder)
+        if not state.head.job:
             raise InputError(f"{folder.root} is not an output folder; give the --out of a run")
-        parts = await folder.parts(RESULTS)
-        found = [await folder.read_table(part.results) for part in parts]
-        schema = schemas.unify(pa.schema([]), *(each[0].schema for each in found if each))
-        return cls(job, schema, folder, parts)
+        return cls(
+            state.head.job | {"keep": list(state.head.kept_columns)}, state.schema, folder, state
+        )
 
     async def tables(self) -> AsyncIterator[pa.Table]:
-        """Yield the rows in no set order, as tables of `schema` that take some tens of MB."""
-        for part in self._parts:
-            if found := await self._folder.read_table(part.results):
-                yield schemas.conform(found[0], self.schema)
+        """Yield the rows that the folder holds at one moment, as small tables in no set order.
+
+        A run may merge or rewrite any file, so all of them are first copied to a temporary file.
+        """
+        with tempfile.TemporaryFile() as copies:
+            state, spans = await self._copy(copies)
+            entries = [ledger.entries for ledger in state.ledgers]
+            replacements = await asyncio.to_thread(Replacements, state, entries)
+            for part in state.parts:
+                start, stop = spans[part.name]
+                copies.seek(start)
+                for batch in StoredTable(
+                    self._folder.uri(part.name), copies.read(stop - start)
+                ).batches():
+                    rows, obsolete = replacements.apply(part, batch)
+                    yield schemas.conform(
+                        rows.filter(~obsolete) if obsolete.any() else rows, self.schema
+                    )
 
     async def outlines(self) -> Outlines | None:
         """Return the fields' outlines; None for other windows, or before a run has stored them."""
-        found = await self._folder.read_table("_state/outlines.parquet")
-        return found and Outlines(found[0], found[1]["crs"])
+        return await window_files.read_outlines(self._folder, self._state.log)
+
+    async def _copy(self, copies: IO[bytes]) -> tuple[State, dict[str, Span]]:
+        """Return a state of the folder, and where each of its results files lies in `copies`."""
+        folder, state = self._folder, self._state
+        held: dict[str, tuple[str | None, Span]] = {}
+
+        async def copy(name: str) -> None:
+            if body := await folder.read(name):
+                start = copies.tell()
+                held[name] = body.etag, Span(start, start + copies.write(body.data))
+
+        for _ in range(_MAX_ATTEMPTS):
+            # A file is rewritten only for commits that are already there. So if none of the copies
+            # has been rewritten since before the state was loaded, the state accounts for them all.
+            before = await folder.files(RESULTS)
+            state = await load_state(folder, state)
+            versions = {
+                part.name: before[part.name].etag if part.name in before else ""
+                for part in state.parts
+            }
+            stale = [
+                name for name, etag in versions.items() if name not in held or held[name][0] != etag
+            ]
+            await concurrently(map(copy, stale), at_once=_FILES_AT_ONCE)
+            if all(name in held and held[name][0] == etag for name, etag in versions.items()):
+                return state, {name: span for name, (_, span) in held.items()}
+        raise InputError(f"{folder.root} keeps changing while it is read; try again")

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from rasterbatch.inputs.locations import redacted
+from rasterbatch_workers.core.arrays import Ints
 
 Hashes = NDArray[np.uint64]
 UNKNOWN = np.uint64(0)
@@ -53,6 +55,26 @@ def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+def of_values(column: pa.Array | pa.ChunkedArray) -> Hashes:
+    """Return a hash of each value of a column of any type, for comparing within one run."""
+    if pa.types.is_nested(column.type):
+        texts = (None if value is None else repr(value) for value in column.to_pylist())
+        return of_column(pa.array(texts, pa.string()))
+    if column.null_count == len(column):
+        return np.zeros(len(column), np.uint64)
+    encoded = pc.dictionary_encode(
+        column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    )
+    hashes: Hashes = np.append(of_column(encoded.dictionary), UNKNOWN)
+    return np.asarray(hashes[encoded.indices.fill_null(-1).to_numpy()])
+
+
+def positions(wanted: Hashes, among: Hashes) -> Ints:
+    """Return the first position in `among` of each wanted hash, or -1. UNKNOWN matches nothing."""
+    found = pc.index_in(pa.array(wanted), pa.array(among)).fill_null(-1).to_numpy()
+    return np.asarray(np.where(wanted == UNKNOWN, -1, found), np.int64)
 
 
 def redact_uris(uris: pa.Array | pa.ChunkedArray) -> Any:

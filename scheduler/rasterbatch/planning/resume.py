@@ -1,231 +1,282 @@
 """What is left to do, given what an output folder already holds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import repeat
-from typing import Any
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
-from rasterbatch.planning import hashing
+from rasterbatch.job import Job
+from rasterbatch.planning import matching, recall, versions
+from rasterbatch.planning.coverage import NO_EPOCH, Coverage, Step
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
-from rasterbatch.planning.versions import Listed, WindowDigests, listed, window_set
-from rasterbatch.planning.worklist import WorkList
-from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
-from rasterbatch_workers.core.windows import Rows, Windows
-from rasterbatch_workers.tasks.base import WindowTask
-
-EXTENT = ("west", "south", "east", "north")
-
-
-@dataclass(frozen=True, slots=True)
-class History:
-    """What earlier runs finished."""
-
-    entries: pa.Table
-    """The ledgers' entries, oldest first."""
-    window_sets: Mapping[int, WindowDigests]
+from rasterbatch.planning.history import History
+from rasterbatch.planning.missing import Gap, Nearness, WindowState
+from rasterbatch.planning.recall import Matched
+from rasterbatch.planning.requested import RequestedWork
+from rasterbatch.planning.updates import Change, Remaining, Unselected, Updates
+from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
+from rasterbatch.planning.worklist import Scope, WorkList, joined, shuffled
+from rasterbatch_workers.core.arrays import Flags, Ints
+from rasterbatch_workers.core.units import STORED_BANDS
+from rasterbatch_workers.core.windows import Rows
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RequestedWork:
-    """What this run wants of each unit."""
+def remaining(
+    job: Job,
+    selected: WorkList,
+    matched: Matched,
+    state: WindowState,
+    requested: RequestedWork,
+    changed_keys: Hashes,
+) -> Remaining:
+    """Return the work for this shard's selected units, and for the units that it must recall.
 
-    windows: Windows
-    digests: WindowDigests | None
-    """None for whole rasters and grids, whose windows have no rows."""
-    code: int
-    """A hash of the revision of the user's function."""
-    divisible: bool
-    """Whether some of a unit's windows can be computed without the others."""
-
-    @classmethod
-    def of(cls, task: WindowTask[Any], windows: Windows) -> "RequestedWork":
-        windows, with_attributes = windows.packed(), task.labels == "attributes"
-        return cls(
-            windows=windows,
-            digests=window_set(windows, with_attributes=with_attributes) if windows else None,
-            code=hashing.of_text(task.revision()),
-            divisible=task.access == "pixels",
-        )
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Remaining:
-    """The work that earlier runs have left to do."""
-
-    work: WorkList
-    rows_to_drop: WorkList
-    """Units that changed fields no longer touch: they have rows to drop, but nothing to read."""
-    replaces_rows: tuple[bool, ...] = ()
-    """For each of `work.subsets`, whether its results supersede earlier rows."""
-    skipped: int = 0
-    """The number of objects that need not be read again."""
-    unchecked: int = 0
-    """How many skipped objects have no ETag or modification time that could show a change."""
-
-    @classmethod
-    def everything(cls, work: WorkList) -> "Remaining":
-        return cls(work=work, rows_to_drop=work.take(slice(0)))
-
-
-def finished_before(work: WorkList, history: History) -> Flags:
-    """Return which units have an entry in the history, whatever its version."""
-    return np.isin(work.keys, history.entries["key"].to_numpy())
-
-
-def remaining(work: WorkList, history: History, requested: RequestedWork) -> Remaining:
-    """Return new or changed units, plus the new or changed windows of unchanged units."""
-    unit_history = _UnitHistory(history.entries)
-    if not len(unit_history.keys) or not len(work):
-        return Remaining.everything(work)
-    history_row = np.searchsorted(unit_history.keys, work.keys) % len(unit_history.keys)
-    now = listed(work)
-    current = (unit_history.keys[history_row] == work.keys) & unit_history.unchanged(
-        history_row, now, requested.code
-    )
-    pending, rows_to_drop = ~current, np.zeros(len(work), bool)
-    subset, counts = work.subset.copy(), work.window_counts.copy()
-    subsets: list[Rows] = []
-    replaces_rows: list[bool] = []
-    for units in _groups(np.flatnonzero(current), unit_history.signatures[history_row]):
-        if requested.digests is None:
-            break
-        sets = [
-            history.window_sets.get(name)
-            for name in unit_history.window_sets(history_row[units[0]])
-        ]
-        uncomputed, supersedes = _uncomputed_windows(
-            requested.digests, [each for each in sets if each]
-        )
-        # If the file of a window set is missing, any window may have earlier rows.
-        supersedes |= bool(unit_history.restarted[history_row[units[0]]]) or not all(sets)
-        if not uncomputed.any():
-            continue
-        own_counts = (
-            work.pairing.counts(work.sources.take(units), uncomputed)
-            if work.pairing
-            else np.full(len(units), uncomputed.sum())
-        )
-        near = (own_counts > 0) & _may_touch(
-            work.take(units),
-            unit_history.extents(history_row[units]),
-            requested.windows,
-            uncomputed,
-        )
-        if requested.divisible:
-            subset[units], counts[units] = len(subsets), np.minimum(counts[units], own_counts)
-            subsets.append(np.flatnonzero(uncomputed))
-            replaces_rows.append(supersedes)
-        pending[units] = near if requested.divisible or not supersedes else own_counts > 0
-        rows_to_drop[units] = (own_counts > 0) & ~pending[units] & supersedes
-    work = replace(work, subset=subset, window_counts=counts, subsets=tuple(subsets))
-    unchecked = ~pending & (now.etag == UNKNOWN) & (now.time == UNKNOWN)
-    return Remaining(
-        work=work.take(pending),
-        rows_to_drop=work.take(rows_to_drop),
-        replaces_rows=tuple(replaces_rows),
-        skipped=work.sources.take(~pending).total,
-        unchecked=work.sources.take(unchecked).total,
-    )
-
-
-class _UnitHistory:
-    """For each unit, the entries since it was last computed from scratch."""
-
-    def __init__(self, entries: pa.Table) -> None:
-        self._order = np.argsort(entries["key"].to_numpy(), kind="stable")
-        self._entries = entries
-        keys, position = self._column("key"), np.arange(len(self._order))
-        firsts = group_starts(keys)
-        stops = np.append(firsts[1:], len(keys))[: len(firsts)]
-        last_fresh = np.maximum.accumulate(np.where(self._column("fresh"), position, -1))
-        usable = last_fresh[stops - 1] >= firsts
-        self._starts, self._stops = last_fresh[stops - 1][usable], stops[usable]
-        self.keys: Hashes = keys[self._starts]
-        self._sets = self._column("windows")
-        self.restarted: Flags = self._starts > firsts[usable]
-        """Whether rows of an earlier version may remain, for windows not selected since."""
-        # Units with equal signatures were computed for the same sequence of window sets.
-        self.signatures = (
-            self._summed(hashing.mix(position - last_fresh, self._sets)) + self.restarted
-        )
-        # An object that changed unnoticed between two runs has rows of both versions.
-        read = self._column("etag_read")
-        self._mixed = self._summed((read != UNKNOWN) & (read != read[last_fresh])) > 0
-
-    def _column(self, name: str) -> np.ndarray:
-        return self._entries[name].to_numpy()[self._order]  # type: ignore[no-any-return]
-
-    def _summed(self, values: np.ndarray) -> Hashes:
-        before = np.append(UNKNOWN, np.cumsum(values, dtype=np.uint64))
-        return before[self._stops] - before[self._starts]  # type: ignore[no-any-return]
-
-    def window_sets(self, history_row: int) -> list[int]:
-        return list(self._sets[self._starts[history_row] : self._stops[history_row]].tolist())
-
-    def extents(self, history_rows: Ints) -> NDArray[np.float64]:
-        rows = self._entries.select(EXTENT).take(self._order[self._starts[history_rows]])
-        return np.column_stack([column.to_numpy() for column in rows.columns])
-
-    def unchanged(self, history_rows: Ints, now: Listed, code: int) -> Flags:
-        """Return which units have the same listed version and user code as last time."""
-
-        def recorded(name: str) -> Hashes:
-            return np.asarray(self._column(name)[self._starts[history_rows]])
-
-        # A stale manifest still lists the old ETag, so accept either the ETag that was listed or
-        # the one that was read.
-        same_etag = (now.etag == recorded("etag_listed")) | (now.etag == recorded("etag_read"))
-        same_size = (
-            (now.size == UNKNOWN)
-            | (now.size == recorded("size_listed"))
-            | (now.size == recorded("size_read"))
-        )
-        same_time = (
-            (now.time == UNKNOWN)
-            | (recorded("time_listed") == UNKNOWN)
-            | (now.time == recorded("time_listed"))
-        )
-        same = np.where(now.etag != UNKNOWN, same_etag, same_size & same_time)
-        return same & (recorded("code") == np.uint64(code)) & ~self._mixed[history_rows]
-
-
-def _groups(units: Ints, signatures: Hashes) -> list[Ints]:
-    units = units[np.argsort(signatures[units])]
-    return np.split(units, group_starts(signatures[units])[1:]) if len(units) else []
-
-
-def _uncomputed_windows(wanted: WindowDigests, computed: list[WindowDigests]) -> tuple[Flags, bool]:
-    """Return which wanted windows are new or changed, and whether any of them is changed.
-
-    `computed` holds the window sets of earlier runs, oldest first.
+    `selected` has been joined to the windows. `changed_keys` are units that are known to have
+    changed although the catalog cannot show it.
     """
-    keys = np.concatenate([wanted.keys[:0], *(each.keys for each in reversed(computed))])
-    fingerprints = np.concatenate(
-        [wanted.keys[:0], *(each.fingerprints for each in reversed(computed))]
+    history = matched.history
+    earlier = history.find(selected.keys, history.complete)
+    unchanged, outdated = matching.compare(
+        selected, earlier, history, assets_may_vary=STORED_BANDS not in requested.bands
     )
-    keys, newest = np.unique(keys, return_index=True)
-    uncomputed = ~np.isin(wanted.fingerprints, fingerprints[newest])
-    return uncomputed, bool(np.isin(wanted.keys[uncomputed], keys).any())
-
-
-def _may_touch(
-    work: WorkList, extents: NDArray[np.float64], windows: Windows, chosen: Flags
-) -> Flags:
-    """Return which units one of the chosen windows comes near; `extents` are in degrees or NaN."""
-    near = np.ones(len(extents), bool)
-    if not windows.are_fields or windows.crs is None:
-        return near
-    from rasterbatch_workers.geometry.field_index import FieldIndex
-
-    index, known = FieldIndex(windows, work.join, chosen), np.isfinite(extents).all(axis=1)
-    distinct, firsts, which = np.unique(
-        extents[known], axis=0, return_index=True, return_inverse=True
+    unchanged &= ~np.isin(selected.keys, changed_keys)
+    unselected = np.intersect1d(matched.unselected, history.complete)
+    recalled = (
+        unselected[:0] if job.prune else recall.to_recall(history, unselected, state, requested)
     )
-    footprints = repeat(None) if work.footprint is None else work.footprint[known][firsts].tolist()
-    rasters = zip(map(tuple, distinct), footprints, strict=False)
-    near[known] = np.array([len(index.near(*raster)) > 0 for raster in rasters], bool)[which]
-    return near
+    units = selected
+    if len(recalled):
+        units = joined(selected.followed_by(history.units(recalled)), requested.windows)
+    decisions = _Decisions(
+        units, np.append(earlier, recalled), len(selected), history, state, requested
+    )
+    decisions.decide(np.append(unchanged, np.ones(len(recalled), bool)), np.flatnonzero(outdated))
+    updates, work, update_of = decisions.result()
+    work, order = shuffled(work, job.seed)
+    skipped = selected.take(~decisions.reads[: len(selected)] & (selected.window_counts > 0))
+    with_rows = unselected[history.holding("commits", unselected)]
+    return Remaining(
+        work=work,
+        updates=updates,
+        update_of=update_of[order],
+        renamed=matched.renamed,
+        skipped=skipped.sources.total,
+        unchecked=_unchecked(skipped),
+        unselected=Unselected(
+            np.unique(history.keys[matched.unselected]),
+            history.objects.take(with_rows).total,
+            int((state.log.touched & ~state.log.present).sum()),
+            units.sources.take(decisions.reads & decisions.recalled).total,
+            units.sources.take(decisions.unreadable).total,
+        ),
+    )
+
+
+def _unchecked(units: WorkList) -> int:
+    """Return the number of objects in the units whose version the catalog does not show."""
+    if not len(units):
+        return 0
+    listed = versions.listed(units.catalog.take(units.sources.flat()))
+    known = (listed.etag != UNKNOWN) | (listed.time != UNKNOWN)
+    return units.sources.take(~units.sources.reduce(np.logical_and, known)).total
+
+
+def _windows_of(gaps: Iterable[Gap]) -> WindowSet:
+    return functools.reduce(WindowSet.union, (gap.windows for gap in gaps), NO_WINDOWS)
+
+
+class _Group(NamedTuple):
+    """Unchanged units that lack the same windows and bands."""
+
+    units: Ints
+    coverage: Coverage
+    gaps: list[Gap]
+    recalled: bool
+    restarted: bool
+
+
+class _Decisions:
+    """For each unit: whether it is read, for which windows and bands, and how its entry changes."""
+
+    def __init__(
+        self,
+        units: WorkList,
+        earlier: Ints,
+        selected_count: int,
+        history: History,
+        state: WindowState,
+        requested: RequestedWork,
+    ) -> None:
+        self._units, self._earlier, self._history = units, earlier, history
+        self._state, self._requested = state, requested
+        self._begun = history.find(units.keys, history.partial)
+        self._needed = units.window_counts > 0
+        self._change, self._scope = np.full(len(units), -1), units.scope.copy()
+        self._changes: dict[Change, int] = {}
+        self._scopes: dict[Scope, int] = {Scope(): 0}
+        self._subsets: dict[bytes, int] = {}
+        self._finished: dict[int, Rows] = {}
+        self.recalled: Flags = np.arange(len(units)) >= selected_count
+        self.reads, self.unreadable = np.zeros((2, len(units)), bool)
+
+    def decide(self, unchanged: Flags, outdated: Ints) -> None:
+        requested, history = self._requested, self._history
+        codes = history.numbers("code", self._earlier)
+        self._same_code = codes == np.uint64(requested.code)
+        if (migrated := history.numbers("migrated", self._earlier)).any():
+            self._same_code |= migrated & (codes == np.uint64(requested.migrated_code))
+        # A new revision of the user's function does not by itself recall a unit.
+        unchanged = unchanged & (self._same_code | self.recalled)
+        self._start_afresh(np.flatnonzero(~unchanged))
+        for coverage, group in recall.by_coverage(history, self._earlier[outdated]):
+            units = outdated[group]
+            self._record(units[unchanged[units]], Change(coverage.text))
+        groups = self._groups(np.flatnonzero(unchanged))
+        nearness = self._nearness(_windows_of(gap for group in groups for gap in group.gaps))
+        for each in groups:
+            self._fill_gaps(each, nearness)
+        self._clear_unneeded(groups)
+        self._resume_within_units()
+
+    def result(self) -> tuple[Updates, WorkList, Ints]:
+        """Return the updates, the units to read, and each of those units' row in the updates."""
+        updated = self._change >= 0
+        subsets = tuple(self._state.rows_of(WindowSet.decode(each)) for each in self._subsets)
+        sizes = [len(subsets[s.subset]) if s.subset is not None else 2**62 for s in self._scopes]
+        work = replace(
+            self._units,
+            window_counts=np.minimum(self._units.window_counts, np.array(sizes)[self._scope]),
+            scope=self._scope,
+            scopes=tuple(self._scopes),
+            subsets=subsets,
+            finished=self._finished,
+        )
+        return self._updates(updated), work.take(self.reads), np.flatnonzero(self.reads[updated])
+
+    def _updates(self, chosen: Flags | Ints) -> Updates:
+        return Updates(
+            units=self._units.take(chosen),
+            history=self._history,
+            earlier=self._earlier[chosen],
+            begun=self._begun[chosen],
+            change=self._change[chosen],
+            changes=tuple(self._changes),
+            recalled=self.recalled[chosen],
+            code=self._requested.code,
+            resumed=self._finished,
+        )
+
+    def _record(self, units: Ints, change: Change, scope: Scope | None = None) -> None:
+        """Give the units a new entry, after reading them if there is a `scope`."""
+        if len(units):
+            self._change[units] = self._changes.setdefault(change, len(self._changes))
+            self._scope[units] = self._scopes.setdefault(scope or Scope(), len(self._scopes))
+            self.reads[units] = scope is not None
+
+    def _start_afresh(self, units: Ints) -> None:
+        bands, dropped = self._requested.bands, self._state.present.encode()
+        needed = self._needed[units]
+        for chosen, epoch, scope in (needed, self._state.epoch, Scope()), (~needed, NO_EPOCH, None):
+            coverage = Coverage((Step(epoch, bands),)).text
+            self._record(units[chosen], Change(coverage, True, dropped, bands, dropped), scope)
+
+    def _groups(self, units: Ints) -> list[_Group]:
+        groups, restarted = [], self._history.numbers("restarted", self._earlier)
+        for coverage, positions in recall.by_coverage(self._history, self._earlier[units]):
+            alike = units[positions]
+            kinds = 2 * self.recalled[alike] + restarted[alike]
+            for kind in np.unique(kinds).tolist():
+                recalled, bands = kind >= 2, self._requested.bands
+                gaps = self._state.gaps(
+                    coverage, coverage.among(bands) if recalled else bands, only_redrawn=recalled
+                )
+                groups.append(_Group(alike[kinds == kind], coverage, gaps, recalled, kind % 2 == 1))
+        return groups
+
+    def _nearness(self, candidates: WindowSet) -> Nearness:
+        return Nearness(self._state, self._requested.windows, candidates, self._units.join)
+
+    def _near(self, units: Ints, windows: WindowSet, nearness: Nearness) -> Flags:
+        extents = self._history.extents(self._earlier[units])
+        return nearness.of_units(self._units.take(units), extents, windows)
+
+    def _fill_gaps(self, group: _Group, nearness: Nearness) -> None:
+        if not group.gaps:
+            return
+        units, log = group.units, self._state.log
+        near = np.array([self._near(units, gap.windows, nearness) for gap in group.gaps])
+        if not self._requested.divisible:
+            # The function saw all windows at once, so any of its rows may depend on an old outline.
+            near |= not _windows_of(group.gaps).intersection(WindowSet(log.redrawn)).is_empty
+        near &= self._needed[units]
+        reappeared = _windows_of(group.gaps).intersection(WindowSet(log.reappeared))
+        patterns, pattern_of = np.unique(near, axis=1, return_inverse=True)
+        for number, pattern in enumerate(patterns.T):
+            alike = group._replace(units=units[pattern_of.ravel() == number])
+            if pattern.any():
+                self._compute(
+                    alike, [gap for gap, on in zip(group.gaps, pattern, strict=True) if on]
+                )
+            elif group.restarted and not reappeared.is_empty:
+                # The windows are elsewhere now, but may have rows from an earlier version.
+                self._record(alike.units, self._change_for(alike, group.gaps))
+
+    def _compute(self, group: _Group, gaps: list[Gap]) -> None:
+        change, units = self._change_for(group, gaps), group.units
+        if group.recalled:
+            unreadable = self._history.holding("unreadable", self._earlier[units])
+            self._record(units[unreadable], change._replace(stale=True))
+            self.unreadable[units[unreadable]], units = True, units[~unreadable]
+        divisible = self._same_code[units] & self._requested.divisible
+        self._start_afresh(units[~divisible])
+        windows = _windows_of(gaps)
+        subset = None
+        if divisible.any() and not self._state.present.difference(windows).is_empty:
+            subset = self._subsets.setdefault(windows.encode(), len(self._subsets))
+        bands = None if change.bands == self._requested.bands else change.bands
+        self._record(units[divisible], change, Scope(subset, bands))
+
+    def _change_for(self, group: _Group, gaps: list[Gap]) -> Change:
+        """Return the change of computing every band of the gaps for every window of the gaps."""
+        named = {band for gap in gaps for band in gap.bands}
+        bands = tuple(band for band in self._requested.bands if band in named)
+        windows = _windows_of(gaps)
+        # Other windows have no rows yet, and looking for them would mean reading results files.
+        has_no_others = len(gaps) == 1 and not group.restarted
+        dropped = (
+            windows.intersection(WindowSet(self._state.log.redrawn)) if has_no_others else windows
+        )
+        coverage = group.coverage.after(Step(self._state.epoch, bands, group.recalled))
+        encoded = None if dropped.is_empty else dropped.encode()
+        return Change(coverage.text, False, encoded, bands, windows.encode())
+
+    def _clear_unneeded(self, groups: list[_Group]) -> None:
+        """Drop the rows of units that a clean run would no longer open.
+
+        A field that lies on a raster but outside its footprint has rows only while another field
+        needs the raster.
+        """
+        read_before = [g.units for g in groups if not g.recalled and not g.coverage.is_empty]
+        units = np.concatenate([np.zeros(0, np.int64), *read_before])
+        if len(units := units[~self._needed[units]]):
+            present = self._state.present
+            self._start_afresh(units[self._near(units, present, self._nearness(present))])
+
+    def _resume_within_units(self) -> None:
+        """Keep the windows that an interrupted run committed, if they are still what is wanted."""
+        begun, history = np.flatnonzero(self._begun >= 0), self._history
+        updates, targets = self._updates(begun), history.numbers("target", self._begun[begun])
+        for position, unit in enumerate(begun.tolist()):
+            if not self.reads[unit] or updates.target(position) != targets[position]:
+                if not self.recalled[unit]:
+                    self._start_afresh(np.array([unit]))
+                elif self._change[unit] >= 0:
+                    change = updates.changes[self._change[unit]]._replace(stale=True)
+                    self._change[unit] = self._changes.setdefault(change, len(self._changes))
+                continue
+            encoded = history.column("finished", self._begun[[unit]])[0].as_py()
+            self._finished[int(self._units.keys[unit])] = self._state.rows_of(
+                WindowSet.decode(encoded)
+            )

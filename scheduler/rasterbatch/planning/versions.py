@@ -1,60 +1,78 @@
 """Digests that show whether a unit's objects, or a window, have changed since an earlier run."""
 
-from collections.abc import Iterable
+import os
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
+from rasterbatch.catalog.model import Catalog
+from rasterbatch.inputs.columns import flags
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.worklist import WorkList
+from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.windows import Windows
-
-EVERY_WINDOW = 0
-"""The name of the window set of a job with no table of windows: whole rasters or a grid."""
 
 
 class Listed(NamedTuple):
-    """Each unit's version from discovery, summed over its files; UNKNOWN if a file lacks it."""
+    """Each object's version according to a catalog, with UNKNOWN for what the catalog lacks."""
 
     etag: Hashes
     size: Hashes
     time: Hashes
 
 
-def listed(work: WorkList) -> Listed:
-    """Return each unit's version according to the catalog. Sidecars count, except overviews."""
-    catalog = work.catalog
-    etags, sizes, times = (np.zeros(len(catalog), np.uint64) for _ in range(3))
+def listed(catalog: Catalog) -> Listed:
+    """Return the listed versions. Sidecars count, except overviews.
+
+    The rows that an output folder remembers hold `etag_listed` and `time_listed` as digests.
+    """
+    etags, sizes, times = (
+        digests(catalog, name) for name in ("etag_listed", "size", "time_listed")
+    )
     if (column := catalog.column("etag")) is not None:
-        etags = hashing.of_column(column)
+        own = hashing.of_column(column)
         if (sidecars := catalog.column("sidecars")) is not None:
             files, owner = pc.list_flatten(sidecars), pc.list_parent_indices(sidecars).to_numpy()
             overviews = pc.ends_with(pc.struct_field(files, "uri"), ".ovr", ignore_case=True)
-            counted = ~overviews.to_numpy(zero_copy_only=False) & (etags[owner] != UNKNOWN)
+            counted = ~overviews.to_numpy(zero_copy_only=False) & (own[owner] != UNKNOWN)
             np.add.at(
-                etags, owner[counted], hashing.of_column(pc.struct_field(files, "etag"))[counted]
+                own, owner[counted], hashing.of_column(pc.struct_field(files, "etag"))[counted]
             )
-    if (column := catalog.column("size")) is not None:
-        sizes = column.fill_null(0).to_numpy().astype(np.uint64)
-    if (column := catalog.column("modified")) is not None:
-        # Listings and inventories disagree on fractions of a second.
-        times = (column.cast(pa.int64()).fill_null(0).to_numpy() // 1000).astype(np.uint64)
-    sources, rows = work.sources, work.sources.flat()
-
-    def summed(values: Hashes) -> Hashes:
-        known = sources.reduce(np.logical_and, values[rows] != UNKNOWN)
-        return np.where(known, sources.reduce(np.add, values[rows]), UNKNOWN)
-
-    return Listed(summed(etags), summed(sizes), summed(times))
+        etags = np.where(own != UNKNOWN, own, etags)
+    # Listings and inventories disagree on fractions of a second.
+    seconds = digests(catalog, "modified") // np.uint64(1000)
+    return Listed(etags, sizes, np.where(seconds != UNKNOWN, seconds, times))
 
 
-def digest_of_etags(etags: Iterable[str | None]) -> int:
-    """Return what `listed` would give for a unit whose files have these ETags."""
-    return sum(map(hashing.of_text, etags)) % 2**64
+def digests(catalog: Catalog, name: str) -> Hashes:
+    """Return a column of whole numbers, with UNKNOWN for null."""
+    if (column := catalog.column(name)) is None:
+        return np.zeros(len(catalog), np.uint64)
+    numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
+    return np.asarray(numbers.fill_null(0).to_numpy().astype(np.uint64))
+
+
+def digest_of_version(version: Version) -> int:
+    """Return what `listed` would give as the ETag of an object that was read in this version."""
+    return sum(map(hashing.of_text, (version.etag, *version.sidecar_etags))) % 2**64
+
+
+def real_paths(uris: pa.ChunkedArray) -> Hashes:
+    """Return the hash of each local path with the links to folders resolved; UNKNOWN for a URL.
+
+    A link to a file is not resolved, because it gives the file a name and often a date of its own.
+    """
+    hashes = np.zeros(len(uris), np.uint64)
+    if (is_local := flags(pc.starts_with(uris, "/"))).any():
+        parts = pc.split_pattern(uris.filter(is_local), "/", max_splits=1, reverse=True)
+        folders = pc.dictionary_encode(pc.list_element(parts, 0)).combine_chunks()
+        real = pa.array(os.path.realpath(each + "/") for each in folders.dictionary.to_pylist())
+        of_folders = hashing.of_column(real)[folders.indices.to_numpy()]
+        hashes[is_local] = hashing.mix(hashing.of_column(pc.list_element(parts, 1)), of_folders)
+    return hashes
 
 
 class WindowDigests(NamedTuple):
@@ -67,13 +85,6 @@ class WindowDigests(NamedTuple):
     """The hash of the id, and also of the URI if every window has one."""
     fingerprints: Hashes
     """The hash of the key and of everything about the window that the results depend on."""
-
-    @property
-    def name(self) -> int:
-        return xxhash.xxh3_64_intdigest(np.sort(self.fingerprints).tobytes()) or 1
-
-    def take(self, rows: np.ndarray) -> "WindowDigests":
-        return WindowDigests(self.keys[rows], self.fingerprints[rows])
 
 
 def keyed_by_uri(windows: Windows) -> bool:
@@ -88,8 +99,8 @@ def window_keys(ids: pa.Array | pa.ChunkedArray, uris: pa.Array | pa.ChunkedArra
 def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     """Return the keys that the window of each result may have, as rows x candidates.
 
-    `named` is the work list if windows are keyed by URI, and None otherwise. A row has the URI of
-    its scene's first asset, but its window may have named any asset of the scene.
+    `named` is the folder's units if windows are keyed by URI, and None otherwise. A row has the URI
+    of its scene's first asset, but its window may have named any asset of the scene.
     """
     uris = [None if named is None else rows["uri"]]
     if named is not None and named.most_sources > 1:

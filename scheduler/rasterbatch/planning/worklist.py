@@ -1,6 +1,7 @@
 """The work list: units in seeded order, as columns."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
@@ -15,13 +16,12 @@ from rasterbatch.planning import grouping, hashing
 from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.pairing import Pairing
 from rasterbatch.planning.shuffle import shuffle
-from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 
-ALL_WINDOWS = -1
 _ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale", "offset", "nodata")
 
 
@@ -32,6 +32,14 @@ class UnitLabels(NamedTuple):
     """The column `uri` of the results, without secrets."""
     columns: dict[str, pa.ChunkedArray]
     """The other columns that the results carry."""
+
+
+class Scope(NamedTuple):
+    """The part of a unit that is to be computed. None stands for all that the job asks for."""
+
+    subset: int | None = None
+    """An index into `WorkList.subsets`."""
+    bands: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,17 +57,57 @@ class WorkList:
     prefix_groups: NDArray[np.uint8]
     window_counts: Ints
     """How many windows touch each unit; without footprints, how many might."""
-    subset: NDArray[np.int32]
-    """For each unit, the index in `subsets` of the windows still to do, or ALL_WINDOWS."""
+    scope: NDArray[np.int32]
+    """For each unit, the index in `scopes` of what is still to do."""
     prefix_names: list[str]
+    scopes: tuple[Scope, ...] = (Scope(),)
     subsets: tuple[Rows, ...] = ()
+    """Sets of windows that many units share."""
+    finished: Mapping[int, Rows] = field(default_factory=dict)
+    """By a unit's key, the windows that an interrupted run has committed."""
     pairing: Pairing | None = None
     join: FieldJoin | None = None
     footprint: NDArray[np.int32] | None = None
     """Each unit's row in `join`."""
 
+    @classmethod
+    def of(cls, catalog: Catalog, sources: Ragged, labels: UnitLabels, keys: Hashes) -> "WorkList":
+        """Return units that are not yet joined to windows or shuffled."""
+        return cls(
+            catalog=catalog,
+            sources=sources,
+            labels=labels,
+            label=sources.firsts,
+            keys=keys,
+            prefix_groups=np.zeros(len(keys), np.uint8),
+            window_counts=np.broadcast_to(np.int64(1), len(keys)),
+            scope=np.zeros(len(keys), np.int32),
+            prefix_names=[""],
+        )
+
     def __len__(self) -> int:
         return len(self.keys)
+
+    def followed_by(self, other: "WorkList") -> "WorkList":
+        """Return the units of two lists that come from `of`. The other's catalog rows come last."""
+        if not len(other):
+            return self
+        both = self, other
+        objects, labels = (
+            pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+            for tables in (
+                [each.catalog.objects for each in both],
+                [pa.table({**each.labels.columns, "uri": each.labels.names}) for each in both],
+            )
+        )
+        rows = np.append(self.sources.flat(), other.sources.flat() + len(self.catalog))
+        columns = {name: labels[name] for name in labels.column_names if name != "uri"}
+        return WorkList.of(
+            Catalog(objects, {}),
+            Ragged.of_sizes(rows, np.append(self.sources.sizes, other.sources.sizes)),
+            UnitLabels(labels["uri"], columns),
+            np.append(self.keys, other.keys),
+        )
 
     @property
     def most_sources(self) -> int:
@@ -70,7 +118,7 @@ class WorkList:
         return bool(pc.any(pc.starts_with(self.catalog.objects["uri"], f"{scheme}://")).as_py())
 
     def take(self, index: NDArray[Any] | slice) -> "WorkList":
-        names = ("label", "keys", "prefix_groups", "window_counts", "subset")
+        names = ("label", "keys", "prefix_groups", "window_counts", "scope")
         taken = {name: getattr(self, name)[index] for name in names}
         footprint = None if self.footprint is None else self.footprint[index]
         return replace(self, sources=self.sources.take(index), footprint=footprint, **taken)
@@ -110,16 +158,18 @@ class WorkList:
                 self._windows(number),
                 None if self.footprint is None else int(self.footprint[number]),
                 metadata[position] if metadata else None,
+                bands=self.scopes[int(self.scope[number])].bands,
+                finished=self.finished.get(int(self.keys[number])) if self.finished else None,
             )
             for position, (number, name, size) in enumerate(described)
         ]
 
     def _windows(self, number: int) -> Rows | int | None:
-        subset = int(self.subset[number])
+        subset = self.scopes[int(self.scope[number])].subset
         if self.pairing is None:
-            return None if subset == ALL_WINDOWS else subset
+            return subset
         own = self.pairing.windows(self.sources[number])
-        if subset == ALL_WINDOWS:
+        if subset is None:
             return own
         pending = self.subsets[subset]
         return own[pending[np.searchsorted(pending, own) % len(pending)] == own]
@@ -132,60 +182,46 @@ def _asset(
     return Asset(uri, name or "", size, etag, sidecar_uris, *rest)
 
 
-@dataclass(frozen=True, slots=True)
-class Planned:
-    """The result of planning one shard."""
-
-    work: WorkList
-    incomplete_scenes: list[ObjectError]
-    """An error for each asset that a scene lacks."""
-    unneeded: int
-    """Objects that no window can touch, and that are therefore not opened."""
-
-
-def plan_work(
-    job: Job, catalog: Catalog, windows: Windows, shared: tuple[str, ...] = ()
-) -> Planned:
-    """Return this shard's units in the order of the job's seed."""
+def select_units(
+    job: Job, catalog: Catalog, windows: Windows, shared: Sequence[str] = ()
+) -> tuple[WorkList, list[ObjectError]]:
+    """Return the units of all shards, and an error for each asset that a scene of ours lacks."""
     catalog = _for_results(catalog, has_ids=not windows.are_whole_rasters)
-    sources, incomplete_scenes = grouping.group(catalog, job.task, job.selection.assets, shared)
-    labels, label = _labels(catalog, sources), sources.firsts
-    keys = hashing.of_column(labels.names)[label]
+    sources, gaps = grouping.group(catalog, job.task, job.selection.assets, shared)
+    labels = _labels(catalog, sources)
     index, count = job.shard
-    if count > 1:
-        mine = keys % np.uint64(count) == index
-        sources, label, keys = sources.take(mine), label[mine], keys[mine]
-        incomplete_scenes = [
-            incomplete
-            for incomplete in incomplete_scenes
-            if hashing.of_text(incomplete.uri) % count == index
-        ]
-    pairing = Pairing.of(catalog, windows)
-    counts, join, footprint = _join(catalog, sources, windows, pairing)
-    needed = counts > 0
-    unneeded = sources.take(~needed).total
-    kept = needed if unneeded else slice(None)  # A slice copies nothing.
-    sources, label, keys, counts = sources.take(kept), label[kept], keys[kept], counts[kept]
+    return (
+        WorkList.of(catalog, sources, labels, hashing.of_column(labels.names)[sources.firsts]),
+        [gap for gap in gaps if hashing.of_text(gap.uri) % count == index],
+    )
+
+
+def in_shard(keys: Hashes, shard: tuple[int, int]) -> Flags:
+    index, count = shard
+    return np.asarray(keys % np.uint64(count) == index)
+
+
+def joined(units: WorkList, windows: Windows) -> WorkList:
+    """Return the units with the number of windows that each may touch, which can be none."""
+    pairing = Pairing.of(units.catalog, windows)
+    counts, join, footprint = _join(units.catalog, units.sources, windows, pairing)
+    return replace(units, window_counts=counts, pairing=pairing, join=join, footprint=footprint)
+
+
+def shuffled(units: WorkList, seed: int) -> tuple[WorkList, Ints]:
+    """Return the units in the order of the seed, and the former position of each."""
+    names = units.labels.names
     # If every object is a unit, in catalog order, avoid copying what may be millions of names.
-    in_place = len(label) == len(catalog) and catalog.column("asset") is None
-    order, prefix_groups, prefix_names = shuffle(
-        labels.names if in_place else labels.names.take(label), keys, job.seed
-    )
-    work = WorkList(
-        catalog=catalog,
-        sources=sources,
-        labels=labels,
-        label=label,
-        keys=keys,
-        prefix_groups=prefix_groups,
-        window_counts=counts,
-        subset=np.full(len(keys), ALL_WINDOWS, np.int32),
-        prefix_names=prefix_names,
-        pairing=pairing,
-        join=join,
-        footprint=None if footprint is None else footprint[kept],
-    )
-    return Planned(work.take(order), incomplete_scenes, unneeded)
+    in_place = np.array_equal(units.label, np.arange(len(names)))
+    order, groups, prefixes = shuffle(names if in_place else units.names(), units.keys, seed)
+    return replace(units, prefix_groups=groups, prefix_names=prefixes).take(order), order
+
+
+def plan_work(job: Job, catalog: Catalog, windows: Windows) -> WorkList:
+    """Return this shard's units that some window may touch, in the order of the job's seed."""
+    units, _ = select_units(job, catalog, windows)
+    units = joined(units.take(in_shard(units.keys, job.shard)), windows)
+    return shuffled(units.take(units.window_counts > 0), job.seed)[0]
 
 
 def _labels(catalog: Catalog, sources: Ragged) -> UnitLabels:

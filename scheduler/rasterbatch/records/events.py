@@ -71,6 +71,13 @@ class UnitFinished(NamedTuple):
     """The unit's position in `WorkPlanned.prefixes`."""
 
 
+class SliceFinished(NamedTuple):
+    """A unit has returned the rows of some of its windows, and goes on."""
+
+    result: UnitResult
+    prefix: int
+
+
 class ObjectsFailed(NamedTuple):
     """The objects of a unit have failed, or a scene lacks an asset and so never became a unit."""
 
@@ -102,6 +109,15 @@ class UntouchedCounted(NamedTuple):
     file: str | None
 
 
+class UnselectedCounted(NamedTuple):
+    """What the output folder holds beyond the run's selection, as in `record.UnselectedRecord`."""
+
+    objects: int
+    windows: int
+    recomputed_objects: int
+    pruned: bool
+
+
 class RunEnded(NamedTuple):
     status: Status
     error: str | None
@@ -117,9 +133,11 @@ Event = (
     | WorkPlanned
     | WorkersStarted
     | UnitFinished
+    | SliceFinished
     | ObjectsFailed
     | Progress
     | Committed
     | UntouchedCounted
+    | UnselectedCounted
     | RunEnded
 )

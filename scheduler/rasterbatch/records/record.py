@@ -3,7 +3,7 @@
 Later releases may add keys, but change or drop none without raising FORMAT_VERSION.
 """
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from rasterbatch_workers.core.errors import Failure
 
@@ -76,6 +76,17 @@ class WindowsRecord(TypedDict):
     """The first fields that were repaired or unusable, each as `id` and `problem`."""
 
 
+class UnselectedRecord(TypedDict):
+    """The objects and windows that have rows from earlier runs, and that a run did not select."""
+
+    objects: int
+    windows: int
+    recomputed_objects: int
+    """Objects that were read all the same, for redrawn fields."""
+    pruned: bool
+    """Whether the rows were removed."""
+
+
 class TimelinePoint(TypedDict):
     """One sample of a run: `in_flight` and `concurrency` at `at_s`, and totals up to then."""
 
@@ -140,6 +151,7 @@ class RunRecord(TypedDict):
     """The phases that sent requests, out of inputs, discovery, checks, reading and output."""
     objects: Objects
     windows: WindowsRecord | None
+    unselected: NotRequired[UnselectedRecord]
     rows: int
     bytes_read: int
     retries: int

@@ -24,6 +24,7 @@ from rasterbatch.records.record import (
     RunRecord,
     TimelinePoint,
     Timings,
+    UnselectedRecord,
     WindowsRecord,
 )
 from rasterbatch.records.tally import MAX_EXAMPLES, Tally
@@ -121,6 +122,11 @@ class Recorder:
                 objects["pending"] -= len(unit.assets)
                 objects["ok"] += 0 if result.error else len(unit.assets)
                 self._tally.add(event)
+            case events.SliceFinished(result, prefix):
+                assert self._tally
+                self._tally.add_requests(result.usage, prefix)
+            case events.UnselectedCounted():
+                record["unselected"] = cast("UnselectedRecord", event._asdict())
             case events.ObjectsFailed(error, count):
                 self._on_failure(error, count)
             case events.Progress():

@@ -9,6 +9,7 @@ import numpy as np
 
 from rasterbatch.records.events import UnitFinished
 from rasterbatch.records.record import Prefix, RunRecord, Slow
+from rasterbatch_workers.core.meter import Usage
 from rasterbatch_workers.core.redaction import redact
 
 MAX_EXAMPLES = 20
@@ -35,12 +36,15 @@ class Tally:
         self._slowest: list[tuple[float, str]] = []
         self._latencies: Counter[int] = Counter()
 
+    def add_requests(self, usage: Usage, prefix: int) -> None:
+        load = self._by_prefix[prefix]
+        load.requests += usage.total_requests
+        load.throttles += usage.throttles
+
     def add(self, finished: UnitFinished) -> None:
         unit, result, prefix = finished
-        load = self._by_prefix[prefix]
-        load.objects += len(unit.assets)
-        load.requests += result.usage.total_requests
-        load.throttles += result.usage.throttles
+        self._by_prefix[prefix].objects += len(unit.assets)
+        self.add_requests(result.usage, prefix)
         if result.error:
             return
         self.ok_units += 1

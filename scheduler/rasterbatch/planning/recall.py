@@ -1,0 +1,104 @@
+"""The units that an output folder remembers beyond a run's selection."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rasterbatch.job import Job
+from rasterbatch.planning import matching
+from rasterbatch.planning.coverage import Coverage
+from rasterbatch.planning.hashing import Hashes
+from rasterbatch.planning.history import LABEL, History, Kind, concatenate, with_columns
+from rasterbatch.planning.missing import Nearness, WindowState
+from rasterbatch.planning.requested import RequestedWork
+from rasterbatch.planning.window_log import EVERY_WINDOW, NO_WINDOWS, WindowSet
+from rasterbatch.planning.worklist import WorkList, in_shard
+from rasterbatch_workers.core.arrays import Ints, group_starts
+
+
+class Matched(NamedTuple):
+    """A history in which this shard's selected units have their present names."""
+
+    history: History
+    renamed: pa.Table
+    """The entries that have been added to the history for that."""
+    unselected: Ints
+    """This shard's complete and partial entries that no selected unit of any shard matches."""
+
+
+def match(job: Job, selected: WorkList, history: History) -> Matched:
+    """Find the entries of the selected units, which are those of all shards."""
+    entries = np.union1d(history.complete, history.partial)
+    if not len(entries):
+        return Matched(history, concatenate([]), entries)
+    former = matching.former_entries(selected, history, are_scenes=job.task.reads_scenes)
+    keys = history.keys[entries]
+    claimed = np.isin(keys, np.append(selected.keys, history.keys[former[former >= 0]]))
+    unselected = entries[~claimed & in_shard(keys, job.shard)]
+    ours = (former >= 0) & in_shard(selected.keys, job.shard)
+    if not ours.any():
+        return Matched(history, concatenate([]), unselected)
+    renamed = _renamed(selected.take(ours), former[ours], history)
+    # These entries are not committed yet, and must count as newer than all that are.
+    newest = with_columns(renamed, commit=int(history.numbers("commit").max()) + 1)
+    return Matched(History(concatenate([history.table, newest])), renamed, unselected)
+
+
+def _renamed(units: WorkList, entries: Ints, history: History) -> pa.Table:
+    """Return copies of the entries under the names of the units, and removals of the old names."""
+    owners = history.objects.take(entries).owners()
+    scenes = units.metadata(slice(None)).get("scene")
+    copies = with_columns(
+        history.take(entries),
+        key=units.keys[owners],
+        name=units.names().take(owners),
+        former_key=history.keys[entries][owners],
+        dropped_from=history.column("commits", entries[owners]),
+        dropped=None,
+        **({} if scenes is None else {f"{LABEL}scene": scenes.take(owners)}),
+    )
+    return concatenate([copies, removals(history, history.keys[entries], with_rows=False)])
+
+
+def removals(history: History, keys: Hashes, *, with_rows: bool) -> pa.Table:
+    """Return entries that make the folder forget units, and perhaps drop all their rows."""
+    table = pa.table({"key": keys, "uri": pa.nulls(len(keys), pa.string())})
+    table = with_columns(table, first=True, commit=0, kind=Kind.REMOVED)
+    if not with_rows:
+        return table
+    # A partial entry lists the commits of the complete entry before it as well.
+    commits = history.column("commits", history.find(keys, history.newest))
+    return with_columns(table, dropped=EVERY_WINDOW.encode(), dropped_from=commits)
+
+
+def by_coverage(history: History, entries: Ints) -> Iterator[tuple[Coverage, Ints]]:
+    """Yield each coverage that the entries have, with the positions of those that have it."""
+    encoded = pc.dictionary_encode(history.column("coverage", entries).combine_chunks())
+    codes = encoded.indices.to_numpy()
+    order = np.argsort(codes, kind="stable")
+    groups = np.split(order, group_starts(codes[order])[1:])
+    for text, positions in zip(encoded.dictionary.to_pylist(), groups, strict=False):
+        yield Coverage.parse(text), positions
+
+
+def to_recall(
+    history: History, entries: Ints, state: WindowState, requested: RequestedWork
+) -> Ints:
+    """Return those of the complete entries that may lack the rows of a redrawn window."""
+    redrawn = WindowSet(state.log.redrawn & state.log.present)
+    if redrawn.is_empty:
+        return entries[:0]
+    nearness, chosen = Nearness(state, requested.windows, redrawn), np.zeros(len(entries), bool)
+    extents = history.extents(entries)
+    # A migrated unit may hold rows of an old outline, wherever the new outline lies.
+    anywhere = history.numbers("migrated", entries) | (not requested.divisible)
+    for coverage, group in by_coverage(history, entries):
+        lacking = NO_WINDOWS
+        for gap in state.gaps(coverage, coverage.among(requested.bands), only_redrawn=True):
+            lacking = lacking.union(gap.windows)
+        if not lacking.is_empty:
+            chosen[group] = anywhere[group] | nearness.of_extents(extents[group], lacking)
+    return entries[chosen]

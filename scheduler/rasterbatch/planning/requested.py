@@ -1,0 +1,67 @@
+"""What a run wants of each unit."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rasterbatch.job import Job
+from rasterbatch.planning import hashing
+from rasterbatch.planning.versions import WindowDigests, window_set
+from rasterbatch_workers.core.units import STORED_BANDS
+from rasterbatch_workers.core.windows import Windows
+from rasterbatch_workers.tasks.base import WindowTask
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestedWork:
+    """The task and the windows of a run, in the form in which an output folder compares them."""
+
+    task: WindowTask[Any]
+    windows: Windows
+    digests: WindowDigests | None
+    """None for whole rasters and grids, whose windows have no rows."""
+    numbered: bool
+    """Whether the windows' ids are their row numbers."""
+
+    @classmethod
+    def of(cls, job: Job, windows: Windows) -> "RequestedWork":
+        with_attributes = bool(windows.attributes)
+        numbered = (
+            bool(windows)
+            and job.windows.id_column is None
+            # A table that names its objects may be about other objects each day.
+            and windows.uris is None
+            and np.array_equal(windows.ids.to_numpy(zero_copy_only=False), np.arange(len(windows)))
+        )
+        digests = window_set(windows.packed(), with_attributes=with_attributes) if windows else None
+        return cls(task=job.task, windows=windows, digests=digests, numbered=numbered)
+
+    @functools.cached_property
+    def code(self) -> int:
+        """A hash of the revision of the user's function."""
+        return hashing.of_text(self.task.revision())
+
+    @functools.cached_property
+    def migrated_code(self) -> int:
+        """What `code` is in an entry of format 1."""
+        return self.code
+
+    @property
+    def divisible(self) -> bool:
+        """Whether some of a unit's windows can be computed without the others."""
+        return self.task.access == "pixels"
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        """The parts of a unit's output that can be computed apart, as in `Unit.bands`."""
+        selection = self.task.band_selection
+        if not has_separate_bands(self.task) or not selection.formulas:
+            return (STORED_BANDS,)
+        return (*([STORED_BANDS] if selection.bands else []), *selection.formulas)
+
+
+def has_separate_bands(task: WindowTask[Any]) -> bool:
+    """Return whether each band of a task has rows of its own, so that formulas can be added."""
+    return "band" in task.columns
