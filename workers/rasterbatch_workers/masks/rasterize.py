@@ -22,6 +22,7 @@ from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.geometry.shapes import Geometries, simple_parts
 from rasterbatch_workers.masks.runs import Runs
+from rasterbatch_workers.masks.stripes import MANY_VERTICES, stripes
 
 _CANVAS_PIXELS = 2**22
 _LARGEST_CELL = 1024
@@ -71,13 +72,16 @@ def burn(shapes: Geometries, grid: GeoBox, rule: Rule) -> tuple[Runs, NDArray[np
     boxes = pixel_boxes(shapes)
     boxes += [-1, -1, 1, 1]
     large = ((boxes[:, 2:] - boxes[:, :2]) > _LARGEST_CELL).any(axis=1)
-    parts = list(_burn_small(shapes, boxes, np.flatnonzero(~large), rule, y_sign))
+    alone = large | (shapely.get_num_coordinates(shapes) > MANY_VERTICES)
+    parts = list(_burn_small(shapes, boxes, np.flatnonzero(~alone), rule, y_sign))
     beyond = np.zeros(len(shapes))
-    for index in np.flatnonzero(large).tolist():
+    for index in np.flatnonzero(alone).tolist():
         left, top, right, bottom = boxes[index].tolist()
-        rect = PixelWindow(left, top, right - left, bottom - top).intersection(grid.rect)
+        rect = PixelWindow(left, top, right - left, bottom - top)
+        if large[index]:
+            rect = rect.intersection(grid.rect)
+            beyond[index] = _pixels_beyond(shapes[index], grid)
         parts += _burn_large(shapes[index], index, rect, rule, y_sign)
-        beyond[index] = _pixels_beyond(shapes[index], grid)
     runs = Runs.join(parts)
     sizes = runs.sizes(len(shapes)) + beyond
     runs = runs.clip(grid.width, grid.height)
@@ -124,14 +128,17 @@ def _burn_large(
 ) -> Iterator[Runs]:
     if not rect.area:
         return
-    step = max(1, _CANVAS_PIXELS // rect.width)
-    for top in range(rect.row_off, rect.row_off + rect.height, step):
-        size = min(step, rect.row_off + rect.height - top), rect.width
-        moves = np.array([[-rect.col_off, -top]])
-        row, start, end, weight = _runs_of(_canvas(np.array([shape]), moves, size, rule, y_sign))
-        yield Runs(
-            np.full(len(row), owner), row + top, start + rect.col_off, end + rect.col_off, weight
-        )
+    shapes = _dissolved(np.array([shape])) if rule == "coverage" else np.array([shape])
+    rows = range(rect.row_off, rect.row_off + rect.height)
+    most_rows = min(max(1, _CANVAS_PIXELS // rect.width), _LARGEST_CELL)
+    for stripe, pieces in stripes(shapes, rows, most_rows, by_area=rule == "coverage"):
+        # GDAL cuts edges at the border of the canvas, so a border inside `rect` gets a spare row.
+        top, bottom = max(stripe.start - 1, rows.start), min(stripe.stop + 1, rows.stop)
+        moves = np.tile([-rect.col_off, -top], (len(pieces), 1))
+        canvas = _canvas(pieces, moves, (bottom - top, rect.width), rule, y_sign)
+        row, start, end, weight = _runs_of(canvas[stripe.start - top : stripe.stop - top])
+        left = rect.col_off
+        yield Runs(np.full(len(row), owner), row + stripe.start, start + left, end + left, weight)
 
 
 def _canvas(
