@@ -1,20 +1,27 @@
 """Files on a local or mounted disk."""
 
 import asyncio
+import contextlib
+import ctypes
+import errno
 import os
 import stat
+import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
 from rasterbatch_workers.core.errors import ObjectError, OutputError, Reason, overwritten
 from rasterbatch_workers.core.meter import Meter
+from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.storage.backend import ABSENT, Body, Entry, Page, Span
 
 T = TypeVar("T")
 TEMPORARY_SUFFIX = ".rasterbatch-tmp"
+# From this many files on, flushing their file system once is quicker than flushing each.
+_MANY_FILES = 64
 
 
 class LocalBackend:
@@ -103,16 +110,17 @@ def _read(path: str, span: Span | None) -> Body:
 
 
 def write_file(path: Path, data: bytes, etag: str | None = None, *, durable: bool = True) -> str:
-    """Replace a file atomically. Unless `durable`, the write survives a kill but no power cut."""
+    """Replace a file atomically. Unless `durable`, it is safe only after `sync_files`."""
     # Readers of a Parquet dataset skip names that start with a dot.
     temporary = path.with_name(f".{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
     try:
         if not path.parent.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            _make_folder(path.parent)
         try:
             with temporary.open("wb") as file:
                 file.write(data)
-                if durable:
+                # The file that is replaced may be one that a commit already counts.
+                if durable or path.exists():
                     file.flush()
                     os.fsync(file.fileno())
             if etag is not None and etag != (_etag(path.stat()) if path.exists() else ABSENT):
@@ -121,9 +129,63 @@ def write_file(path: Path, data: bytes, etag: str | None = None, *, durable: boo
         except BaseException:
             temporary.unlink(missing_ok=True)
             raise
+        if durable:
+            _sync_folder(path.parent)
         return _etag(path.stat())
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def sync_files(uris: Iterable[str]) -> None:
+    """Wait until local files and their names are on disk, whichever process wrote them.
+
+    Remote URIs are passed over, since a store has made an object durable when it answers.
+    """
+    folders: dict[Path, list[Path]] = {}
+    for path in (Path(uri) for uri in uris if not scheme(uri)):
+        folders.setdefault(path.parent, []).append(path)
+    for folder, paths in folders.items():
+        try:
+            if len(paths) < _MANY_FILES or not _sync_file_system(folder):
+                for path in paths:
+                    with _descriptor(path) as file:
+                        os.fsync(file)
+            _sync_folder(folder)
+        except OSError as error:
+            raise OutputError(f"cannot flush the files in {folder}: {error.strerror}") from error
+
+
+def _sync_file_system(folder: Path) -> bool:
+    """Flush the file system that holds `folder`; return False where that did not succeed."""
+    with _descriptor(folder) as file:
+        return sys.platform == "linux" and bool(ctypes.CDLL(None).syncfs(file) == 0)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        with _descriptor(folder) as file:
+            os.fsync(file)
+    except OSError as error:
+        # Some mounted stores cannot flush a folder, and a folder may be writable but not readable.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES):
+            raise
+
+
+def _make_folder(folder: Path) -> None:
+    """Create a folder and its missing parents, so that they survive a power cut."""
+    if not folder.parent.exists():
+        _make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    _sync_folder(folder.parent)
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _children(folder: str) -> Page:
