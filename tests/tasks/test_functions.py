@@ -13,7 +13,7 @@ import rasterio
 
 import rasterbatch
 from rasterbatch_workers.gdal import capi, settings
-from rasterbatch_workers.tasks.introspection import revision_of
+from rasterbatch_workers.tasks.revision import revision_of
 from tests.support.oracle import folder, inside, run
 from tests.support.rasters import CRS, fields, geotiff, noise, rows, square
 

@@ -16,6 +16,7 @@ from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
+from rasterbatch_workers.tasks.revision import revision_of
 from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
@@ -54,7 +55,7 @@ class FunctionTask(RowTask):
         return super().identity() | {"task": introspection.name_of(self.called)}
 
     def revision(self) -> str:
-        return introspection.revision_of(self.called)
+        return revision_of(self.called)
 
     def compute(
         self, unit: OpenUnit, placed: Sequence[SceneWindows]
