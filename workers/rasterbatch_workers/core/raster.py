@@ -57,7 +57,11 @@ class Raster(Protocol):
     """One version of one object, for use on one thread."""
 
     info: RasterMetadata
-    version: Version
+
+    @property
+    def version(self) -> Version:
+        """The version that was read. Its `sources` are complete only after the last read."""
+        ...
 
     def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
         """Yield the stored values of each rectangle in turn; all must lie within the raster.

@@ -21,8 +21,9 @@ from rasterbatch_workers.core.errors import (
 )
 from rasterbatch_workers.core.meter import Kind, Meter
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.core.uris import is_vrt, is_web
+from rasterbatch_workers.core.uris import is_vrt, is_web, scheme
 from rasterbatch_workers.gdal import capi, settings
+from rasterbatch_workers.gdal.sources import Sources
 from rasterbatch_workers.storage import retry
 from rasterbatch_workers.storage.http import classify, total_size, version_of
 
@@ -30,6 +31,9 @@ _DEBUG_OPTIONS = {
     "CPL_DEBUG": "CURL_INFO_HEADER_OUT,CURL_INFO_HEADER_IN,CURL_INFO_DATA_IN,S3,GS,AZURE,VSICURL",
     "CPL_CURL_VERBOSE": "YES",
 }
+_DEBUG_OPTIONS_WITH_OPENS = _DEBUG_OPTIONS | {"CPL_DEBUG": _DEBUG_OPTIONS["CPL_DEBUG"] + ",GDAL"}
+_OPEN = re.compile(r"GDALOpen\((.+), this=\w+\) succeeds as ", re.DOTALL)
+_HOST = re.compile(r"^host: *(\S+)", re.IGNORECASE | re.MULTILINE)
 _TRANSFER_ERROR = re.compile(r"(\w+)\(.*\): response_code=\d+, (?:curl error )?msg=(.+)", re.DOTALL)
 _LISTING = re.compile(r"GET \S*[?&](delimiter|prefix|restype)=")
 # GDAL has no way to refuse a request, but libcurl refuses one over 1 MiB before it sends a byte.
@@ -49,9 +53,16 @@ class Trace:
 
     After the first failure, or at the meter's limit, the trace blocks GDAL's further requests.
     So no LIST follows a failed open, and GDAL does not fetch a failed block again by itself.
+
+    `sources` is told of each dataset that GDAL opens, and of each answer.
     """
 
-    def __init__(self, uri: str, meter: Meter, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, uri: str, meter: Meter, cancelled: Callable[[], bool], sources: Sources | None = None
+    ) -> None:
+        self._sources = sources
+        self._asked = "", ""
+        """The host and target of the latest request, before any redirect."""
         self._uri, self._meter, self._cancelled = uri, meter, cancelled
         self._etags: dict[str, str] = {}
         self._target = self._own_target = ""
@@ -70,7 +81,7 @@ class Trace:
     def __enter__(self) -> Self:
         self._outer, current.trace = current.trace, self
         self._failure, self._status, self._body, self._target = None, 0, "", ""
-        capi.set_options(_DEBUG_OPTIONS)
+        capi.set_options(_DEBUG_OPTIONS_WITH_OPENS if self._sources else _DEBUG_OPTIONS)
         self._check_budget()
         return self
 
@@ -98,6 +109,8 @@ class Trace:
             self._on_request(text)
         elif category == "CURL_INFO_DATA_IN":
             self._body += text
+        elif self._sources and (opened := _OPEN.match(text)):
+            self._sources.on_open(opened[1])
         elif "msg=" in text and (error := _TRANSFER_ERROR.match(text)):
             self._on_transfer_error(error[1], error[2])
         elif text.startswith("Downloading"):
@@ -137,6 +150,8 @@ class Trace:
             self._target = ""
             return
         self._target = rest.partition(" ")[0]
+        if self._sources and not 300 <= self._status < 400 and (host := _HOST.search(text)):
+            self._asked = host[1], self._target
         if not self.responses:
             self._own_target = self._target
         self._kind = "head" if method == "HEAD" else "list" if _LISTING.match(text) else "get"
@@ -148,7 +163,8 @@ class Trace:
         if line.startswith("HTTP/"):
             self._status = int(line.split()[1])
             # Where a URL allows no HEAD, GDAL goes on to ask for the size with a GET.
-            may_get = self._kind == "head" and self._status in (403, 405) and is_web(self._uri)
+            by_url = is_web(self._uri) or not scheme(self._uri)  # A local VRT may name URLs.
+            may_get = self._kind == "head" and self._status in (403, 405) and by_url
             if self._refused() and not may_get:
                 self._block_requests()
                 capi.set_options({_LOG_BODIES_OPTION: "YES"})  # The body holds the error's code.
@@ -161,6 +177,8 @@ class Trace:
     def _on_success(self) -> None:
         length = int(self._headers.get("content-length", 0))
         self.responses += 1
+        if self._sources:
+            self._sources.on_answer(*self._asked, self._headers)
         self.size = total_size(self._headers, length)
         self.etag = version_of(self._uri, self._headers)
         self.condition = _condition(self._uri, self._headers)

@@ -55,7 +55,8 @@ class Fetcher:
         await store.authorize(uri)
         if settings.vsi_path(uri) is None:
             return Fetched(asset, await self.copy_all(asset, store))
-        if self._read_options.cache and name:
+        # The cache is keyed by the object's version, and a VRT keeps that when its sources change.
+        if self._read_options.cache and name and not is_vrt(uri):
             entries = [await store.stat(file) for file in (uri, *(asset.sidecars or ()))]
             size, etag = entries[0].size or 0, entries[0].etag
             if etag:

@@ -23,6 +23,7 @@ from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import is_vrt, is_web, scheme
 from rasterbatch_workers.gdal import capi, settings
 from rasterbatch_workers.gdal.authorization import Authorization, thread_options
+from rasterbatch_workers.gdal.sources import Sources
 from rasterbatch_workers.gdal.trace import Trace
 from rasterbatch_workers.readers import staging
 from rasterbatch_workers.readers.checksums import Checksums, DamagedBlock
@@ -120,7 +121,9 @@ class GdalRaster:
         )
         self._with_crs, self._first_read_bytes = with_crs, first_read_bytes
         self._header_cache = None if asset.sidecars else header_cache
-        self._trace = Trace(asset.uri, unit_io.store.meter, unit_io.stopping.is_set)
+        self._sources = Sources(asset.uri)
+        traced = self._sources if is_vrt(asset.uri) else None
+        self._trace = Trace(asset.uri, unit_io.store.meter, unit_io.stopping.is_set, traced)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
         self._checksums: Checksums | None = None
@@ -129,7 +132,7 @@ class GdalRaster:
         self.authorization = Authorization(asset.uri, unit_io, remote=self.remote)
         self.head = b""
         """The first bytes of the object, which were read when it was opened."""
-        self.version = Version(0, None)
+        self._version = Version(0, None)
         self.header: Header | None = None
         self._cached_crs: str | None = None
         self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._cached_crs))
@@ -139,6 +142,11 @@ class GdalRaster:
             self.confirm_version()
             self._header_cache.keep_crs(self.header, self.info.grid.crs)
 
+    @property
+    def version(self) -> Version:
+        """The object's version, with the sources that have been read so far."""
+        return self._version._replace(sources=self._sources.found())
+
     def __enter__(self) -> Self:
         return self
 
@@ -147,6 +155,7 @@ class GdalRaster:
 
     def close(self) -> None:
         self._dataset, self._checksums, self._decoded_bytes = None, None, 0
+        self._sources.release()
         self._files.close()
 
     def call(self, use: Callable[[Any], T]) -> T:
@@ -154,7 +163,7 @@ class GdalRaster:
         for attempts in itertools.count(1):
             self._unit_io.check()
             try:
-                return self._attempt(use)
+                return self._attempt_on_current_sources(use)
             except ObjectError as error:
                 self.close()  # GDAL has cached the failure, or the truncated response.
                 failure = self.authorization.explain(_without_query(error, self.asset.uri))
@@ -169,6 +178,19 @@ class GdalRaster:
                 raise
         raise AssertionError("unreachable")
 
+    def _attempt_on_current_sources(self, use: Callable[[Any], T]) -> T:
+        while True:  # Each source is evicted only a few times.
+            try:
+                result = self._attempt(use)
+            except ObjectError:
+                # An old header with new blocks looks like a damaged file.
+                if not self._sources.evict_stale():
+                    raise
+            else:
+                if not self._sources.evict_stale():
+                    return result
+            self.close()
+
     def _attempt(self, use: Callable[[Any], T]) -> T:
         # Any file may be a VRT that refers to remote files, but a local or copied TIFF sends no
         # request and needs no trace.
@@ -176,7 +198,7 @@ class GdalRaster:
         try:
             if sends_no_requests:
                 return use(self._dataset or self._open())
-            waits = self._dataset is None or len(self.head) < self.version.size
+            waits = self._dataset is None or len(self.head) < self._version.size
             waiting = self._unit_io.waiting() if waits else contextlib.nullcontext()
             with waiting, self.authorization.applied(), self._trace:
                 return use(self._dataset or self._open())
@@ -251,7 +273,7 @@ class GdalRaster:
             self.close()
 
     def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
-        if not rects or not self.remote or len(self.head) == self.version.size:
+        if not rects or not self.remote or len(self.head) == self._version.size:
             return ReadCost(0, 0)
         return gdal_cost(self, rects, bands)
 
@@ -266,7 +288,7 @@ class GdalRaster:
 
     def confirm_version(self) -> None:
         """Raise if a local file changed since it was opened; remote reads check as they go."""
-        uri, etag = self.asset.uri, self.version.etag
+        uri, etag = self.asset.uri, self._version.etag
         if etag and not scheme(uri) and uri not in self._copies and stat_file(uri).etag != etag:
             raise overwritten(uri)
 
@@ -282,9 +304,9 @@ class GdalRaster:
             body.etag for name, body in sidecar_heads.items() if sidecars.changes_results(name)
         )
         version = Version(first.size, first.etag, used)
-        if self.version.etag and version != self.version:
+        if self._version.etag and version != self._version:
             raise overwritten(uri)
-        self.head, self.version = first.data, version
+        self.head, self._version = first.data, version
         is_tiff = self.head.startswith(headers.SIGNATURES)
         if not is_vrt(uri) and self.head.lstrip().startswith(b"<"):
             # This is an error page, or a VRT under another extension that could read other paths.
@@ -309,6 +331,10 @@ class GdalRaster:
             dataset = self._open_path(path, is_tiff=is_tiff)
             if wants_files:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
+            if not (scheme(uri) or is_tiff or is_vrt(uri)):
+                # A driver finds the other files of a local raster itself, under any name.
+                others = (file for file in dataset.files if file not in names)
+                self._sources.add_files(filter(sidecars.changes_results, others))
             return dataset
 
     def _open_path(self, path: str, *, is_tiff: bool) -> Any:
