@@ -40,6 +40,7 @@ EDITS = [
         "a = A(); a.set(@); f = a.f"
     ),
     "def make(k): return lambda w: k[0]\nf = make([@])",
+    "class A(enum.Flag):\n  K = @; L = 4\ndef f(w): return A.K | A.L",
     "k = @\ndef f(w, k=k): return k",
     "def g(w, k): return k\nf = functools.partial(g, k=np.array([@]))",
     (

@@ -24,6 +24,7 @@ from rasterbatch_workers.tasks.source_code import SourceFile, Usage, instruction
 
 _PLAIN = (type(None), bool, float, complex, str, type(...))
 _RANDOM = (random.Random, np.random.RandomState)
+_CLASS_CACHES = ("_abc_impl", "_value2member_map_")
 _PICKLE_PROTOCOL = 4
 _ARRAY_ITEMS = 2**20
 
@@ -204,7 +205,7 @@ class _Walk:
             name: value
             for name, value in vars(kind).items()
             # Python keeps records of its own under such names, and they differ between releases.
-            if not ((name.startswith("__") and name.endswith("__")) or name == "_abc_impl")
+            if not ((name.startswith("__") and name.endswith("__")) or name in _CLASS_CACHES)
             or isinstance(value, FunctionType | staticmethod | classmethod)
         }
         return [kind.__qualname__, self._value(kind.__bases__), *self._attributes(members)]
