@@ -1,6 +1,7 @@
-"""Reading the XML in which a store explains an error, without the secrets that it may repeat."""
+"""Reading a server's explanation of an error, without the secrets that it may repeat."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class ErrorDocument(NamedTuple):
 def parse_error(body: str, uri: str, secrets: Iterable[str | None]) -> ErrorDocument:
     """Return what the body of a failed request for `uri` says, as far as the body is readable."""
     # Only three elements are read, since the others repeat the request with its keys and token.
-    texts = _texts(body)
+    texts = _texts(body) or (_json_message(body) if is_web(uri) else {})
     query = uri.partition("?")[2] if is_web(uri) else ""
     in_url = [parameter.partition("=")[2] for parameter in query.split("&")]
     message = without_secrets(texts.get("Message", ""), (*secrets, *in_url, *map(unquote, in_url)))
@@ -48,6 +49,16 @@ def without_secrets(text: str, secrets: Iterable[str | None] = ()) -> str:
             text = text.replace(secret, _REMOVED)
     line = " ".join(_LOOKS_SECRET.sub(_REMOVED, redact(text[:_MAX_DOCUMENT_CHARACTERS])).split())
     return line[:_MAX_TEXT_CHARACTERS]
+
+
+def _json_message(body: str) -> dict[str, str]:
+    """Return the explanation in an API's error, under the name that it has in a store's XML."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
+        document = json.loads(body[:_MAX_DOCUMENT_CHARACTERS])
+        for name in ("description", "detail", "message"):
+            if isinstance(text := document.get(name), str):
+                return {"Message": text}
+    return {}
 
 
 def _texts(body: str) -> dict[str, str]:

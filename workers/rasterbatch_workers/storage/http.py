@@ -26,10 +26,12 @@ class Request(NamedTuple):
     headers: dict[str, str]
     data: bytes | None = None
     expected_bytes: int = 0
+    posts: bool = False
+    """Whether this is a query that is sent as a POST, although it only reads."""
 
     @property
     def method(self) -> str:
-        return _METHODS[self.kind]
+        return "POST" if self.posts else _METHODS[self.kind]
 
 
 async def exchange(

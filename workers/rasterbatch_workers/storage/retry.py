@@ -1,17 +1,21 @@
 """The one retry policy, for our own requests and for GDAL's."""
 
+import contextlib
 import random
+import time
 from collections.abc import Iterable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.redaction import redact
-from rasterbatch_workers.core.uris import in_directory_bucket
+from rasterbatch_workers.core.uris import in_directory_bucket, is_web
 from rasterbatch_workers.storage.error_documents import parse_error
 
 CONNECT_TIMEOUT_S = 5
 STALL_TIMEOUT_S = 15
 _FIRST_DELAY_S = 0.1
 _MAX_DELAY_S = 5.0
+_MAX_RETRY_AFTER_S = 120.0
 _ATTEMPTS = {
     Reason.THROTTLED: 10,
     Reason.UNAVAILABLE: 8,
@@ -53,6 +57,9 @@ _JITTER = random.Random()  # A separate generator leaves the caller's random sta
 class Rejected(ObjectError):
     """The store refused the request itself, so its answer says nothing of the object."""
 
+    status: int = 0
+    """The HTTP status of the answer, where it is known."""
+
     @property
     def means_absent(self) -> bool:
         return False
@@ -66,6 +73,12 @@ class NoLogin(Rejected):
     """The server answered 401, so it requires a login."""
 
 
+class AskedToWait(ObjectError):
+    """A web server said in Retry-After how long to wait before trying again."""
+
+    wait_s: float = 0.0
+
+
 def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float | None:
     """Return how long to wait after `attempts` failures, or None where trying again is futile."""
     if isinstance(error, Rejected):
@@ -76,7 +89,8 @@ def delay_s(error: ObjectError, attempts: int, *, reached_before: bool) -> float
     if attempts >= _ATTEMPTS.get(Reason.THROTTLED if is_outage else error.reason, 1):
         return None
     ceiling = min(_MAX_DELAY_S, _FIRST_DELAY_S * 2.0 ** (attempts - 1))
-    return _JITTER.uniform(ceiling / 2, ceiling)
+    asked_s = error.wait_s if isinstance(error, AskedToWait) else 0.0
+    return asked_s + _JITTER.uniform(ceiling / 2, ceiling)
 
 
 def classify(
@@ -102,8 +116,22 @@ def classify(
             error = WrongRegion(uri, Reason.UNREACHABLE, f"{detail}; check --region")
         else:
             error = Rejected(uri, reason, detail)
+            error.status = status
+    elif reason in _ATTEMPTS and is_web(uri) and (wait_s := _retry_after_s(headers)):
+        error = AskedToWait(uri, reason, detail)
+        error.wait_s = wait_s
     error.region = region
     return error
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float:
+    """Return the wait that Retry-After gives in seconds or as a date, within our limit, or 0."""
+    stated = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = parsedate_tz(stated)
+        wait_s = mktime_tz(moment) - time.time() if moment else float(stated)
+        return min(max(0.0, wait_s), _MAX_RETRY_AFTER_S)
+    return 0.0
 
 
 def unreachable(uri: str, detail: str) -> ObjectError:

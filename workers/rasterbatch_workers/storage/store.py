@@ -19,7 +19,9 @@ from rasterbatch_workers.storage.s3.access import AccessResolver, AccessSource
 if TYPE_CHECKING:
     from rasterbatch_workers.storage.clouds.backend import CloudBackend
     from rasterbatch_workers.storage.filesystems import FsspecBackend
+    from rasterbatch_workers.storage.http import Request
     from rasterbatch_workers.storage.s3.backend import S3Backend
+    from rasterbatch_workers.storage.web import WebBackend
 
 T = TypeVar("T")
 _CLOUD_BACKENDS = ("gs", "az", "planetary-computer")
@@ -169,6 +171,11 @@ class Store:
         if etag and body.etag and body.etag != etag:
             raise overwritten(uri)
         return body
+
+    async def ask(self, request: "Request") -> bytes:
+        """Return the answer of a web API to a request that changes nothing, and can be repeated."""
+        backend = cast("WebBackend", self.connections.backend("http://"))
+        return (await self.retrying(lambda: backend.send(request, self.meter))).data
 
     async def stat(self, uri: str) -> Entry:
         """Return an object's size and version, in one request."""

@@ -28,7 +28,7 @@ class WebBackend:
         """Send one request and return its answer, if that is a success.
 
         A request with a `secret` in its headers follows no redirect, because aiohttp would pass
-        that header on to any host.
+        that header on to any host. Nor does a POST, which aiohttp would repeat without its body.
         """
         self._transport = self._transport or Transport(
             aiohttp.CookieJar(unsafe=True), trust_env=_environment_matters()
@@ -40,7 +40,7 @@ class WebBackend:
             url,
             request.headers,
             request.data,
-            on_redirects=None if secret else partial(meter.count, request.kind),
+            on_redirects=None if secret or request.posts else partial(meter.count, request.kind),
         )
         return await http.exchange(request, sending, meter, [secret])
 
