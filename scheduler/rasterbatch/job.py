@@ -6,9 +6,11 @@ import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from rasterbatch import option_limits, parsing
 from rasterbatch.band_options import band_selection_of
+from rasterbatch.catalog.conditions import Condition
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
@@ -17,7 +19,7 @@ from rasterbatch.stated import StatedOptions, stated_options
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.meter import Limit, Prices
 from rasterbatch_workers.core.read_options import ReadOptions
-from rasterbatch_workers.core.uris import scheme
+from rasterbatch_workers.core.uris import is_web, scheme
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.storage.s3.access import S3Options
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
@@ -25,7 +27,7 @@ from rasterbatch_workers.tasks.registry import task_of
 
 _TEXT_OPTIONS = (
     *("source", "out", "cache", "glob", "template", "id_column", "layer", "where"),
-    *("profile", "endpoint_url", "region"),
+    *("profile", "endpoint_url", "region", "stac", "filter"),
 )
 _GOES_WITH = {
     "layer": ("fields",),
@@ -69,6 +71,8 @@ class Job:
     """The options as the user gave them, used only for the run record."""
     out: str | None
     selection: Selection
+    keep: tuple[str, ...]
+    """The columns of the fields, and the properties of the scenes, to copy into the results."""
     task: WindowTask[Any]
     windows: WindowSource
     s3: S3Options
@@ -116,6 +120,7 @@ def _checked(options: Options) -> Job:
         stated=stated_options(options),
         out=located.get("out"),
         selection=_selection(options, task, located),
+        keep=parsing.items(options.keep),
         task=task,
         windows=_window_source(options, rule),
         s3=s3_options(options),
@@ -185,6 +190,10 @@ def _selection(options: Options, task: WindowTask[Any], located: dict[str, str])
         source=located.get("source"),
         manifest=options.manifest,
         require_manifest=options.require_manifest,
+        stac=_stac_url(options),
+        collections=parsing.items(options.collection),
+        filter=None if options.filter is None else Condition.parse(options.filter),
+        keep=parsing.items(options.keep),
         glob=options.glob,
         template=options.template,
         start=start,
@@ -196,6 +205,27 @@ def _selection(options: Options, task: WindowTask[Any], located: dict[str, str])
         # login.
         prefer_s3=options.requester_pays,
     )
+
+
+def _stac_url(options: Options) -> str | None:
+    if options.collection is not None and not parsing.items(options.collection):
+        raise InputError("--collection is empty; name a collection")
+    if options.stac is None:
+        if options.collection is not None and options.manifest is None:
+            raise InputError("--collection goes with --stac or --manifest")
+        return None
+    url = options.stac.strip()
+    try:
+        usable = is_web(url) and urlsplit(url).hostname and urlsplit(url).port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError(
+            "--stac must be the HTTP(S) URL of a STAC API; give a file of Items as --manifest"
+        )
+    if not importlib.util.find_spec("pystac_client"):
+        raise InputError("--stac needs pystac-client; install rasterbatch[stac]")
+    return url
 
 
 def _rule(options: Options) -> Rule:

@@ -50,7 +50,13 @@ class Options:
         "SOURCE.",
     )
     require_manifest: bool = _option(
-        False, "inputs", "", "Fail if the manifest does not exist, rather than list."
+        False, "inputs", "", "Fail if the manifest does not exist, rather than list or search."
+    )
+    stac: str | None = _option(
+        None, "inputs", "URL", "Search this STAC API over the fields' area and the time range."
+    )
+    collection: str | Sequence[str] | None = _option(
+        None, "inputs", "A,B", "Which STAC collections. Default: all."
     )
     glob: str | None = _option(
         None,
@@ -69,6 +75,18 @@ class Options:
     )
     end: str | date | None = _option(
         None, "inputs", "DATE", "Keep objects up to and including this date or time."
+    )
+    filter: str | None = _option(
+        None,
+        "inputs",
+        "CONDITION",
+        "Keep scenes whose properties or manifest columns pass, as in 'eo:cloud_cover < 60'.",
+    )
+    keep: str | Sequence[str] | None = _option(
+        None,
+        "inputs",
+        "A,B",
+        "Copy these columns of the fields, or properties of the scenes, into the results.",
     )
     assets: str | Sequence[str] | None = _option(
         None,

@@ -38,6 +38,9 @@ FULL = {
     "nodata": [float("-inf"), None, 0.1],
     "offset_doubt": "why",
     "signer": "planetary-computer",
+    "platform": "sentinel-2a",
+    "tile": "MGRS-31UFT",
+    "processed": MOMENT,
 }
 CARRIED = {"datetime": [MOMENT, None], "date": [date(2024, 6, 1), None], "size": ["S", "M"]}
 
@@ -78,6 +81,7 @@ def test_level_keys_stores_only_what_values_and_access_depend_on(tmp_path, exten
     catalog = read(write(tmp_path / f"m.{extension}", example(), "keys")).catalog
 
     expected = ["uri", "sidecars", "scale", "offset", "nodata", "offset_doubt", "signer"]
+    expected += ["platform", "tile", "processed"]
     assert (catalog.objects.column_names, catalog.extra_columns) == (expected, {})
 
 

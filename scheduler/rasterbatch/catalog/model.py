@@ -1,11 +1,13 @@
 """The catalog of objects that discovery passes to the planner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.inputs.locations import redacted
 from rasterbatch_workers.core.arrays import Flags
 
 KeyReading = Literal["uri", "bucket/key", "key", "relative"]
@@ -41,8 +43,16 @@ COLUMNS: dict[str, pa.DataType] = {
     "offset_doubt": pa.string(),
     # The service whose token is needed to read the object.
     "signer": pa.string(),
+    # The satellite, in lower case.
+    "platform": pa.string(),
+    # Equal for the scenes of one tile, or of one path and row, on any date.
+    "tile": pa.string(),
+    # When the scene was processed, which tells a reprocessing from its original.
+    "processed": pa.timestamp("us", "UTC"),
 }
 """The columns that `Catalog.objects` may have. Only `uri` is required; null means unknown."""
+PROPERTY_PREFIX = "property_"
+"""`Catalog.objects` may also have a column for each STAC property, named with this prefix."""
 RESULT_COLUMNS = frozenset(
     {"uri", "id", "band", "count", "mean", "min", "max", "std", "valid_fraction", "scene", "asset"}
 )
@@ -57,8 +67,18 @@ class Catalog:
     extra_columns: dict[str, pa.ChunkedArray]
     """Columns to copy into the results, row for row with `objects`."""
 
+    @classmethod
+    def empty(cls) -> "Catalog":
+        return cls(pa.table({"uri": pa.array([], pa.string())}), {})
+
     def __len__(self) -> int:
         return int(self.objects.num_rows)
+
+    @property
+    def properties(self) -> dict[str, pa.ChunkedArray]:
+        """The STAC properties by their own names. Only `--keep` copies them into the results."""
+        names = (name for name in self.objects.column_names if name.startswith(PROPERTY_PREFIX))
+        return {name.removeprefix(PROPERTY_PREFIX): self.objects[name] for name in names}
 
     def column(self, name: str) -> pa.ChunkedArray | None:
         """Return a column of `objects`, or None if it is absent or entirely null."""
@@ -87,11 +107,34 @@ class Discovery:
     """A catalog and how it was found."""
 
     catalog: Catalog
-    path: Literal["manifest", "listing"]
+    path: Literal["manifest", "listing", "search"]
     fallback_reason: str | None = None
     manifest_format: str | None = None
     key_reading: KeyReading | None = None
     sidecars: Literal["listing", "manifest", "unknown"] = "unknown"
     duplicates: int = 0
     shared: tuple[str, ...] = ()
-    """The URIs of objects that also belong to scenes outside the time range."""
+    """The URIs of objects that also belong to scenes that the time range or filter left out."""
+    kept: tuple[str, ...] = ()
+    """The extra columns that are there only because of `--keep`."""
+
+    def to_save(self) -> Catalog:
+        """Return the catalog as a manifest for later jobs, which may keep other columns."""
+        extra = {n: c for n, c in self.catalog.extra_columns.items() if n not in self.kept}
+        catalog = Catalog(self.catalog.objects, extra)
+        if self.path != "search":
+            return catalog
+        # A server may sign the URLs of its assets, and a run never stores a signature.
+        return catalog.with_columns(uri=redacted(catalog.objects["uri"]))
+
+
+def rename_reserved(extra_columns: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+    """Return the columns, prefixing `manifest_` to names that clash with a result column."""
+    renamed = {}
+    for name, column in extra_columns.items():
+        # Compare in lower case, because DuckDB treats `ID` and `id` as the same column.
+        free = name
+        while free.lower() in RESULT_COLUMNS or (free != name and free in extra_columns):
+            free = f"manifest_{free}"
+        renamed[free] = column
+    return renamed

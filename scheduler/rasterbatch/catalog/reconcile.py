@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rasterbatch.catalog.manifests.keys import repeats
 from rasterbatch.catalog.manifests.manifest import missing_assets
-from rasterbatch.catalog.model import COLUMNS, Catalog
+from rasterbatch.catalog.model import COLUMNS, PROPERTY_PREFIX, Catalog
 from rasterbatch.inputs.columns import flags
 from rasterbatch_workers.core.arrays import Flags
 
@@ -61,11 +61,13 @@ def refresh(previous: Catalog, current: Catalog) -> Catalog:
     unchanged &= ~_sidecars_differ(previous, current, rows)
     unchanged_rows = pc.if_else(unchanged, rows, None)
     objects = {name: current.objects[name] for name in current.objects.column_names}
-    for name in set(previous.objects.column_names) - _FROM_STORE:
+    # A property's type can differ between two catalogs, so the current ones are taken whole.
+    replaced = {PROPERTY_PREFIX + name for name in current.properties}
+    for name in set(previous.objects.column_names) - _FROM_STORE - replaced:
         known = previous.objects[name].take(unchanged_rows if name in _FROM_CONTENT else rows)
         objects[name] = pc.coalesce(objects[name], known) if name in objects else known
     extra_columns = {name: column.take(rows) for name, column in previous.extra_columns.items()}
-    ordered = {name: objects[name] for name in COLUMNS if name in objects}
+    ordered = {name: objects[name] for name in (*COLUMNS, *sorted(objects)) if name in objects}
     return Catalog(pa.table(ordered), extra_columns | current.extra_columns)
 
 

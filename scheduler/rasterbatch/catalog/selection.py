@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from rasterbatch.catalog.conditions import Condition
+from rasterbatch_workers.core.windows import Windows
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Selection:
@@ -14,8 +17,18 @@ class Selection:
 
     source: str | None = None
     manifest: Any = None
-    """A URI, or in memory: a list of URIs or keys, an Arrow table or a data frame."""
+    """A URI, or in memory: a list of URIs or keys, a table, a data frame, or pystac's objects."""
     require_manifest: bool = False
+    stac: str | None = None
+    """The URL of a STAC API, which is searched unless there is a manifest."""
+    collections: tuple[str, ...] = ()
+    windows: Windows | None = None
+    """The job's windows, once they are loaded. A search covers the area of their fields."""
+    filter: Condition | None = None
+    keep: tuple[str, ...] = ()
+    """The properties of the scenes that become extra columns."""
+    all_properties: bool = False
+    """Whether every STAC property is read, for a manifest that later jobs can filter."""
     glob: str | None = None
     template: str | None = None
     start: datetime | None = None

@@ -66,7 +66,7 @@ async def build(options: Options) -> BuiltManifest:
     job = replace(job.without_cache(), selection=_selection_to_build(job.selection, out))
     async with connected(job) as context:
         context.budget.closing_requests = 1 if scheme(out) else 0
-        discovery = await preparation.find_objects(context, Windows())
+        discovery = await preparation.find_objects(context, await _fields_to_search(context))
         if level in ("bounds", "index"):
             opened, failures = await _describe_objects(context, discovery, level)
         else:
@@ -95,10 +95,29 @@ async def build(options: Options) -> BuiltManifest:
 
 def _selection_to_build(selection: Selection, out: str) -> Selection:
     # A job file may name the manifest that is being rebuilt. That manifest cannot show new objects,
-    # so list the source instead.
-    if selection.source and isinstance(selection.manifest, str) and selection.manifest == out:
+    # so search or list instead.
+    is_rebuilt = isinstance(selection.manifest, str) and selection.manifest == out
+    if is_rebuilt and (selection.source or selection.stac):
         selection = replace(selection, manifest=None, require_manifest=False)
-    return replace(selection, exclude=None)
+    # The manifest holds every property, and each job that uses it chooses which to keep.
+    return replace(selection, exclude=None, keep=(), all_properties=True)
+
+
+async def _fields_to_search(context: Context) -> Windows:
+    """Return the fields if they give the area of a search, and else no windows."""
+    source = context.job.windows
+    if source.fields is None or not context.job.selection.stac:
+        return Windows()
+    from rasterbatch.inputs.fields import load_fields
+
+    return await load_fields(
+        context.store("inputs"),
+        source.fields,
+        id_column=source.id_column,
+        crs=source.fields_crs,
+        layer=source.layer,
+        with_attributes=False,
+    )
 
 
 async def _describe_objects(
@@ -108,7 +127,7 @@ async def _describe_objects(
     catalog = discovery.catalog
     work = _unit_per_object(context.job, catalog)
     if (previous := await _previous_manifest(context, level)) is not None:
-        if discovery.path == "manifest" and catalog.column("etag") is None:
+        if discovery.path != "listing" and catalog.column("etag") is None:
             work = await verified(context.store("checks"), work, np.ones(len(work), bool))
             catalog = _updated(catalog, {"etag": work.catalog.objects["etag"]})
         work = work.take(~_opened_before(previous, catalog)[work.sources.firsts])

@@ -11,6 +11,7 @@ from rasterbatch.catalog.manifests.native import check_manifest_name, encode_man
 from rasterbatch.catalog.manifests.reader import read_manifest
 from rasterbatch.catalog.model import Catalog
 from rasterbatch.catalog.patterns.pattern import Pattern, has_raster_extension
+from rasterbatch.catalog.provenance import with_provenance
 from rasterbatch.catalog.reconcile import Differences, compare, refresh
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.execution.context import Context, connected
@@ -29,13 +30,13 @@ async def reconcile(options: Options) -> Reconciliation:
     if job.out:
         check_manifest_name(job.out)
     async with connected(job) as context:
-        selection = replace(job.selection, exclude=None)
+        selection = replace(job.selection, exclude=None, all_properties=True)
         manifest = await read_manifest(context.store("discovery"), selection)
         selection = _scope(selection, manifest)
         claimed = Pattern.of(selection).select(manifest.catalog, rasters_only=manifest.is_listing)
         listing = await _list(context, selection, claimed)
         if job.out:
-            corrected = refresh(claimed, listing)
+            corrected = with_provenance(refresh(claimed, listing))
             level = manifest.level or "stat"
             await write_manifest(context, corrected, selection, level, outputs=manifest.outputs)
         return _as_reconciliation(compare(claimed, listing), most=None)
@@ -57,7 +58,7 @@ async def reconcile_with_listing(
     """Return how a run's objects differ from a listing, naming at most `most` of each kind."""
     # Drop the filters that a listing cannot apply, or the objects that they exclude would show as
     # differences.
-    selection = replace(context.job.selection, assets=())
+    selection = replace(context.job.selection, assets=(), filter=None, collections=())
     if not Pattern.of(selection).has_dates:
         selection = replace(selection, start=None, stop=None)
     if selection != context.job.selection or "{id}" in (selection.template or ""):

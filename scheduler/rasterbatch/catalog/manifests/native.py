@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.catalog.manifests.manifest import Manifest, missing_assets
-from rasterbatch.catalog.model import COLUMNS, Catalog
+from rasterbatch.catalog.model import COLUMNS, PROPERTY_PREFIX, Catalog
 from rasterbatch.inputs.documents import check_depth, parse_json
 from rasterbatch.inputs.files import decode, path_of
 from rasterbatch_workers.core.errors import InputError
@@ -26,8 +26,11 @@ _GEO = {
     "primary_column": "geometry",
     "columns": {"geometry": {"encoding": "WKB", "geometry_types": []}},
 }
-# Even the smallest manifest keeps what an object's values or its access depend on.
-_KEYS_COLUMNS = ("sidecars", "scale", "offset", "nodata", "offset_doubt", "signer")
+# Even the smallest manifest keeps what an object's values, its access and its rank depend on.
+_KEYS_COLUMNS = (
+    *("sidecars", "scale", "offset", "nodata", "offset_doubt", "signer"),
+    *("platform", "tile", "processed"),
+)
 
 
 def check_manifest_name(uri: str) -> None:
@@ -64,6 +67,7 @@ def encode_manifest(
     known = [name for name in optional if catalog.column(name) is not None]
     stored = {name: catalog.objects[name].cast(COLUMNS[name]) for name in ["uri", *known]}
     if level != "keys":
+        stored |= {PROPERTY_PREFIX + name: column for name, column in catalog.properties.items()}
         stored |= {
             _EXTRA_COLUMN_PREFIX + name: column for name, column in catalog.extra_columns.items()
         }
@@ -114,7 +118,10 @@ def _manifest(table: pa.Table, header: Mapping[str, Any]) -> Manifest:
     names = table.column_names
     if "uri" not in names or table["uri"].null_count:
         raise InputError("it is damaged (an object has no uri); build it again")
-    objects = pa.table({name: table[name].cast(COLUMNS[name]) for name in COLUMNS if name in names})
+    objects = pa.table(
+        {name: table[name].cast(COLUMNS[name]) for name in COLUMNS if name in names}
+        | {name: table[name] for name in names if name.startswith(PROPERTY_PREFIX)}
+    )
     extra_columns = {
         n.removeprefix(_EXTRA_COLUMN_PREFIX): table[n]
         for n in names

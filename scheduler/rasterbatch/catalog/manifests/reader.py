@@ -21,7 +21,8 @@ from rasterbatch.catalog.manifests.inventory import (
 )
 from rasterbatch.catalog.manifests.keys import read_keys, repeats
 from rasterbatch.catalog.manifests.manifest import Manifest, missing_assets
-from rasterbatch.catalog.model import Catalog
+from rasterbatch.catalog.manifests.pystac_objects import as_documents, is_item_search, is_pystac
+from rasterbatch.catalog.model import PROPERTY_PREFIX, Catalog
 from rasterbatch.catalog.patterns.pattern import has_raster_extension
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.catalog.sidecars import are_sidecars, attach_sidecars
@@ -66,7 +67,23 @@ async def read_manifest(store: Store, selection: Selection) -> Manifest:
     raise ManifestMissing(f"the manifest {redact(selection.manifest)} does not exist")
 
 
+async def read_search(store: Store, selection: Selection) -> Manifest:
+    """Return the answer of a search of `selection.stac`, as `read_manifest` would for a file."""
+    with reading("STAC API", selection.stac):
+        found = await _search(store, selection)
+        return await asyncio.to_thread(lambda: _cleaned(_with_full_uris(found, selection.source)))
+
+
+async def _search(store: Store, selection: Selection) -> Manifest:
+    from rasterbatch.catalog.search.bridge import search_catalog
+
+    catalog = await search_catalog(store, selection)
+    return Manifest(catalog=catalog, format="stac")
+
+
 async def _load(store: Store, selection: Selection) -> Manifest | Inventory | None:
+    if is_item_search(selection.manifest):
+        return await _search(store, selection)
     if not isinstance(selection.manifest, str):
         return await asyncio.to_thread(_from_memory, selection)
     if not scheme(selection.manifest) and await asyncio.to_thread(Path(selection.manifest).is_dir):
@@ -77,8 +94,10 @@ async def _load(store: Store, selection: Selection) -> Manifest | Inventory | No
 
 def _from_memory(selection: Selection) -> Manifest | Inventory:
     given = selection.manifest
-    if isinstance(given, Mapping | list | tuple):
-        values = [given] if isinstance(given, Mapping) else list(given)
+    is_single = isinstance(given, Mapping) or is_pystac(given)
+    is_stream = isinstance(given, Iterator) and not hasattr(given, "__arrow_c_stream__")
+    if is_single or is_stream or isinstance(given, list | tuple):
+        values = list(as_documents([given] if is_single else given))
         return _from_values(iter([values]), selection, "memory")
     return _from_table(tables.from_memory(given, tabular.LOCATION_COLUMNS), selection, "memory")
 
@@ -90,6 +109,8 @@ def _from_bytes(packed: bytes, selection: Selection) -> Manifest | Inventory:
         return native.from_parquet(table.arrow) or _from_table(table, selection, "parquet")
     if is_json(data):
         return _from_values(json_batches(data), selection, "json")
+    if selection.allow_empty and not data.strip():
+        return Manifest(catalog=Catalog.empty(), format="text")
     lines = first_lines(data)
     header = find_header(data, tabular.LOCATION_COLUMNS)
     # A line such as "path" is a key, not a header, if a raster's name comes before it.
@@ -129,6 +150,8 @@ def _from_values(
             return parse_inventory(document)
         case [{"type": "Catalog" | "Collection" as kind}, *_]:
             raise InputError(f"it is a STAC {kind}, whose links are not followed; give its Items")
+        case [{"type": "FeatureCollection", "features": []}]:
+            return Manifest(catalog=Catalog.empty(), format="stac")
         case [{"type": "Feature" | "FeatureCollection"}, *_] | [{"assets": {}}, *_]:
             return _from_features(first_batch, batches, selection)
     return _from_table(tables.from_json(batches, tabular.LOCATION_COLUMNS), selection, encoding)
@@ -165,7 +188,11 @@ def _cleaned(manifest: Manifest) -> Manifest:
     catalog = catalog.filter(~repeated)
     if manifest.format != native.NAME:
         catalog = _with_sidecars(catalog, is_listing=manifest.is_listing)
-    known = [n for n in catalog.objects.column_names if n == "uri" or catalog.column(n) is not None]
+    known = [
+        name
+        for name in catalog.objects.column_names
+        if name == "uri" or name.startswith(PROPERTY_PREFIX) or catalog.column(name) is not None
+    ]
     catalog = Catalog(catalog.objects.select(known), catalog.extra_columns)
     return replace(manifest, catalog=catalog, duplicates=int(repeated.sum()))
 

@@ -13,8 +13,9 @@ from rasterbatch.catalog.footprints import footprints
 from rasterbatch.catalog.manifests import stac_assets
 from rasterbatch.catalog.manifests.manifest import MISSING_ASSET_SIZE
 from rasterbatch.catalog.manifests.stac_assets import Item
+from rasterbatch.catalog.manifests.stac_properties import PropertyColumns
 from rasterbatch.catalog.manifests.stac_radiometry import radiometry
-from rasterbatch.catalog.model import COLUMNS, Catalog
+from rasterbatch.catalog.model import COLUMNS, PROPERTY_PREFIX, Catalog
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.inputs import geometry
 from rasterbatch.inputs.geojson import shapes
@@ -57,6 +58,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     identities: dict[_Identity, int] = {}
     available: dict[str, str | None] = {}
     parts, outlines, item_times = [], [], []
+    properties = PropertyColumns(selection)
     remaining = iter(items)
     while batch := list(islice(remaining, _BATCH_ITEMS)):
         rows, first_seen = [], []
@@ -69,7 +71,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
                 identity = _identity(item, rasters)
                 if identity not in identities:
                     identities[identity] = len(identities)
-                    first_seen.append(item.get("geometry"))
+                    first_seen.append(item)
                     item_times.append(_item_times(item))
                 found = _rows(item, rasters, selection, lone)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -79,16 +81,28 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
                 ) from error
             rows += [row | {"item": identities[identity]} for row in found]
         parts.append(pa.Table.from_pylist(rows, _ROW))
-        outlines.append(footprints(shapes(first_seen)))
-    table = pa.concat_tables(parts or [_ROW.empty_table()])
+        outlines.append(footprints(shapes([item.get("geometry") for item in first_seen])))
+        properties.add(first_seen)
+    if not identities:
+        return Catalog.empty()
+    table = pa.concat_tables(parts)
     _check_wanted(table, selection.assets, available)
+    catalog = _catalog(table, _scenes(identities), outlines, item_times)
+    columns = properties.columns().items()
+    return catalog.with_columns(**{PROPERTY_PREFIX + n: c.take(table["item"]) for n, c in columns})
+
+
+def _catalog(
+    table: pa.Table, names: list[str], outlines: list[pa.Array], item_times: list[list[str | None]]
+) -> Catalog:
+    """Return the rows of the assets, each with the name, outline and times of its Item."""
     dates, starts, ends = (
         times(pa.chunked_array([[each[n] for each in item_times]], pa.string()), name).cast(
             TIMESTAMP
         )
         for n, name in enumerate(_TIMES)
     )
-    scenes = pc.take(pa.array(_scenes(identities), pa.string()), table["item"])
+    scenes = pc.take(pa.array(names, pa.string()), table["item"])
     placeholder_uris = pc.binary_join_element_wise(scenes, table["asset"], "#")
     objects = (
         table.drop_columns("item")
@@ -124,7 +138,7 @@ def _self_link(item: Item) -> str | None:
 def _rows(
     item: Item, rasters: Mapping[str, stac_assets.StacAsset], selection: Selection, lone: bool
 ) -> list[dict[str, Any]]:
-    file = selection.manifest if isinstance(selection.manifest, str) else None
+    file = selection.manifest if isinstance(selection.manifest, str) else selection.stac
     # Resolve a single Item's hrefs against its file: a copied Item keeps its old self link,
     # although its assets were copied with it.
     document = file if lone and file else _self_link(item) or file

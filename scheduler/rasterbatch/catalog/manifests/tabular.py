@@ -1,14 +1,13 @@
 """Manifests that are tables or plain lists."""
 
 import re
-from collections.abc import Mapping
 from urllib.parse import unquote_plus
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.catalog.acquisition import DATE_COLUMNS
-from rasterbatch.catalog.model import COLUMNS, RESULT_COLUMNS, Catalog
+from rasterbatch.catalog.model import COLUMNS, Catalog, rename_reserved
 from rasterbatch.catalog.patterns.pattern import has_raster_extension
 from rasterbatch.inputs import columns, tables
 from rasterbatch.inputs.delimited import SEPARATORS, TableHeader, first_lines
@@ -40,7 +39,7 @@ def from_table(table: tables.Table) -> Catalog:
     """Return a table as a catalog; keys stay as written unless a column gives their bucket."""
     arrow = table.arrow
     if not arrow.num_rows:
-        return Catalog(pa.table({"uri": pa.array([], pa.string())}), {})
+        return Catalog.empty()
     for name in arrow.column_names:
         columns.check_encoding(arrow[name], name)
     locations, used = _locations(arrow)
@@ -55,7 +54,7 @@ def from_table(table: tables.Table) -> Catalog:
     extra_columns = {name: redacted(column) for name, column in table.others(used).items()}
     if dated := columns.find_column(extra_columns, *DATE_COLUMNS):
         extra_columns[dated] = times(arrow[dated], dated)
-    return Catalog(pa.table(objects), _rename_reserved(extra_columns))
+    return Catalog(pa.table(objects), rename_reserved(extra_columns))
 
 
 def _locations(table: pa.Table) -> tuple[pa.ChunkedArray, list[str | None]]:
@@ -96,18 +95,6 @@ def _add_footprints(table: pa.Table, objects: dict[str, pa.ChunkedArray]) -> lis
         shapes = decode_geometries(table[column.name], column.encoding)
         objects["geometry"] = footprints(shapes, column.crs)
     return [column.name] if column else []
-
-
-def _rename_reserved(extra_columns: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
-    """Return the columns, prefixing `manifest_` to names that clash with a result column."""
-    renamed = {}
-    for name, column in extra_columns.items():
-        # Compare in lower case, because DuckDB treats `ID` and `id` as the same column.
-        free = name
-        while free.lower() in RESULT_COLUMNS or (free != name and free in extra_columns):
-            free = f"manifest_{free}"
-        renamed[free] = column
-    return renamed
 
 
 def text_list(data: bytes) -> tables.Table:

@@ -1,0 +1,1 @@
+"""Finding scenes through a STAC API."""
