@@ -4,15 +4,12 @@ from rasterbatch import option_limits, parsing
 from rasterbatch.options import Options
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.pixels.formulas import Formula
+from rasterbatch_workers.pixels.indices import INDICES
 from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 
 
 def band_selection_of(options: Options) -> BandSelection:
-    formulas: dict[str, Formula] = {}
-    for name, text in parsing.pairs(options.expr):
-        if not name or name in formulas:
-            raise InputError(f"give each --expr a name of its own, as in 'ndvi={text}'")
-        formulas[name] = _formula("expr", text)
+    formulas, indices = _formulas(options.expr)
     where = _formula("where", options.where) if options.where is not None else None
     used = _assets_of(*formulas.values(), where)
     if "" in used and len(used) > 1:
@@ -32,6 +29,7 @@ def band_selection_of(options: Options) -> BandSelection:
     band_selection = BandSelection(
         bands=tuple(dict.fromkeys(numbers)),
         formulas=formulas,
+        indices=indices,
         where=where,
         assets=parsing.items(options.assets),
         raw=options.raw,
@@ -50,6 +48,30 @@ def band_selection_of(options: Options) -> BandSelection:
         ]
     )
     return band_selection
+
+
+def _formulas(expr: object) -> tuple[dict[str, Formula], tuple[str, ...]]:
+    """Return the formulas of `--expr` by name, and the names that are known indices."""
+    named: list[tuple[str, str]] = []
+    indices: list[str] = []
+    for name, text in parsing.pairs(expr):
+        if name:
+            named.append((name, text))
+            continue
+        words = parsing.items(str(text))
+        if not words or any(word.lower() not in INDICES for word in words):
+            raise InputError(
+                f"give each --expr a name of its own, as in 'ndvi={text}', or name known indices: "
+                + ", ".join(INDICES)
+            )
+        named += [(word, INDICES[word.lower()].formula) for word in words if word not in indices]
+        indices += words
+    formulas: dict[str, Formula] = {}
+    for name, text in named:
+        if name in formulas:
+            raise InputError(f"give each --expr a name of its own; {name} is used twice")
+        formulas[name] = _formula("expr", text)
+    return formulas, tuple(dict.fromkeys(indices))
 
 
 def _assets_of(*formulas: Formula | None) -> set[str]:

@@ -1,6 +1,6 @@
 """Grouping a catalog's objects into units."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 from rasterbatch.catalog.manifests.keys import repeats
 from rasterbatch.catalog.manifests.manifest import missing_assets
 from rasterbatch.catalog.model import Catalog
+from rasterbatch.catalog.scene_assets import by_common_name, scene_numbers
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.pixels import band_names
 from rasterbatch_workers.pixels.selection import ALL_ASSETS
 from rasterbatch_workers.tasks.base import WindowTask
 
@@ -34,15 +36,17 @@ def group(
     """
     assets = catalog.column("asset")
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
-    _check_names(task, wanted, available)
+    in_formulas = task.band_selection.formula_assets
+    common = _by_common_name(catalog, in_formulas)
+    _check_names(task, wanted, available, list(common))
     if assets is None or catalog.column("scene") is None:
         members, incomplete_scenes = np.arange(len(catalog))[:, None], []
     else:
-        # An asset that only --where uses comes last, because the first asset names the unit.
-        names = list(wanted) or sorted(
-            available, key=lambda name: name in task.band_selection.formula_assets
-        )
+        names = list(wanted) or _all_names(assets, available, in_formulas, common)
         rows, scenes = _rows_by_scene(catalog, names)
+        for name, found_rows in common.items():
+            slot = names.index(name)
+            rows[:, slot] = np.maximum(rows[:, slot], found_rows)
         found = rows >= 0
         incomplete_scenes = [
             _gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)
@@ -50,23 +54,57 @@ def group(
         members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
         members = _distinct(catalog, members, shared)
     _check_offsets(catalog, members, task)
-    return Grouping(Ragged.of_matrix(members), incomplete_scenes)
+    return Grouping(_each_row_once(members), incomplete_scenes)
+
+
+def _by_common_name(catalog: Catalog, names: Sequence[str]) -> dict[str, Ints]:
+    """Return each scene's row, or -1, for the names that some scene has only as a common name."""
+    if not names or catalog.column("asset") is None:
+        return {}
+    columns = zip(names, by_common_name(catalog, names).T, strict=True)
+    return {name: rows for name, rows in columns if (rows >= 0).any()}
+
+
+def _all_names(
+    assets: pa.ChunkedArray,
+    available: Sequence[str],
+    in_formulas: Sequence[str],
+    common: Mapping[str, Ints],
+) -> list[str]:
+    """Return the names that each scene must have in a job that reads all assets."""
+    # An asset that stands for a common name, such as SCL for `clear`, may be one product's only.
+    standing_in = {
+        asset for rows in common.values() for asset in assets.take(rows[rows >= 0]).to_pylist()
+    }
+    own = [name for name in available if name in in_formulas or name not in standing_in]
+    # An asset that only --where uses comes last, because the first asset names the unit.
+    return sorted(dict.fromkeys([*own, *common]), key=lambda name: name in in_formulas)
+
+
+def _each_row_once(members: Ints) -> Ragged:
+    """Return the rows of each unit. Several names can stand for the bands of one object."""
+    is_first = np.ones(members.shape, bool)
+    for slot in range(1, members.shape[1]):
+        is_first[:, slot] = (members[:, :slot] != members[:, slot, None]).all(axis=1)
+    if is_first.all():
+        return Ragged.of_matrix(members)
+    return Ragged.of_sizes(members[is_first], np.count_nonzero(is_first, axis=1))
 
 
 def _rows_by_scene(catalog: Catalog, names: list[str]) -> tuple[Ints, pa.Array]:
     """Return catalog rows as scenes x `names`, with -1 for a gap, and the scenes' names."""
     objects = catalog.objects
-    encoded = pc.dictionary_encode(pc.coalesce(objects["scene"], objects["uri"])).combine_chunks()
+    numbers, scenes = scene_numbers(catalog)
     slots = pc.index_in(objects["asset"], pa.array(names)).fill_null(-1).to_numpy()
     rows = np.flatnonzero((slots >= 0) & ~missing_assets(catalog))
-    places = encoded.indices.to_numpy()[rows], slots[rows]
-    table = np.full((len(encoded.dictionary), len(names)), -1)
+    places = numbers[rows], slots[rows]
+    table = np.full((len(scenes), len(names)), -1)
     table[places] = rows
     displaced = table[places] != rows
     if pair := _first_difference(catalog, rows[displaced], table[places][displaced]):
         clash = "{} and {} are the same asset of one scene; select only one of them"
         raise InputError(redact(clash.format(*pair)))
-    return table, encoded.dictionary
+    return table, scenes
 
 
 def _distinct(catalog: Catalog, members: Ints, shared: Sequence[str]) -> Ints:
@@ -97,14 +135,17 @@ def _first_difference(catalog: Catalog, rows: Ints, others: Ints) -> tuple[str, 
 
 def _gap(scene: str, asset: str) -> ObjectError:
     uri = scene.replace("*", asset) if "*" in scene else f"{scene}#{asset}"
-    return ObjectError(uri, Reason.MISSING, f"the scene {scene} lacks the asset {asset}")
+    detail = f"the scene {scene} lacks the asset {asset}{band_names.advice([asset], [])}"
+    return ObjectError(uri, Reason.MISSING, detail)
 
 
-def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequence[str]) -> None:
+def _check_names(
+    task: WindowTask[Any], wanted: Sequence[str], available: Sequence[str], common: Sequence[str]
+) -> None:
     band_selection = task.band_selection
     named = {
-        *wanted,
-        *task.band_selection.formula_assets,
+        *{*wanted, *band_selection.formula_assets}.difference(common),
+        *set(band_selection.assets).intersection(wanted),
         *band_selection.scale,
         *band_selection.offset,
         *band_selection.nodata,
@@ -115,7 +156,8 @@ def _check_names(task: WindowTask[Any], wanted: Sequence[str], available: Sequen
             if available
             else "write b1, b2, ... for bands, or get assets from STAC or a --template with {asset}"
         )
-        raise InputError(f"no object is the asset {', '.join(unknown)}; {known}")
+        advice = band_names.advice(unknown, available)
+        raise InputError(f"no object is the asset {', '.join(unknown)}; {known}{advice}")
 
 
 def _check_offsets(catalog: Catalog, members: Ints, task: WindowTask[Any]) -> None:

@@ -5,6 +5,8 @@ Text is parsed by `ast` and walked against an allow-list; it is never handed to 
 
 import ast
 import functools
+import itertools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from rasterbatch_workers.core.errors import InputError
 
 MAX_LENGTH = 2000
 MAX_DEPTH = 100
+MAX_NEAR_METRES = 10_000
 _BAND = re.compile(r"b([1-9][0-9]*)")
 Array = NDArray[Any]
 
@@ -28,8 +31,16 @@ class Band(NamedTuple):
     number: int
 
 
+class Near(NamedTuple):
+    """A call of `near()`. Its value depends on other pixels, so the caller computes it."""
+
+    test: "Formula"
+    metres: float
+
+
+Term = Band | Near
 Precision = type[np.float32] | type[np.float64]
-Step = Callable[[Mapping[Band, Array], Precision], Array]
+Step = Callable[[Mapping[Term, Array], Precision], Array]
 Operation = Callable[..., Array]
 """A function that takes the floating-point precision to work in, followed by the operands."""
 
@@ -39,7 +50,18 @@ class Formula:
     """A validated expression. `text` is normalised, so spacing does not affect equality."""
 
     text: str
-    bands: tuple[Band, ...]
+    terms: tuple[Term, ...]
+    """The values that `evaluate` needs."""
+
+    @property
+    def nears(self) -> tuple[Near, ...]:
+        return tuple(term for term in self.terms if isinstance(term, Near))
+
+    @property
+    def bands(self) -> tuple[Band, ...]:
+        """Every band that the formula uses, including those in the tests of `near()`."""
+        used = (term.test.bands if isinstance(term, Near) else [term] for term in self.terms)
+        return tuple(dict.fromkeys(itertools.chain.from_iterable(used)))
 
     @property
     def assets(self) -> set[str]:
@@ -52,25 +74,57 @@ class Formula:
         if len(text) > MAX_LENGTH:
             raise InputError(f"a formula may have at most {MAX_LENGTH} characters")
         try:
-            tree = ast.parse(text.strip(), mode="eval").body
-            bands: list[Band] = []
-            _compile(tree, bands, 0)
+            formula = _formula(ast.parse(text.strip(), mode="eval").body, MAX_DEPTH)
         except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError) as error:
             cause = error.msg if isinstance(error, SyntaxError) else str(error)
             raise InputError(f"bad formula {text!r}: {cause}") from error
-        if not bands:
+        if not formula.terms:
             raise InputError(f"bad formula {text!r}: it uses no band")
-        return cls(ast.unparse(tree), tuple(dict.fromkeys(bands)))
+        return formula
 
-    def evaluate(self, values: Mapping[Band, Array]) -> Array:
+    @classmethod
+    def of_band(cls, band: Band) -> "Formula":
+        """Return the formula that is just this band of an asset."""
+        return cls(f"{band.asset!r}.b{band.number}", (band,))
+
+    def substitute(self, meanings: tuple[tuple[Band, "Formula"], ...]) -> "Formula":
+        """Return the formula with each of these bands replaced by another formula."""
+        return _substituted(self.text, meanings)
+
+    def evaluate(self, values: Mapping[Term, Array]) -> Array:
         """Return the values, with NaN where arithmetic has no finite answer."""
         with np.errstate(all="ignore"):
             return _finite(_compiled(self.text)(values, np.float64))
 
 
+def _formula(tree: ast.expr, levels: float) -> Formula:
+    terms: list[Term] = []
+    _compile(tree, terms, levels)
+    return Formula(ast.unparse(tree), tuple(dict.fromkeys(terms)))
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, meanings: Mapping[Band, Formula]) -> None:
+        self._meanings = meanings
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Call):  # A function's name is not a band.
+            return ast.Call(node.func, [self.visit(each) for each in node.args], [])
+        if isinstance(node, ast.expr) and (band := _band(node)):
+            meaning = self._meanings.get(band)
+            return ast.parse(meaning.text, mode="eval").body if meaning else node
+        return self.generic_visit(node)
+
+
+@functools.lru_cache(maxsize=256)
+def _substituted(text: str, meanings: tuple[tuple[Band, Formula], ...]) -> Formula:
+    tree = ast.parse(text, mode="eval").body
+    return _formula(_Substitution(dict(meanings)).visit(tree), math.inf)
+
+
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str) -> Step:
-    return _compile(ast.parse(text, mode="eval").body, [], 0)
+    return _compile(ast.parse(text, mode="eval").body, [], math.inf)
 
 
 def _finite(values: Array) -> Array:
@@ -178,24 +232,47 @@ def _band(node: ast.expr) -> Band | None:
     return None
 
 
-def _compile(node: ast.expr, bands: list[Band], depth: int) -> Step:
-    """Return the function that `node` stands for, and add the bands it uses to `bands`."""
-    if depth > MAX_DEPTH:
+def _near(node: ast.expr, levels: float) -> Near | None:
+    match node:
+        case ast.Call(ast.Name(id="near"), [tree, ast.Constant(int(metres) | float(metres))], []):
+            test = _formula(tree, levels - 1)
+            if test.nears:
+                raise ValueError("near() cannot hold another near()")
+            if not test.terms:
+                raise ValueError("the test of near() uses no band")
+            if metres <= MAX_NEAR_METRES:
+                return Near(test, float(metres))
+        case ast.Call(ast.Name(id="near")):
+            pass
+        case _:
+            return None
+    raise ValueError(
+        f"near() takes a test and a number of metres from 0 to {MAX_NEAR_METRES}, "
+        "as in near(scl == 9, 60)"
+    )
+
+
+def _compile(node: ast.expr, terms: list[Term], levels: float) -> Step:
+    """Return the function that `node` stands for, and add the terms it uses to `terms`.
+
+    `levels` is how much deeper the expression may be nested.
+    """
+    if levels < 0:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    if band := _band(node):
-        bands.append(band)
-        return lambda values, _: values[band]
+    if term := _band(node) or _near(node, levels):
+        terms.append(term)
+        return lambda values, _: values[term]
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         constant = np.asarray(float(node.value))
         return lambda values, _: constant
     operation, operands = _operation(node)
-    first_band = len(bands)
-    steps = [_compile(operand, bands, depth + 1) for operand in operands]
-    used, is_test = set(bands[first_band:]), isinstance(node, ast.Compare)
+    first_term = len(terms)
+    steps = [_compile(operand, terms, levels - 1) for operand in operands]
+    used, is_test = set(terms[first_term:]), isinstance(node, ast.Compare)
 
-    def step(values: Mapping[Band, Array], precision: Precision) -> Array:
+    def step(values: Mapping[Term, Array], precision: Precision) -> Array:
         if is_test or not used:
-            precision = _precision_of([values[band] for band in used])
+            precision = _precision_of([values[each] for each in used])
         return np.asarray(operation(precision, *(each(values, precision) for each in steps)))
 
     return step
@@ -222,7 +299,7 @@ def _operation(node: ast.expr) -> tuple[Operation, list[ast.expr]]:
             if len(arguments) != count:
                 raise ValueError(f"{name}() takes {count} argument(s)")
             return function, arguments
-    allowed = f"use bands, numbers, arithmetic, comparisons and {', '.join(_FUNCTIONS)}"
+    allowed = f"use bands, numbers, arithmetic, comparisons and {', '.join(_FUNCTIONS)}, near"
     hint = _HINTS.get(type(getattr(node, "op", node)), allowed)
     raise ValueError(f"`{ast.unparse(node)}` is not allowed; {hint}")
 

@@ -15,6 +15,8 @@ _SENTINEL_2_BAND = re.compile(
     r"(?i)(?<![^_.-])(B0?[1-9]|B1[0-2]|B8A|coastal|blue|green|red|rededge\d|nir\d*|swir\d+|cirrus)"
     r"(?=[_.-])"
 )
+_SENTINEL_2_FILE = re.compile(r"T\d\d[A-Z]{3}_(\d{8})T\d{6}_B\d[\dA][_.][^/]*$")
+_FIRST_SHIFTED_DATE = "20220125"
 LANDSAT_PRODUCT = r"L[CETO]0\d_(?:L2S[PR]|CU|AK|HI)_\d{6}_\d{8}_(?:\d{8}_)?02_"
 """The start of the name of a Collection 2 Level-2 scene, or of a tile of Analysis Ready Data."""
 _LANDSAT_BAND = re.compile(rf"(?i){LANDSAT_PRODUCT}(?:T[12]_|RT_)?(SR|ST)_B\d+[_.-]")
@@ -50,6 +52,12 @@ def baseline_in(name: str) -> int | None:
     """Return the major processing baseline in the last Sentinel-2 product name within `name`."""
     found = _SENTINEL_2_PRODUCT.findall(name) if "MSIL" in name else None
     return int(found[-1]) if found else None
+
+
+def hides_sentinel_2_offset(uri: str) -> bool:
+    """Return whether a key is ESA's name for a band with an offset, but names no baseline."""
+    file = _SENTINEL_2_FILE.search(uri.partition("?")[0])
+    return file is not None and file[1] >= _FIRST_SHIFTED_DATE and baseline_in(uri) is None
 
 
 def scaling_of(uri: str) -> Scaling | None:

@@ -12,7 +12,7 @@ from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Pixels, RasterMetadata
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.pixels import products
-from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
+from rasterbatch_workers.pixels.selection import BandSelection
 
 Mask = NDArray[np.bool_]
 # GDAL treats a float as nodata if it differs from nodata by less than this share of their sum.
@@ -140,7 +140,7 @@ def _file_nodata(info: RasterMetadata, index: int) -> float | None:
 def _nodata(
     info: RasterMetadata, asset: Asset, band_selection: BandSelection, index: int
 ) -> float | None:
-    by_user = band_selection.nodata.get(asset.name, band_selection.nodata.get(ALL_ASSETS))
+    by_user = band_selection.nodata_for(asset.name)
     candidates = by_user, _file_nodata(info, index), _of_band(asset.nodata, index)
     return next((value for value in candidates if value is not None), None)
 

@@ -8,6 +8,8 @@ offset applied. The condition is the `--where` formula.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,14 +18,18 @@ from numpy.typing import NDArray
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
-from rasterbatch_workers.core.raster import Pixels, Raster, RasterMetadata
+from rasterbatch_workers.core.raster import Pixels, Raster, RasterMetadata, ReadCost
 from rasterbatch_workers.core.units import STORED_BANDS, Asset, Unit
 from rasterbatch_workers.pixels import alignment
-from rasterbatch_workers.pixels.formulas import Band, Formula
+from rasterbatch_workers.pixels.binding import bind
+from rasterbatch_workers.pixels.formulas import Band, Formula, Near, Term
+from rasterbatch_workers.pixels.proximity import Proximity, Reach
 from rasterbatch_workers.pixels.scaling import Mask, ScaleOffsetNodata, alpha_band, union_masks
 from rasterbatch_workers.pixels.selection import BandSelection
 
 GridMode = Literal["bands", "image", "assets"]
+# The test of a `near()` in float64, its masks, and the running counts of its rows.
+_NEAR_BYTES_PER_PIXEL = 24
 
 
 class Layer(NamedTuple):
@@ -56,6 +62,7 @@ def scenes_of(
     The condition is evaluated on each scene's grid, and does not affect the choice of grid. A unit
     that specifies its own grid is always one scene.
     """
+    band_selection = bind(band_selection, unit.assets, [raster.info for raster in rasters])
     single = len(unit.assets) == 1
     layers = [
         _layer(asset, raster, band_selection, single=single, read_all_bands=grid_mode == "assets")
@@ -155,6 +162,7 @@ class Scene:
     """Output bands on one grid, and the layers that they are computed from.
 
     `read` gives stored values, so that a task can pick its pixels before paying for `outputs`.
+    The result of each `near()` follows the layers, as one more image of one band.
     """
 
     def __init__(
@@ -170,21 +178,90 @@ class Scene:
         self.grid, self.block_shape = target.grid, target.block_shape
         self._output_layers = [number for number, layer in enumerate(layers) if layer.names]
         self.names = (*[name for layer in layers for name in layer.names], *formulas)
-        self.depth = len(formulas)
+        used = [*formulas.values(), *([where] if where else [])]
+        self._nears = tuple(dict.fromkeys(near for formula in used for near in formula.nears))
+        self._tested = [any(each.is_used_by(n.test) for n in self._nears) for each in layers]
+        """Whether a `near()` tests each layer, which is then read over wider rectangles."""
+        self.depth = len(formulas) + len(self._nears)
         """The number of values held in memory for each pixel, both read and computed."""
-        self.bytes_per_pixel = 0
+        self.bytes_per_pixel = len(self._nears)
         """An upper estimate of the bytes decoded per pixel, including unselected bands."""
         for layer in layers:
             info = layer.raster.info
             alignment.check_alignable(layer.asset.uri, info.grid, self.grid)
             # A layer that is finer than the grid is read in full, and then sampled.
-            finer = alignment.pixels_per_pixel(info.grid, self.grid)
-            self.depth += finer * len(layer.bands)
-            self.bytes_per_pixel += finer * info.bands * (np.dtype(info.dtype).itemsize + 1)
+            self.depth += alignment.pixels_per_pixel(info.grid, self.grid) * len(layer.bands)
+            self.bytes_per_pixel += self._decoded_bytes(layer)
+
+    def _decoded_bytes(self, layer: Layer) -> int:
+        info = layer.raster.info
+        finer = alignment.pixels_per_pixel(info.grid, self.grid)
+        return finer * info.bands * (np.dtype(info.dtype).itemsize + 1)
+
+    def near_bytes(self, pixels_read: int, pixels_held: int) -> int:
+        """Return about how much more memory a read needs because of `near()`."""
+        if not self._nears:
+            return 0
+        reach = self._reach(PixelWindow(self.grid.width // 2, self.grid.height // 2, 1, 1))
+        height, width = self.block_shape
+        rows, cols = (2 * math.ceil(reach.rows / height), 2 * math.ceil(reach.cols / width))
+        # A block is held from the rectangles above it until those below it have been read.
+        held = min(pixels_read * (rows + 1) * (cols + 1), rows * height * self.grid.width)
+        side = math.isqrt(min(pixels_held, self.grid.rect.area))
+        widened = reach.around(PixelWindow(0, 0, side, side)).area
+        decoded = sum(map(self._decoded_bytes, itertools.compress(self.layers, self._tested)))
+        return (held + widened) * decoded + widened * _NEAR_BYTES_PER_PIXEL
+
+    def cost(self, rects: Sequence[PixelWindow]) -> ReadCost:
+        """Return what `read` would fetch, without fetching any pixels."""
+        wide = self._widened(rects)
+        costs = [
+            layer.raster.cost(
+                alignment.source_rects(
+                    layer.raster.info.grid, self.grid, wide if tested else rects
+                ),
+                layer.bands,
+            )
+            for layer, tested in zip(self.layers, self._tested, strict=True)
+        ]
+        return ReadCost(*map(sum, zip(*costs, strict=True)))
 
     def read(self, rects: Sequence[PixelWindow]) -> Iterator[tuple[Pixels, ...]]:
         """Yield the stored values of every layer, for each rectangle in turn."""
-        return zip(*[self._read_layer(layer, rects) for layer in self.layers], strict=True)
+        wide = self._widened(rects)
+        layers = [
+            self._read_layer(layer, wide if tested else rects)
+            for layer, tested in zip(self.layers, self._tested, strict=True)
+        ]
+        stored = zip(*layers, strict=True)
+        return map(self._with_nears, stored, rects, wide) if self._nears else stored
+
+    @functools.cached_property
+    def _proximity(self) -> Proximity:
+        return Proximity(self.uri, self.grid)
+
+    def _reach(self, rect: PixelWindow) -> Reach:
+        return self._proximity.reach(rect, max(near.metres for near in self._nears))
+
+    def _widened(self, rects: Sequence[PixelWindow]) -> Sequence[PixelWindow]:
+        """Return the rectangles that `near()` tests. Only here are they clipped to the grid."""
+        if not self._nears:
+            return rects
+        return [self._reach(rect).around(rect).intersection(self.grid.rect) for rect in rects]
+
+    def _with_nears(
+        self, stored: Sequence[Pixels], rect: PixelWindow, wide: PixelWindow
+    ) -> tuple[Pixels, ...]:
+        """Return the layers within `rect`, and each `near()`. Tested layers cover `wide`."""
+        layers, physical, index = list(stored), list(stored), rect.within(wide)
+        for number in itertools.compress(range(len(layers)), self._tested):
+            scaling, (values, mask) = self.layers[number].scaling, stored[number]
+            physical[number] = scaling.rescale(scaling.mask(stored[number]))
+            layers[number] = Pixels(values[index], None if mask is None else mask[index])
+        for test, metres in self._nears:
+            passes = ~self._fails(test, physical)
+            layers.append(Pixels(self._proximity.within(passes, wide, rect, metres)[None]))
+        return tuple(layers)
 
     def _read_layer(self, layer: Layer, rects: Sequence[PixelWindow]) -> Iterator[Pixels]:
         alpha, count = layer.alpha, len(layer.bands)
@@ -200,18 +277,21 @@ class Scene:
 
     def physical(self, stored: Sequence[Pixels]) -> list[Pixels]:
         """Return each layer masked, then scaled."""
-        return [
+        count = len(self.layers)
+        layers = [
             layer.scaling.rescale(layer.scaling.mask(pixels))
-            for layer, pixels in zip(self.layers, stored, strict=True)
+            for layer, pixels in zip(self.layers, stored[:count], strict=True)
         ]
+        return [*layers, *stored[count:]]
 
     def excluded(self, physical: Sequence[Pixels]) -> Mask | None:
         """Return where the condition is false or has masked input, in the shape of one band."""
-        if self._where is None:
-            return None
-        values, mask = self._evaluate(self._where, physical)
-        failed = ~values if values.dtype == bool else (values == 0) | np.isnan(values)
-        return union_masks(failed, mask)
+        return None if self._where is None else self._fails(self._where, physical)
+
+    def _fails(self, test: Formula, physical: Sequence[Pixels]) -> Mask:
+        values, mask = self._evaluate(test, physical)
+        failed: Mask = ~values if values.dtype == bool else (values == 0) | np.isnan(values)
+        return failed if mask is None else failed | mask
 
     def outputs(self, physical: Sequence[Pixels], excluded: Mask | None) -> Pixels:
         """Return the output bands, in the order of `names`. Unmasked values may be NaN."""
@@ -239,24 +319,27 @@ class Scene:
     def _evaluate(
         self, formula: Formula, physical: Sequence[Pixels]
     ) -> tuple[NDArray[Any], Mask | None]:
-        inputs, masks = {}, []
-        for band in formula.bands:
-            number, position = self._locate(band)
+        inputs: dict[Term, NDArray[Any]] = {}
+        masks = []
+        for term in formula.terms:
+            number, position = self._locate(term)
             values, mask = physical[number]
-            layer = self.layers[number]
-            inputs[band] = values[position]
-            if not layer.scaling.rescales_band(position):
+            inputs[term] = values[position]
+            if isinstance(term, Band) and not self.layers[number].scaling.rescales_band(position):
                 # Scaling another band converts the whole layer to float64. Restore this band's
                 # type, so that comparisons keep their precision.
-                inputs[band] = inputs[band].astype(layer.raster.info.dtype, copy=False)
+                dtype = self.layers[number].raster.info.dtype
+                inputs[term] = inputs[term].astype(dtype, copy=False)
             masks.append(None if mask is None else mask[position])
         return formula.evaluate(inputs), functools.reduce(union_masks, masks)
 
-    def _locate(self, band: Band) -> tuple[int, int]:
+    def _locate(self, term: Term) -> tuple[int, int]:
+        if isinstance(term, Near):
+            return len(self.layers) + self._nears.index(term), 0
         number = next(
-            n for n, layer in enumerate(self.layers) if band.asset in (layer.asset.name, "")
+            n for n, layer in enumerate(self.layers) if term.asset in (layer.asset.name, "")
         )
-        return number, self.layers[number].bands.index(band.number)
+        return number, self.layers[number].bands.index(term.number)
 
 
 def apply_mask(pixels: Pixels, mask: Mask | None) -> Pixels:

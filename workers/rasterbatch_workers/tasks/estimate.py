@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.masks.window_masks import clip_rects
-from rasterbatch_workers.pixels import alignment
 from rasterbatch_workers.tasks.base import Task, WindowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
@@ -42,12 +41,7 @@ class EstimateTask(Task[Estimate]):
 
     def _estimate(self, unit: OpenUnit, placed: SceneWindows) -> Estimate:
         (scene, window_masks), rects = placed, self.priced.rects_to_read(unit, placed)
-        costs = [
-            layer.raster.cost(
-                alignment.source_rects(layer.raster.info.grid, scene.grid, rects), layer.bands
-            )
-            for layer in scene.layers
-        ]
+        cost = scene.cost(rects)
         frames = clip_rects(window_masks.frames, scene.grid)
         # GDAL fetches a window's tiles row by row, and its strips in one go.
         height, width = scene.block_shape
@@ -55,7 +49,7 @@ class EstimateTask(Task[Estimate]):
         default_gdal_reads = int(rows.sum()) if width < scene.grid.width else len(frames)
         return Estimate(
             frames=len(frames),
-            requests=sum(cost.requests for cost in costs),
-            size_bytes=sum(cost.size_bytes for cost in costs),
+            requests=cost.requests,
+            size_bytes=cost.size_bytes,
             default_gdal_reads=default_gdal_reads * len(scene.layers),
         )
