@@ -160,7 +160,8 @@ class Options:
         None,
         "task",
         "NAME=FORMULA",
-        "Compute a band, as in 'ndvi=(b4-b3)/(b4+b3)'. Repeatable.",
+        "Compute a band, as in 'ndvi=(b4-b3)/(b4+b3)', or known indices, as in 'ndvi,evi'. "
+        "Repeatable.",
         repeats=True,
     )
     where: str | None = _option(

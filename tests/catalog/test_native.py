@@ -36,6 +36,7 @@ FULL = {
     "scale": [1e-4],
     "offset": [-0.1],
     "nodata": [float("-inf"), None, 0.1],
+    "band_names": ["red", None],
     "offset_doubt": "why",
     "signer": "planetary-computer",
     "platform": "sentinel-2a",
@@ -80,8 +81,8 @@ def test_version_1_can_always_be_opened(extension):
 def test_level_keys_stores_only_what_values_and_access_depend_on(tmp_path, extension):
     catalog = read(write(tmp_path / f"m.{extension}", example(), "keys")).catalog
 
-    expected = ["uri", "sidecars", "scale", "offset", "nodata", "offset_doubt", "signer"]
-    expected += ["platform", "tile", "processed"]
+    declared = ["scale", "offset", "nodata", "band_names", "offset_doubt"]
+    expected = ["uri", "sidecars", *declared, "signer", "platform", "tile", "processed"]
     assert (catalog.objects.column_names, catalog.extra_columns) == (expected, {})
 
 

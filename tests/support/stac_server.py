@@ -43,16 +43,18 @@ class StacServer(NamedTuple):
         | Habit | Effect |
         |---|---|
         | `page` | At most this many Items a page, whatever the limit |
-        | `paging` | Next links are `merge` (the default), `body`, `get` or `loop`; `endless` has new tokens for empty pages; `cut` has none |
+        | `paging` | Next links are `merge` (the default), `body`, `get` or `loop` |
+        | | With `endless`, empty pages have new tokens, and with `cut` there are no next links |
         | `empty_pages` | The numbers, from 0, of the pages that have a next link and no Items |
         | `max_limit`, `limit_status` | A larger limit gets this status, by default 400 |
         | `max_bytes` | A larger body gets 413 |
         | `methods`, `advertised` | The methods that work, and those that the landing page names |
-        | `faults` | The first searches get these answers, each a status with headers, `drop`, `stall` or `html` |
-        | `key`, `authorization` | The `api_key` parameter, or the header, that every request needs |
-        | `needs_collections`, `bbox_only`, `gzip`, `counts` | Switches; the last adds `numberMatched` |
+        | `faults` | The first answers, each a status with headers, `drop`, `stall` or `html` |
+        | `key`, `authorization` | The `api_key` parameter or header that every request needs |
+        | `needs_collections`, `bbox_only`, `gzip` | Switches |
+        | `counts` | A switch that adds `numberMatched` |
         | `link_origin` | Next links lead to this origin |
-        """  # noqa: E501
+        """
         folder = self.folder / uuid.uuid4().hex
         folder.mkdir()
         (folder / "log").touch()

@@ -21,7 +21,7 @@ from rasterbatch.inputs.columns import flags, is_text, without_placeholders
 from rasterbatch.inputs.times import TIMESTAMP, times
 from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.pixels.formulas import Band, Formula
+from rasterbatch_workers.pixels.formulas import Band, Formula, Term
 
 MAX_LENGTH = 2**14
 MAX_DEPTH = 100
@@ -155,7 +155,7 @@ class _Evaluation:
             raise ValueError(
                 f"`{ast.unparse(node)}` is not allowed; use the operators and functions of formulas"
             ) from None
-        arrays = {
+        arrays: dict[Term, Any] = {
             Band("", n): _column(_number(value), self._rows).to_numpy()
             for n, value in enumerate(values, 1)
         }

@@ -17,6 +17,7 @@ from rasterbatch.catalog.manifests.reader import ManifestMissing, read_manifest,
 from rasterbatch.catalog.model import Catalog, Discovery
 from rasterbatch.catalog.patterns.pattern import Pattern
 from rasterbatch.catalog.provenance import with_provenance
+from rasterbatch.catalog.scene_assets import with_assets
 from rasterbatch.catalog.selection import Selection
 from rasterbatch.inputs.columns import flags
 from rasterbatch_workers.core.errors import InputError
@@ -125,7 +126,7 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
     catalog = _by_properties(catalog, pattern.selection)
     shared = _shared(matching, catalog)
     if len(catalog) and pattern.selection.assets:
-        catalog = _with_assets(catalog, pattern.selection.assets)
+        catalog = with_assets(catalog, pattern.selection.assets)
     if missing_assets(catalog).all() and (len(catalog) or not pattern.selection.allow_empty):
         raise InputError(_nothing_found(manifest, pattern))
     _refuse_archives(catalog.objects["uri"])
@@ -186,19 +187,6 @@ def _matching(manifest: Manifest, pattern: Pattern) -> Catalog:
         )
     )
     return Catalog(objects, {name: extra_columns[name] for name in extra_columns.column_names})
-
-
-def _with_assets(catalog: Catalog, wanted: tuple[str, ...]) -> Catalog:
-    if (assets := catalog.column("asset")) is None:
-        return catalog
-    keep = flags(pc.is_in(assets, pa.array(wanted)))
-    available = assets.unique().drop_null().to_pylist()
-    if absent := [name for name in wanted if name not in available]:
-        raise InputError(
-            f"no selected object is the asset {', '.join(absent)}; "
-            f"the assets are {', '.join(available)}"
-        )
-    return catalog.filter(keep)
 
 
 def _nothing_searched(selection: Selection) -> str:

@@ -39,6 +39,8 @@ COLUMNS: dict[str, pa.DataType] = {
     "scale": pa.list_(pa.float64()),
     "offset": pa.list_(pa.float64()),
     "nodata": pa.list_(pa.float64()),
+    # The common name of each band, such as red, or the kind of mask that the object is.
+    "band_names": pa.list_(pa.string()),
     # Why the declared offset cannot be trusted; the user must then state one.
     "offset_doubt": pa.string(),
     # The service whose token is needed to read the object.

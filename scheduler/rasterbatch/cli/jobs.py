@@ -95,6 +95,7 @@ def manifest() -> None:
 
 @job_command(
     *_SELECTION,
+    *("stac", "collection", "filter", "allow_empty", "fields", "layer", "fields_crs"),
     "assets",
     "level",
     "concurrency",
@@ -106,7 +107,7 @@ def manifest() -> None:
 )
 @json_flag
 def build(options: dict[str, Any], as_json: bool) -> None:
-    """List SOURCE, or convert --manifest, and write a manifest.
+    """List SOURCE, search --stac, or convert --manifest, and write a manifest.
 
     At the levels bounds and index, building it again opens only new and changed objects.
     """

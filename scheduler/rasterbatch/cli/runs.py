@@ -33,7 +33,9 @@ def runs() -> None:
 
 @store_command
 @_locations
-@click.option("--discovery", type=click.Choice(["manifest", "listing"]), help="Only by this path.")
+@click.option(
+    "--discovery", type=click.Choice(["manifest", "listing", "search"]), help="Only by this path."
+)
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only with this status.")
 @click.option("--since", metavar="DATE", help="Only started from this date or time on (UTC).")
 @click.option("--until", metavar="DATE", help="Only started up to and including this one.")

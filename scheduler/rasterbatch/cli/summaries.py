@@ -51,7 +51,7 @@ def of_run(record: RunRecord) -> str:
         ("time", f"{record['timings']['wall_s']:.1f} s"),
         ("failures", record["failure_reasons"] and counts(record["failure_reasons"])),
         *(("warning", warning) for warning in record["warnings"]),
-        ("next time", saved and f"add --manifest {saved} to skip the listing"),
+        ("next time", saved and f"add --manifest {saved} to skip the {discovery['path']}"),
     ]
     return table(row for row in rows if row[1])
 

@@ -33,7 +33,7 @@ class Cost(TypedDict):
 
 
 class PlannedDiscovery(TypedDict):
-    path: Literal["manifest", "listing"]
+    path: Literal["manifest", "listing", "search"]
     fallback_reason: str | None
     requests: Requests
 
@@ -122,7 +122,7 @@ def _usage_of_run(context: Context, discovery: Discovery, forecast: Forecast) ->
         usage.add(context.budget.usage(phase))
     if job.out and scheme(job.out):
         usage.add(_OUTPUT_FOLDER_USAGE)
-        saved_listings = 1 if discovery.path == "listing" else 0
+        saved_listings = 0 if discovery.path == "manifest" else 1
         files = forecast.frames if job.task.files else 0
         usage.requests["put"] += saved_listings + files
     return usage

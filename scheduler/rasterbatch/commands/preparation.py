@@ -21,7 +21,7 @@ from rasterbatch.output.output import Output
 from rasterbatch.planning import hashing, matching, recall, resume
 from rasterbatch.planning.mismatch import nothing_needed
 from rasterbatch.planning.missing import WindowState
-from rasterbatch.planning.requested import RequestedWork
+from rasterbatch.planning.requested import RequestedWork, kept_columns
 from rasterbatch.planning.updates import Remaining
 from rasterbatch.planning.worklist import WorkList, in_shard, joined, select_units, shuffled
 from rasterbatch_workers.core.errors import InputError, ObjectError
@@ -146,19 +146,17 @@ async def _resume(
         lambda: recall.match(job, replace(of_all_shards, labels=labels), output.history)
     )
     selected = replace(prepared.selected, labels=labels)
-    if job.verify and prepared.discovery.path == "manifest":
+    if job.verify and prepared.discovery.path != "listing":
         is_known = matched.history.find(selected.keys, matched.history.complete) >= 0
         selected = await verified(store, selected, is_known & (selected.window_counts > 0))
     changed = await with_changed_sources(store, selected, matched.history)
-    remaining = await asyncio.to_thread(
-        resume.remaining, job, selected, matched, state, requested, changed
-    )
+    remaining = await asyncio.to_thread(resume.remaining, job, selected, matched, state, changed)
     return replace(prepared, remaining=remaining, output=output, window_state=state)
 
 
 async def _load_windows(context: Context) -> Windows:
     job, source, store = context.job, context.job.windows, context.store("inputs")
-    with_attributes = job.task.labels == "attributes"
+    with_attributes = job.task.labels == "attributes" or bool(job.keep)
     if source.rectangles is not None:
         from rasterbatch.inputs.rectangles import load_windows
 
@@ -189,10 +187,16 @@ async def _load_windows(context: Context) -> Windows:
 
 async def find_objects(context: Context, windows: Windows) -> Discovery:
     """Discover the job's objects, using the windows' ids or URIs where those select objects."""
-    selection = context.job.selection
+    job = context.job
+    of_scenes = tuple(name for name in job.keep if name not in kept_columns(job, windows))
+    selection = replace(job.selection, windows=windows, keep=of_scenes)
     if windows and "{id}" in (selection.template or ""):
         selection = replace(selection, field_ids=_ids_in_keys(windows))
-    if windows.uris is not None and selection.source is None and selection.manifest is None:
+    if (
+        windows.uris is not None
+        and not (selection.source or selection.stac)
+        and selection.manifest is None
+    ):
         selection = replace(selection, manifest=windows.uris.unique().drop_null().to_pylist())
     try:
         discovery = await discover(context.store("discovery"), selection)

@@ -116,7 +116,7 @@ class _Run(PreparationHooks):
         assert window_state
         self._report_plan(prepared)
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
-        writer = output.writer(remaining, window_state, prepared.windows.ids)
+        writer = output.writer(remaining, window_state)
         collector = Collector(prepared.work, writer, status, self._emit)
         for incomplete in prepared.incomplete_scenes:
             collector.fail(incomplete)
@@ -166,11 +166,12 @@ class _Run(PreparationHooks):
         job = self._job
         self._emit(_discovered(discovery, job))
         if reason := discovery.fallback_reason:
-            self._emit(Warned("fell_back_to_listing", f"{reason}; listed instead"))
+            instead = "searched" if discovery.path == "search" else "listed"
+            self._emit(Warned("fell_back_to_listing", f"{reason}; {instead} instead"))
         # Do not save the listing of a web URL: it holds only that URL, whose query string may be a
         # secret.
-        if discovery.path == "listing" and not is_web(job.selection.source or ""):
-            uri = await side_tables.write_listing(self._folder, discovery.catalog, job.selection)
+        if discovery.path != "manifest" and not is_web(job.selection.source or ""):
+            uri = await side_tables.write_listing(self._folder, discovery.to_save(), job.selection)
             self._emit(events.ListingSaved(uri))
         elif discovery.path == "manifest" and job.reconcile:
             found = await reconcile_with_listing(self._context, discovery.catalog, most=MAX_LISTED)

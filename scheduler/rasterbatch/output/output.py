@@ -90,8 +90,10 @@ class Output:
     async def _store_job(self) -> None:
         head = self._state.head
         job = identity.combined(head.job, self._wanted) or self._wanted
-        if job != head.job:
-            self._state.head = await write_head(self._folder, replace(head, job=job))
+        kept = tuple(dict.fromkeys([*head.kept_columns, *self._job.keep]))
+        if (job, kept) != (head.job, head.kept_columns):
+            head = replace(head, job=job, kept_columns=kept)
+            self._state.head = await write_head(self._folder, head)
 
     async def _store_windows(self, requested: RequestedWork) -> None:
         state = self._state
@@ -119,12 +121,10 @@ class Output:
             log = replace(log, redrawn=every, outdated=every, outdated_before=log.epoch)
         return log
 
-    def writer(
-        self, remaining: Remaining, windows: WindowState, ids: pa.Array | None
-    ) -> PartWriter:
+    def writer(self, remaining: Remaining, windows: WindowState) -> PartWriter:
         """Return a writer whose commits come after all the existing ones."""
         state = self._state
-        builder = RowBuilder(remaining.work, self._job.task, ids, [state.schema])
+        builder = RowBuilder(remaining.work, windows.requested, state.schema)
         commits = CommitWriter(self._folder, state, self._job.shard)
         return PartWriter(commits, remaining, windows, builder)
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rasterbatch.catalog.model import RESULT_COLUMNS
 from rasterbatch.output.folder import encode
 from rasterbatch.planning.matching import column_conflict
+from rasterbatch.planning.requested import RequestedWork
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
-from rasterbatch_workers.tasks.base import WindowTask
 from rasterbatch_workers.tasks.schemas import conform, unify
 
 
@@ -22,18 +23,29 @@ class RowBuilder:
     def __init__(
         self,
         work: WorkList,
-        task: WindowTask[Any],
-        ids: pa.Array | None,
-        earlier: Sequence[pa.Schema],
+        requested: RequestedWork,
+        earlier: pa.Schema,
     ) -> None:
-        self._work, self._task, self._ids = work, task, ids
+        self._work, self._task, self._ids = work, requested.task, requested.windows.ids
         self._admitted: set[pa.Schema] = set()
-        self._earlier_types = {field.name: field.type for schema in earlier for field in schema}
+        self._earlier_types = {field.name: field.type for field in earlier}
+        taken = {*RESULT_COLUMNS, *self._task.columns, *work.labels.columns}
         try:
+            self._kept = self._in_earlier_types(
+                {
+                    f"field_{name}" if name.lower() in taken else name: column.combine_chunks()
+                    for name, column in requested.kept.items()
+                }
+            )
             self._metadata(np.arange(len(work)) if earlier else np.arange(0))
-            self.schema = unify(*earlier, self._build([], []).schema)
+            self.schema = unify(earlier, self._build([], []).schema)
         except (TypeError, pa.ArrowException) as error:
             raise column_conflict(error) from error
+
+    @property
+    def file_column(self) -> str | None:
+        """The column that names the files which the task writes."""
+        return self._task.files and self._task.files.column
 
     def size_bytes(self, rows: Any) -> int:
         """Return the approximate size of one unit's rows in a table."""
@@ -65,6 +77,7 @@ class RowBuilder:
         metadata = {name: column.take(unit) for name, column in self._metadata(chosen).items()}
         window = pa.array(windows, pa.int64(), mask=windows == NO_WINDOW)
         ids = metadata.pop("id", window) if self._ids is None else self._ids.take(window)
+        metadata |= {name: column.take(window) for name, column in self._kept.items()}
         extra_columns = {name: column for name, column in metadata.items() if name not in columns}
         return pa.table(
             {"uri": self._work.names(chosen).take(unit), "id": ids, **columns, **extra_columns}
@@ -75,6 +88,10 @@ class RowBuilder:
             f"manifest_{name}" if name in self._task.columns else name: column
             for name, column in self._work.metadata(numbers).items()
         }
+        return self._in_earlier_types(columns)
+
+    def _in_earlier_types(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Return the columns, with those whose types clash with earlier results converted."""
         for name, column in columns.items():
             if (earlier := self._earlier_types.get(name, pa.null())) != pa.null():
                 try:

@@ -17,6 +17,7 @@ from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.runtime.messages import UnitResult
+from rasterbatch_workers.storage.local import sync_files
 
 _WAITING_BYTES = 16 * 2**20
 _RESULT_BYTES = 1000
@@ -127,6 +128,9 @@ class PartWriter:
         rows = None
         if with_rows or even_if_empty:
             rows = self._builder.table([e.number for e in with_rows], [e.output for e in with_rows])
+        if rows is not None and (column := self._builder.file_column) in rows.column_names:
+            # A commit counts these files, so they must be on disk before it is.
+            sync_files(rows[column].to_pylist())
         for update in {int(self._update_of[each.number]) for each in with_rows}:
             self._entries.note_commit(update, self._commits.next_id)
         unread, self._unread = np.split(self._unread, [_UNREAD_PER_COMMIT])

@@ -34,6 +34,8 @@ def group(
 
     `shared` is the objects that also belong to scenes which the catalog leaves out.
     """
+    if not len(catalog):
+        return Grouping(Ragged.of_matrix(np.zeros((0, 1))), [])
     assets = catalog.column("asset")
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
     in_formulas = task.band_selection.formula_assets

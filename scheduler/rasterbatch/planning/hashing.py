@@ -58,7 +58,7 @@ def mix(values: NDArray[Any], salt: int | Hashes = 0) -> Hashes:
 
 
 def of_values(column: pa.Array | pa.ChunkedArray) -> Hashes:
-    """Return a hash of each value of a column of any type, for comparing within one run."""
+    """Return a hash of each value of a column of any type; UNKNOWN for null."""
     if pa.types.is_nested(column.type):
         texts = (None if value is None else repr(value) for value in column.to_pylist())
         return of_column(pa.array(texts, pa.string()))

@@ -160,7 +160,8 @@ class History:
 
     def find(self, keys: Hashes, among: Ints) -> Ints:
         """Return the entry with each key, or -1."""
-        return np.append(among, -1)[hashing.positions(keys, self.keys[among])]
+        entries: Ints = np.append(among, -1)
+        return entries[hashing.positions(keys, self.keys[among])]
 
     def take(self, entries: Ints) -> pa.Table:
         return self.table.take(self.objects.take(entries).flat())

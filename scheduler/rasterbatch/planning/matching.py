@@ -17,7 +17,7 @@ from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.tasks.schemas import unify
 
-VALUE_COLUMNS = ("scale", "offset", "nodata")
+VALUE_COLUMNS = ("scale", "offset", "nodata", "band_names")
 """What a catalog says of an object that changes the values of its pixels."""
 
 
@@ -44,7 +44,7 @@ def with_remembered_types(units: WorkList, history: History) -> WorkList:
 
 def column_conflict(error: Exception) -> InputError:
     return InputError(
-        f"a column of the manifest does not fit the earlier results ({error}); "
+        f"a column of the manifest or the fields does not fit the earlier results ({error}); "
         "give it its former type, or use --overwrite"
     )
 

@@ -29,7 +29,7 @@ class WindowState:
     """A run's windows together with the folder's log, which already includes them."""
 
     def __init__(self, requested: RequestedWork, log: WindowLog) -> None:
-        self.log, self._digests = log, requested.digests
+        self.requested, self.log, self._digests = requested, log, requested.digests
 
     @property
     def epoch(self) -> int:

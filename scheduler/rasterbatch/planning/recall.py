@@ -13,7 +13,6 @@ from rasterbatch.planning.coverage import Coverage
 from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.history import LABEL, History, Kind, concatenate, with_columns
 from rasterbatch.planning.missing import Nearness, WindowState
-from rasterbatch.planning.requested import RequestedWork
 from rasterbatch.planning.window_log import EVERY_WINDOW, NO_WINDOWS, WindowSet
 from rasterbatch.planning.worklist import WorkList, in_shard
 from rasterbatch_workers.core.arrays import Ints, group_starts
@@ -84,11 +83,9 @@ def by_coverage(history: History, entries: Ints) -> Iterator[tuple[Coverage, Int
         yield Coverage.parse(text), positions
 
 
-def to_recall(
-    history: History, entries: Ints, state: WindowState, requested: RequestedWork
-) -> Ints:
+def to_recall(history: History, entries: Ints, state: WindowState) -> Ints:
     """Return those of the complete entries that may lack the rows of a redrawn window."""
-    redrawn = WindowSet(state.log.redrawn & state.log.present)
+    requested, redrawn = state.requested, WindowSet(state.log.redrawn & state.log.present)
     if redrawn.is_empty:
         return entries[:0]
     nearness, chosen = Nearness(state, requested.windows, redrawn), np.zeros(len(entries), bool)

@@ -1,17 +1,21 @@
 """What a run wants of each unit."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from rasterbatch.inputs.columns import find_column
 from rasterbatch.job import Job
 from rasterbatch.planning import hashing
 from rasterbatch.planning.versions import WindowDigests, window_set
 from rasterbatch_workers.core.units import STORED_BANDS
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.tasks.base import WindowTask
+from rasterbatch_workers.tasks.first_revision import first_revision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +29,11 @@ class RequestedWork:
     numbered: bool
     """Whether the windows' ids are their row numbers."""
 
+    kept: Mapping[str, pa.ChunkedArray]
+    """The columns of the windows that are copied into the results."""
+
     @classmethod
     def of(cls, job: Job, windows: Windows) -> "RequestedWork":
-        with_attributes = bool(windows.attributes)
         numbered = (
             bool(windows)
             and job.windows.id_column is None
@@ -35,8 +41,11 @@ class RequestedWork:
             and windows.uris is None
             and np.array_equal(windows.ids.to_numpy(zero_copy_only=False), np.arange(len(windows)))
         )
-        digests = window_set(windows.packed(), with_attributes=with_attributes) if windows else None
-        return cls(task=job.task, windows=windows, digests=digests, numbered=numbered)
+        kept, digests = kept_columns(job, windows), None
+        if windows:
+            with_attributes = job.task.labels == "attributes"
+            digests = window_set(windows.packed(), kept, with_attributes=with_attributes)
+        return cls(task=job.task, windows=windows, digests=digests, numbered=numbered, kept=kept)
 
     @functools.cached_property
     def code(self) -> int:
@@ -46,7 +55,8 @@ class RequestedWork:
     @functools.cached_property
     def migrated_code(self) -> int:
         """What `code` is in an entry of format 1."""
-        return self.code
+        function = self.task.function
+        return hashing.of_text(first_revision(function) if function else None)
 
     @property
     def divisible(self) -> bool:
@@ -60,6 +70,12 @@ class RequestedWork:
         if not has_separate_bands(self.task) or not selection.formulas:
             return (STORED_BANDS,)
         return (*([STORED_BANDS] if selection.bands else []), *selection.formulas)
+
+
+def kept_columns(job: Job, windows: Windows) -> dict[str, pa.ChunkedArray]:
+    """Return the windows' columns that `--keep` names. Its other names are the scenes'."""
+    found = {name: find_column(windows.attributes, name) for name in job.keep}
+    return {name: windows.attributes[column] for name, column in found.items() if column}
 
 
 def has_separate_bands(task: WindowTask[Any]) -> bool:

@@ -14,7 +14,6 @@ from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.history import History
 from rasterbatch.planning.missing import Gap, Nearness, WindowState
 from rasterbatch.planning.recall import Matched
-from rasterbatch.planning.requested import RequestedWork
 from rasterbatch.planning.updates import Change, Remaining, Unselected, Updates
 from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
 from rasterbatch.planning.worklist import Scope, WorkList, joined, shuffled
@@ -28,7 +27,6 @@ def remaining(
     selected: WorkList,
     matched: Matched,
     state: WindowState,
-    requested: RequestedWork,
     changed_keys: Hashes,
 ) -> Remaining:
     """Return the work for this shard's selected units, and for the units that it must recall.
@@ -36,22 +34,18 @@ def remaining(
     `selected` has been joined to the windows. `changed_keys` are units that are known to have
     changed although the catalog cannot show it.
     """
-    history = matched.history
+    history, requested = matched.history, state.requested
     earlier = history.find(selected.keys, history.complete)
     unchanged, outdated = matching.compare(
         selected, earlier, history, assets_may_vary=STORED_BANDS not in requested.bands
     )
     unchanged &= ~np.isin(selected.keys, changed_keys)
     unselected = np.intersect1d(matched.unselected, history.complete)
-    recalled = (
-        unselected[:0] if job.prune else recall.to_recall(history, unselected, state, requested)
-    )
+    recalled = unselected[:0] if job.prune else recall.to_recall(history, unselected, state)
     units = selected
     if len(recalled):
         units = joined(selected.followed_by(history.units(recalled)), requested.windows)
-    decisions = _Decisions(
-        units, np.append(earlier, recalled), len(selected), history, state, requested
-    )
+    decisions = _Decisions(units, np.append(earlier, recalled), len(selected), history, state)
     decisions.decide(np.append(unchanged, np.ones(len(recalled), bool)), np.flatnonzero(outdated))
     updates, work, update_of = decisions.result()
     work, order = shuffled(work, job.seed)
@@ -107,10 +101,9 @@ class _Decisions:
         selected_count: int,
         history: History,
         state: WindowState,
-        requested: RequestedWork,
     ) -> None:
         self._units, self._earlier, self._history = units, earlier, history
-        self._state, self._requested = state, requested
+        self._state, self._requested = state, state.requested
         self._begun = history.find(units.keys, history.partial)
         self._needed = units.window_counts > 0
         self._change, self._scope = np.full(len(units), -1), units.scope.copy()

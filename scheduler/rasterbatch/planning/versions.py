@@ -1,6 +1,7 @@
 """Digests that show whether a unit's objects, or a window, have changed since an earlier run."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +112,9 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
     return np.column_stack([window_keys(rows["id"], each) for each in uris])
 
 
-def window_set(windows: Windows, *, with_attributes: bool) -> WindowDigests:
+def window_set(
+    windows: Windows, kept: Mapping[str, pa.ChunkedArray], *, with_attributes: bool
+) -> WindowDigests:
     """Return the digests of `windows`, which must come from `Windows.packed`."""
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
     if windows.rects is not None:
@@ -125,6 +128,8 @@ def window_set(windows: Windows, *, with_attributes: bool) -> WindowDigests:
     if with_attributes and windows.attributes:
         rows = pa.table(dict(sorted(windows.attributes.items()))).to_pylist()
         content = hashing.mix(hashing.of_column(pa.array(map(repr, rows), pa.string())), content)
+    for name, column in kept.items():
+        content = content + hashing.mix(hashing.of_values(column), hashing.of_text(name))
     distinct, group = np.unique(keys, return_inverse=True)
     summed = np.zeros(len(distinct), np.uint64)
     np.add.at(summed, group, content)

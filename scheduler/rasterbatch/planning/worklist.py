@@ -22,7 +22,10 @@ from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 
-_ASSET_COLUMNS = ("uri", "asset", "size", "etag", "sidecars", "layout", "scale", "offset", "nodata")
+_ASSET_COLUMNS = (
+    *("uri", "asset", "size", "etag", "sidecars", "layout"),
+    *("scale", "offset", "nodata", "band_names"),
+)
 
 
 class UnitLabels(NamedTuple):

@@ -27,7 +27,7 @@ class WindowsLoaded(NamedTuple):
 
 
 class Discovered(NamedTuple):
-    path: Literal["manifest", "listing"]
+    path: Literal["manifest", "listing", "search"]
     fallback_reason: str | None
     objects: int
     duplicates: int

@@ -43,7 +43,7 @@ def list_runs(
     `since` and `until` bound the start of a run, in UTC; a date includes all of its day.
     """
     if discovery:
-        parsing.choice("discovery", discovery, "manifest", "listing")
+        parsing.choice("discovery", discovery, "manifest", "listing", "search")
     if status:
         parsing.choice("status", status, *get_args(Status))
     start = parsing.moment("since", since)

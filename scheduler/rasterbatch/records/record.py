@@ -38,7 +38,7 @@ class Timings(TypedDict):
 
 
 class DiscoveryRecord(TypedDict):
-    path: Literal["manifest", "listing"] | None
+    path: Literal["manifest", "listing", "search"] | None
     """None until discovery has ended."""
     fallback_reason: str | None
     requests: Requests

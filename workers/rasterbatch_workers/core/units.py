@@ -26,6 +26,7 @@ class Asset(NamedTuple):
     scale: tuple[float | None, ...] | None = None
     offset: tuple[float | None, ...] | None = None
     nodata: tuple[float | None, ...] | None = None
+    band_names: tuple[str | None, ...] | None = None
 
 
 class Unit(NamedTuple):

@@ -117,6 +117,7 @@ class OpenUnit(NamedTuple):
         fetched_ahead = 3 * ranges.PREFETCH_BYTES * len(scene.layers)
         needed = min(fetched_ahead, pixels_read * scene.bytes_per_pixel)
         needed += (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
+        needed += scene.near_bytes(pixels_read, pixels_held)
         with self.workspace.budget.reserve(needed + working_bytes):
             yield
 

@@ -28,7 +28,7 @@ _GEO = {
 }
 # Even the smallest manifest keeps what an object's values, its access and its rank depend on.
 _KEYS_COLUMNS = (
-    *("sidecars", "scale", "offset", "nodata", "offset_doubt", "signer"),
+    *("sidecars", "scale", "offset", "nodata", "band_names", "offset_doubt", "signer"),
     *("platform", "tile", "processed"),
 )
 

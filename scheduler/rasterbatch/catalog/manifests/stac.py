@@ -23,11 +23,22 @@ from rasterbatch.inputs.times import TIMESTAMP, times
 from rasterbatch_workers.core import uris
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.pixels.band_names import advice
 from rasterbatch_workers.storage.clouds.planetary_hrefs import SIGNER, is_planetary_item
 
 _BATCH_ITEMS = 1024
 _TIMES = ("datetime", "start_datetime", "end_datetime")
-_PER_ASSET = ("uri", "size", "asset", "scale", "offset", "nodata", "offset_doubt", "signer")
+_PER_ASSET = (
+    "uri",
+    "size",
+    "asset",
+    "scale",
+    "offset",
+    "nodata",
+    "band_names",
+    "offset_doubt",
+    "signer",
+)
 _ROW = pa.schema([*((name, COLUMNS[name]) for name in _PER_ASSET), ("item", pa.int64())])
 
 
@@ -59,9 +70,10 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     available: dict[str, str | None] = {}
     parts, outlines, item_times = [], [], []
     properties = PropertyColumns(selection)
-    remaining = iter(items)
+    remaining, items_read = iter(items), 0
     while batch := list(islice(remaining, _BATCH_ITEMS)):
         rows, first_seen = [], []
+        items_read += len(batch)
         for item in batch:
             try:
                 rasters = stac_assets.rasters_of(item, prefer_s3=selection.prefer_s3)
@@ -86,7 +98,7 @@ def read_items(items: Iterable[Item], selection: Selection, *, lone: bool) -> Ca
     if not identities:
         return Catalog.empty()
     table = pa.concat_tables(parts)
-    _check_wanted(table, selection.assets, available)
+    _check_wanted(table, selection.assets, available, items_read)
     catalog = _catalog(table, _scenes(identities), outlines, item_times)
     columns = properties.columns().items()
     return catalog.with_columns(**{PROPERTY_PREFIX + n: c.take(table["item"]) for n, c in columns})
@@ -144,11 +156,12 @@ def _rows(
     document = file if lone and file else _self_link(item) or file
     signer = SIGNER if is_planetary_item(item) else None
     rows = []
-    for name, key in stac_assets.choose(rasters, selection.assets).items():
+    for name, key in stac_assets.choose(item, rasters, selection.assets).items():
         if key is None:
             row: dict[str, Any] = {"size": MISSING_ASSET_SIZE}
         else:
             row = {"uri": stac_assets.location_of(rasters[key], document), **radiometry(item, key)}
+            row["band_names"] = stac_assets.band_names_of(item, key)
         rows.append(row | {"asset": name, "signer": signer})
     return rows
 
@@ -166,14 +179,14 @@ def _scenes(identities: Iterable[_Identity]) -> list[str]:
 
 
 def _check_wanted(
-    rows: pa.Table, wanted: tuple[str, ...], available: dict[str, str | None]
+    rows: pa.Table, wanted: tuple[str, ...], available: dict[str, str | None], items: int
 ) -> None:
-    found = rows["asset"].filter(rows["size"].is_null()).unique().to_pylist()
-    if absent := [name for name in wanted if name not in found]:
+    lacking = rows["asset"].filter(rows["size"].is_valid()).to_pylist()
+    if absent := [name for name in wanted if lacking.count(name) == items]:
         names = [
             f"{k} ({common})" if common and common != k else k for k, common in available.items()
         ]
         raise InputError(
             f"no Item has the asset {', '.join(absent)}; "
-            f"the raster assets are {', '.join(names) or 'none'}"
+            f"the raster assets are {', '.join(names) or 'none'}{advice(absent, list(available))}"
         )

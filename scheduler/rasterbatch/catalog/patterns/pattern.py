@@ -15,6 +15,7 @@ from rasterbatch.excerpts import excerpt
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.uris import join, scheme
+from rasterbatch_workers.pixels.band_names import spellings
 
 _RASTER_NAME = r"(?i)\.(tiff?|jp2)$"
 _LOGIN = r"^(https?://)[^/?]*@"
@@ -45,7 +46,7 @@ class Pattern:
                 _parse_relative(selection.template, selection.source),
                 times=TimeRange(selection.start, selection.stop),
                 ids=selection.field_ids,
-                assets=selection.assets,
+                assets=spellings(selection.assets),
             )
         for alternatives in (glob, template and template.shapes):
             _check_compiles(alternatives or [])
