@@ -54,6 +54,7 @@ async def finalize(folder: Folder, state: State, shard: Shard, files: OutputFile
     # Only files that the head lists are merged, so that a killed merge leaves just a leftover.
     for group in merging.groups_to_merge([part for part in idle if head.is_final(part)]):
         merged = await merging.merge_results(folder, group, schema)
+        state.files.add(merged.name)
         idle = sorted({*idle, merged}.difference(group))
     entry_files = await _with_entries(
         folder, state, entries, are_all=len(ours) == len(state.ledgers)

@@ -163,10 +163,14 @@ class EntryBuilder:
             self._history.column("commits", np.where(begun >= 0, begun, earlier)).to_pylist()
         )
 
+    def _resumed(self, numbers: Ints) -> Flags:
+        updates = self._updates
+        return np.isin(updates.units.keys[numbers], np.array(list(updates.resumed), np.uint64))
+
     def _had_rows(self, numbers: Ints) -> Flags:
         """Return which units have rows from before the computation that this run completes."""
         updates, has_rows = self._updates, self._history.column
-        resumed = np.isin(updates.units.keys[numbers], list(updates.resumed))
+        resumed = self._resumed(numbers)
         from_complete = flags(has_rows("commits", updates.earlier[numbers]).is_valid())
         return from_complete | ((updates.begun[numbers] >= 0) & ~resumed)
 
@@ -199,7 +203,7 @@ class EntryBuilder:
     def _read_anew_since_begun(self, numbers: Ints) -> Flags:
         """Return which resumed units have been read in another version than at first."""
         updates = self._updates
-        resumed = np.isin(updates.units.keys[numbers], list(updates.resumed))
+        resumed = self._resumed(numbers)
         if not resumed.any():
             return resumed
         at_first = self._history.numbers("etag_read", updates.begun[numbers])
