@@ -6,9 +6,12 @@ from rasterbatch.api import (
     aiter_windows,
     arun,
     build_manifest,
+    export,
     iter_windows,
     list_units,
+    open_results,
     plan,
+    plot,
     reconcile_manifest,
     run,
     tune,
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
         run_report,
         show_run,
     )
+    from rasterbatch.results.opened import Results
     from rasterbatch_workers.storage.s3.access import S3Options
     from rasterbatch_workers.tasks.window import Frame, Window
 
@@ -46,6 +50,7 @@ __all__ = [
     "ObjectError",
     "Options",
     "OutputError",
+    "Results",
     "RunFailed",
     "RunRecord",
     "S3Options",
@@ -55,12 +60,15 @@ __all__ = [
     "build_manifest",
     "check_environment",
     "compare_runs",
+    "export",
     "iter_windows",
     "list_runs",
     "list_units",
     "load_job",
+    "open_results",
     "plan",
     "platform_settings",
+    "plot",
     "reconcile_manifest",
     "run",
     "run_metrics",
@@ -71,6 +79,7 @@ __all__ = [
 # These load asyncio, NumPy or GDAL, which `import rasterbatch` and `--help` should not wait for.
 _LAZY = {
     "Frame": "rasterbatch_workers.tasks.window",
+    "Results": "rasterbatch.results.opened",
     "Window": "rasterbatch_workers.tasks.window",
     "S3Options": "rasterbatch_workers.storage.s3.access",
     "check_environment": "rasterbatch.environment.doctor",

@@ -59,12 +59,12 @@ class LoopThread:
 
 def block_on(call: Awaitable[T]) -> T:
     """Run `call` on a new event loop in another thread, and return its result."""
-    with _sigterm_as_exit(), LoopThread() as loop:
+    with sigterm_as_exit(), LoopThread() as loop:
         return loop.wait(call)
 
 
 @contextlib.contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
+def sigterm_as_exit() -> Iterator[None]:
     """Turn SIGTERM into SystemExit, unless the application has a handler of its own."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:

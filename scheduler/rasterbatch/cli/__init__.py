@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from rasterbatch.cli import environment, jobs, runs
+from rasterbatch.cli import environment, jobs, results, runs
 from rasterbatch.cli.console import Commands
 
 
@@ -26,7 +26,7 @@ def cli() -> None:
 
 for command in (jobs.run, jobs.plan, jobs.tune, jobs.manifest):
     cli.add_command(command)
-for command in (runs.runs, environment.env, environment.doctor):
+for command in (results.export, results.plot, runs.runs, environment.env, environment.doctor):
     cli.add_command(command)
 
 

@@ -10,6 +10,7 @@ import click
 
 from rasterbatch import logs
 from rasterbatch.excerpts import excerpt
+from rasterbatch.logs import printable
 from rasterbatch_workers.core.errors import BatchError, BudgetSpent, InputError
 from rasterbatch_workers.core.startup import lean_imports
 
@@ -58,28 +59,17 @@ def configure_logging() -> None:
         import structlog
 
     terminal = sys.stderr.isatty()
-    stamps = [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    stamps: list[Any] = [
+        structlog.processors.TimeStamper("iso"),
+        structlog.processors.JSONRenderer(),
+    ]
     structlog.configure(
-        processors=[structlog.processors.add_log_level, *([_as_text] if terminal else stamps)],
+        processors=[logs.as_text] if terminal else [structlog.processors.add_log_level, *stamps],
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.WARNING if terminal else logging.INFO
         ),
         # Look up stderr for each message, since the progress bar replaces it while it is shown.
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
-    )
-
-
-def _as_text(_logger: object, _method: str, event: dict[str, Any]) -> str:
-    level, name = event.pop("level"), event.pop("event")
-    text = ": ".join(map(str, event.values())) if "message" in event else f"{name} {event}"
-    first_line = text.partition("\n")[0]
-    return f"{level.capitalize()}: {printable(first_line)}"
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that an object's key cannot control the terminal."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text
     )
 
 

@@ -6,16 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from rasterbatch import logs
+from rasterbatch.commands.notebook import objects_done
 from rasterbatch.records.record import RunRecord
 
 Observer = Callable[[RunRecord], None]
 _LOG_EVERY_S = 10
-
-
-def _counts(record: RunRecord) -> tuple[int, int]:
-    objects = record["objects"]
-    done = objects["ok"] + objects["missing"] + objects["failed"]
-    return done, done + objects["pending"]
 
 
 def progress() -> contextlib.AbstractContextManager[Observer]:
@@ -30,7 +25,7 @@ def _log_lines() -> Observer:
         nonlocal logged_at
         if time.monotonic() - logged_at > _LOG_EVERY_S:
             logged_at = time.monotonic()
-            logs.event("info", "progress", total=_counts(record)[1], **record["timeline"][-1])
+            logs.event("info", "progress", total=objects_done(record)[1], **record["timeline"][-1])
 
     return log
 
@@ -47,7 +42,7 @@ def _bar() -> Iterator[Observer]:
         task = bar.add_task("Finding objects", total=None, requests="")
 
         def draw(record: RunRecord) -> None:
-            done, total = _counts(record)
+            done, total = objects_done(record)
             requests = f"{record['timeline'][-1]['requests']:,} requests"
             bar.update(task, description="Reading", completed=done, total=total, requests=requests)
 
