@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import duckdb
 import pandas as pd
@@ -11,9 +12,11 @@ from hypothesis import strategies as st
 
 import rasterbatch
 from rasterbatch.output import locks, writer
+from tests.support.kills import killed_after
 from tests.support.rasters import fields, geotiff, noise, records, rows, square
 
 A, B, MOVED_B = square(0, 0, 4), square(8, 8, 4), square(16, 16, 4)
+ELSEWHERE = square(5000, 0, 4)
 
 
 @pytest.fixture
@@ -118,15 +121,18 @@ def test_a_field_whose_raster_failed_is_not_said_to_touch_none(bucket, tmp_path)
 )
 def test_any_series_of_runs_leaves_the_latest_row_of_each_pair_once(tmp_path_factory, series):
     folder, expected, versions = tmp_path_factory.mktemp("series"), {}, {}
+    outlines, redrawn = {}, set()
     for places, objects in series:
         for name, version in objects.items():
             if versions.get(name) != version:
                 (folder / f"{name}.tif").write_bytes(geotiff(noise(version)))
                 versions[name] = version
-            for field, place in places.items():
-                expected[str(folder / f"{name}.tif"), field] = noise(version)[
-                    0, :4, place : place + 4
-                ].mean()
+        for field, place in places.items():
+            is_redrawn = outlines.setdefault(field, place) != place
+            outlines[field], redrawn = place, redrawn | ({field} if is_redrawn else set())
+            for name in versions if field in redrawn else objects:
+                pixels = noise(versions[name])[0, :4, place : place + 4]
+                expected[str(folder / f"{name}.tif"), field] = pixels.mean()
         selected = fields(**{field: square(place, 0, 4) for field, place in places.items()})
 
         rasterbatch.run(folder, glob=f"[{''.join(objects)}].tif", out=folder / "out", **selected)
@@ -220,42 +226,24 @@ def test_many_commits_leave_few_files_and_replace_none(bucket, monkeypatch):
     assert record["rows"] == 60
 
 
-class Killed(BaseException):
-    """Stands for kill -9: once it is raised, nothing more is written."""
+@pytest.mark.parametrize("task", ["stats", "chips"])
+def test_a_kill_before_any_one_write_is_made_good_by_the_next_run(archive, tmp_path, task):
+    start, out, job = tmp_path / "start", tmp_path / "out", fields(a=A, b=ELSEWHERE, c=MOVED_B)
+    rasterbatch.run(archive, out=out, task=task, glob="*0[12].tif", **fields(a=A, b=B, c=B))
+    shutil.copytree(out, start)
+    rasterbatch.run(archive, out=out, task=task, overwrite=True, **job)
+    expected = rows(out), sorted(out.glob("chips/*"))
 
-
-def test_a_kill_before_any_one_write_is_made_good_by_the_next_run(archive, tmp_path, monkeypatch):
-    import shutil
-
-    from rasterbatch_workers.storage.store import Store
-
-    start, job = tmp_path / "start", fields(a=A, b=MOVED_B, c=B)
-    rasterbatch.run(archive, out=start, glob="*0[12].tif", **fields(a=A, b=B))
-    rasterbatch.run(archive, out=tmp_path / "clean", **job)
-    writes_left = 0
-
-    def mortal(change):
-        async def call(*arguments, **options):
-            nonlocal writes_left
-            if (writes_left := writes_left - 1) < 0:
-                raise Killed
-            return await change(*arguments, **options)
-
-        return call
-
-    for survived in range(100):
-        out, writes_left = shutil.copytree(start, tmp_path / str(survived)), survived
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "write", mortal(Store.write))
-            patch.setattr(Store, "delete", mortal(Store.delete))
-            try:
-                rasterbatch.run(archive, out=out, **job)
-                break
-            except Killed:
-                pass
-        rasterbatch.run(archive, out=out, **job)
-        assert rows(out) == rows(tmp_path / "clean"), survived
-    assert 8 < survived < 99
+    for writes in range(100):
+        shutil.rmtree(out)
+        shutil.copytree(start, out)
+        with killed_after(writes) as outcome:
+            rasterbatch.run(archive, out=out, task=task, **job)
+        if not outcome.killed:
+            break
+        rasterbatch.run(archive, out=out, task=task, **job)
+        assert (rows(out), sorted(out.glob("chips/*"))) == expected, writes
+    assert 8 < writes < 99
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(archive, tmp_path, monkeypatch):

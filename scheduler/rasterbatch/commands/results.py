@@ -22,7 +22,8 @@ from rasterbatch.job import s3_options
 from rasterbatch.option_limits import check_sizes
 from rasterbatch.options import Options
 from rasterbatch.output.folder import Folder
-from rasterbatch.output.snapshot import Outlines, Snapshot
+from rasterbatch.output.snapshot import Snapshot
+from rasterbatch.output.window_files import Outlines
 from rasterbatch.results.destination import Destination
 from rasterbatch.results.extras import require
 from rasterbatch.results.files import FORMATS, TableFile

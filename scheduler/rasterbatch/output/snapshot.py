@@ -1,6 +1,8 @@
 """Reading an output folder without changing it, also while a run is writing to it."""
 
 import asyncio
+import contextlib
+import json
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from rasterbatch.output import window_files
-from rasterbatch.output.folder import RESULTS, Folder, StoredTable
+from rasterbatch.output.folder import RESULTS, RUNS, Folder, StoredTable
 from rasterbatch.output.loading import load_state
 from rasterbatch.output.replacements import Replacements
 from rasterbatch.output.state import State
@@ -62,6 +64,15 @@ class Snapshot:
                     yield schemas.conform(
                         rows.filter(~obsolete) if obsolete.any() else rows, self.schema
                     )
+
+    async def inputs(self) -> set[str]:
+        """Return the files and folders that the records of this folder's runs name as inputs."""
+        named = []
+        for body in await concurrently(map(self._folder.read, await self._folder.files(RUNS))):
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+                job = json.loads(body.data if body else b"")["job"]
+                named += [job.get(name) for name in ("source", "manifest", "fields", "windows")]
+        return {uri for uri in named if isinstance(uri, str)}
 
     async def outlines(self) -> Outlines | None:
         """Return the fields' outlines; None for other windows, or before a run has stored them."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rasterbatch.output.snapshot import Outlines
+from rasterbatch.output.window_files import Outlines
 from rasterbatch.results import geopackage
 from rasterbatch.results.arrays import write_netcdf
 from rasterbatch.results.delimited import write_csv

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rasterbatch.output.snapshot import Outlines
+from rasterbatch.output.window_files import Outlines
 from rasterbatch.results.text import flat_table, unique_names
 from rasterbatch_workers.core.errors import InputError
 
