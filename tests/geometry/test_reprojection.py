@@ -19,6 +19,7 @@ from rasterbatch.planning import join
 from rasterbatch.planning.buffering import shrunk
 from rasterbatch_workers.core.errors import ObjectError
 from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.packed import PackedGeometries
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.conversion import Conversion
@@ -93,10 +94,10 @@ def load(shapes, crs):
 
 def place(grid, shapes, crs, rule="centre"):
     shapes = np.array(shapes, object)
-    mask_cache = Fields(Windows(geometries=shapes, crs=crs, rule=rule).packed())
+    mask_cache = Fields(Windows(geometries=PackedGeometries.of([shapes]), crs=crs, rule=rule))
     try:
         with rasterio.Env(session=DummySession()):
-            return mask_cache.place("a.tif", grid, None)
+            return mask_cache.place(grid, *mask_cache.near("a.tif", grid, None))
     finally:
         mask_cache.close(wait=True)
 
@@ -351,7 +352,10 @@ def test_ordinary_fields_cost_one_transformation_for_each_vertex(monkeypatch):
 )
 def test_an_inward_buffer_keeps_its_distance_along_long_edges(crs, shape):
     windows = Windows(
-        ids=pa.array([0]), attributes=pa.table({}), geometries=np.array([shape]), crs=crs
+        ids=pa.array([0]),
+        attributes=pa.table({}),
+        geometries=PackedGeometries.of([np.array([shape])]),
+        crs=crs,
     )
 
     (smaller,) = shrunk(windows, 500).geometries

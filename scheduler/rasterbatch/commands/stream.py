@@ -32,7 +32,7 @@ class _WindowQueue:
         self._free_slots = threading.Semaphore(_WINDOWS_AHEAD)
         self._closed = False
         self._queued: dict[int, tuple[int, object]] = {}
-        """By unit in progress: how many windows were queued, and from which object version."""
+        """By unit in progress: how many windows of its slice were queued, and their version."""
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
     def offer(self, streamed: StreamedWindow) -> None:
@@ -51,8 +51,10 @@ class _WindowQueue:
             raise Abandoned
         self._loop.call_soon_threadsafe(self.windows.put_nowait, window)
 
-    def on_unit_finished(self, unit: int) -> None:
-        self._queued.pop(unit, None)
+    def on_slice_finished(self, result: UnitResult) -> None:
+        self._queued.pop(result.number, None)
+        if result.output and result.output.more:
+            self._queued[result.number] = 0, list(result.versions)
 
     def on_window_taken(self) -> None:
         self._free_slots.release()
@@ -117,7 +119,7 @@ class _StreamSink:
         self.untouched_grid: str | None = None
 
     def add(self, unit: Unit, result: UnitResult) -> None:
-        self._window_queue.on_unit_finished(result.number)
+        self._window_queue.on_slice_finished(result)
         if result.output:
             self.touched |= len(result.output.windows) > 0
             self.untouched_grid = self.untouched_grid or result.output.grid

@@ -13,6 +13,7 @@ from rasterbatch.commands.trials import Bottleneck, Trial
 from rasterbatch.execution import resources
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.execution.launch import Workers
+from rasterbatch.execution.slice_totals import SliceTotals
 from rasterbatch.job import Capacity, Job
 from rasterbatch.options import Options
 from rasterbatch.planning.worklist import WorkList
@@ -88,13 +89,16 @@ class _TrialSink:
         self._prefix_of = work.prefix_groups
         self.finished_s: list[float] = []
         self.reached = 0
+        self._slices = SliceTotals()
         self.error: BatchError | None = None
         self._started = time.monotonic()
 
     def add(self, unit: Unit, result: UnitResult) -> None:
-        self.finished_s.append(time.monotonic() - self._started)
-        self.tally.add(UnitFinished(unit, result, int(self._prefix_of[unit.number])))
         self.usage.add(result.usage)
+        if (whole := self._slices.add(result)) is None:
+            return
+        self.finished_s.append(time.monotonic() - self._started)
+        self.tally.add(UnitFinished(unit, whole, int(self._prefix_of[unit.number])))
         self.reached = max(self.reached, result.number + 1)
         self.error = result.error or self.error
 

@@ -95,7 +95,7 @@ async def _relay_messages(client: Any, address: str, listener: PoolListener) -> 
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(has_messages.wait(), None if first else _HEARTBEAT_S)
             stopped = any(isinstance(message, Stop) for message in messages)
-            batch = pickle.dumps(messages)
+            batch = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
             messages.clear()
             has_messages.clear()
             # The task is pinned to one worker. Otherwise Dask would rerun a lost batch elsewhere,

@@ -31,7 +31,10 @@ class Sink(Protocol):
         ...
 
     def add(self, unit: Unit, result: UnitResult) -> None:
-        """Take the final result of a unit, which holds its task's output or an ObjectError."""
+        """Take the result of a slice, which holds its task's output or an ObjectError.
+
+        It is the unit's last result unless `result.output.more` is set.
+        """
         ...
 
 
@@ -86,6 +89,7 @@ class Dispatcher:
             now = time.monotonic()
             if state.is_past_deadline(now) and not state.in_flight:
                 return
+            pool.hold(self._sink.full)
             if not self._sink.full:
                 for worker, unit in state.start_units(now, PoolStatus(pool.ready, pool.expected)):
                     pool.start(worker, unit)

@@ -1,6 +1,7 @@
 """Starting the workers for a work list: how many, and with what configuration."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +33,8 @@ _MEGABYTE_MS = 4
 _BLOCK_MS = 0.5
 # A guess, since the squares of a grid are known only once a raster is open.
 _GRID_WINDOWS = 100
-_FIELD_BYTES = 250
+# A guess, since the number of bands is known only then too.
+_ROW_BYTES_PER_WINDOW = 2000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +61,7 @@ class Workers:
             budget=self.context.budget,
             breaker=breaker or Breaker(missing_share=job.max_missing),
             objects_per_worker=self.pool.resources.objects_each,
+            finished_bytes=self.pool.resources.working_bytes_each // 32,
             concurrency=concurrency or job.capacity.concurrency,
             deadline=deadline,
             costliest_kind="put" if scheme(task.files_uri or "") else "get",
@@ -74,10 +77,11 @@ async def start_workers(
     """Yield workers that are configured to do `task`, and stop them afterwards."""
     job = context.job
     context.note_signers(work.catalog)
+    windows = windows.for_workers(task.labels)
     async with _sized_pool(context, work, windows) as pool:
         config = WorkerConfig(
             task=task,
-            windows=windows.for_workers(task.labels),
+            windows=windows,
             subsets=work.subsets,
             join=work.join,
             read_options=replace(
@@ -119,11 +123,21 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPoo
         wanted_processes=wanted,
         cores=cores,
         used_bytes=psutil.Process().memory_info().rss,
-        fields_bytes=_FIELD_BYTES * len(windows),
+        size=_size_of(work, windows),
     )
     # A user's function may start its own threads, so its processes are not pinned to CPUs.
     return WorkerPool(
         divided if job.task.function else resources.pinned(divided), prestarted=context.prestarted
+    )
+
+
+def _size_of(work: WorkList, windows: Windows) -> resources.JobSize:
+    shared = [*work.subsets, *([work.join.boxes, work.join.fields.values] if work.join else [])]
+    results = math.inf if windows.grid else int(work.window_counts.sum())
+    return resources.JobSize(
+        windows=len(windows),
+        windows_bytes=windows.nbytes + sum(each.nbytes for each in shared),
+        rows_bytes=results * _ROW_BYTES_PER_WINDOW,
     )
 
 

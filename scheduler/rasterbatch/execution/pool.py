@@ -16,7 +16,15 @@ from rasterbatch.execution.processes import WorkerProcess
 from rasterbatch.execution.resources import Resources
 from rasterbatch_workers.core.errors import BatchError, InputError
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.runtime.messages import FromWorker, Ready, Stop, UnitResult, WorkerConfig
+from rasterbatch_workers.runtime.channel import Pickled
+from rasterbatch_workers.runtime.messages import (
+    FromWorker,
+    Hold,
+    Ready,
+    Stop,
+    UnitResult,
+    WorkerConfig,
+)
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
 _STOP_WAIT_S = 2.5
@@ -26,10 +34,10 @@ _SATURATED_SHARE = 0.85
 _SHORTEST_MEASURE_S = 0.15
 
 
-def pickled(value: Any) -> bytes:
+def pickled(value: Any) -> Pickled:
     """Return a job or function as other processes can load it, notebook functions included."""
     try:
-        return bytes(cloudpickle.dumps(value))
+        return Pickled.of(value, cloudpickle.dumps)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(
             f"the task cannot be sent to other processes ({error}); use --processes 0"
@@ -52,9 +60,10 @@ class WorkerPool:
         """Whether the local workers' cores were busy when last measured."""
         self._measured = time.monotonic(), 0.0
         self.gdal_version: str | None = None
-        self._config: WorkerConfig | bytes | None = None
+        self._config: WorkerConfig | Pickled | None = None
         self._access = SharedAccess()
         """What the workers were last told of S3."""
+        self._held = False
         self._failed_starts = 0
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -140,6 +149,13 @@ class WorkerPool:
             self._access = access
             for worker in self.ready:
                 worker.send(access)
+
+    def hold(self, held: bool) -> None:
+        """Stop the units in flight from making more rows, or let them go on."""
+        if held != self._held:
+            self._held = held
+            for worker in self.ready:
+                worker.send(Hold(held))
 
     def measure(self) -> float:
         """Update the peak memory, and return the CPU seconds that the local workers have used."""

@@ -41,6 +41,11 @@ class UnitQueue:
         """The earliest time at which a paused prefix group may start a unit."""
         return self._paused[0][0] if self._paused else None
 
+    @property
+    def returned(self) -> Unit | None:
+        """The next unit, if it is one that was put back."""
+        return self._returned[0] if self._returned else None
+
     def put_back(self, unit: Unit) -> None:
         """Return a unit to the front of the queue."""
         self._returned.appendleft(unit)

@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -19,9 +20,13 @@ _DEFAULT_SHARE = 0.8
 # Measured: an idle worker with GDAL, PROJ and NumPy; a thread with its PROJ context and buffers.
 _WORKER_BYTES = 130 * _MIB
 _THREAD_BYTES = 4 * _MIB
-_SCHEDULER_GROWTH_BYTES = 64 * _MIB
+_SCHEDULER_GROWTH_BYTES = 48 * _MIB
+# What the scheduler holds of rows at most: those that wait, and the files that it writes.
+_WRITER_BYTES = 100 * _MIB
+# A worker indexes the fields and orders them, and the scheduler tracks which windows are done.
+_INDEX_BYTES_PER_WINDOW = 120
+_STATE_BYTES_PER_WINDOW = 50
 _LEAST_WORKING_BYTES = 48 * _MIB
-_MOST_WORKING_BYTES = 4096 * _MIB
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +41,19 @@ class Resources:
     memory_bytes: int
     cpus: tuple[int, ...] = ()
     """The CPU of each process, where they are pinned."""
+
+
+class JobSize(NamedTuple):
+    """The sizes on which a job's need for memory depends."""
+
+    windows: int = 0
+    windows_bytes: int = 0
+    """The size of the windows that each worker process is sent."""
+    rows_bytes: float = 0
+    """A generous guess at the size of all the results."""
+
+
+_SMALL_JOB = JobSize()
 
 
 def pinned(resources: Resources) -> Resources:
@@ -69,26 +87,39 @@ def _cgroup(name: str) -> list[int]:
 
 
 def divide(
-    capacity: Capacity, *, wanted_processes: int, cores: int, used_bytes: int, fields_bytes: int = 0
+    capacity: Capacity,
+    *,
+    wanted_processes: int,
+    cores: int,
+    used_bytes: int,
+    size: JobSize = _SMALL_JOB,
 ) -> Resources:
     """Return each worker's share of cores and memory, after the scheduler's `used_bytes`.
 
     Unless the user has set the number of processes, it is reduced when memory is short.
     """
     memory_bytes = capacity.memory_bytes or default_memory_bytes()
-    free_bytes = memory_bytes - used_bytes - _SCHEDULER_GROWTH_BYTES
-    fixed_bytes = _WORKER_BYTES + fields_bytes
+    writer_bytes = int(min(_WRITER_BYTES, size.rows_bytes))
+    # The guess at the results may be far too high, so it must not use up a small limit.
+    kept_bytes = min(writer_bytes, memory_bytes // 5)
+    state_bytes = _SCHEDULER_GROWTH_BYTES + _STATE_BYTES_PER_WINDOW * size.windows
+    free_bytes = memory_bytes - used_bytes - state_bytes - kept_bytes
+    index_bytes = _INDEX_BYTES_PER_WINDOW * size.windows
+    fixed_bytes = _WORKER_BYTES + size.windows_bytes + index_bytes
     processes = capacity.processes
     if processes is None:
         fitting = free_bytes // (fixed_bytes + 2 * _LEAST_WORKING_BYTES)
         processes = min(wanted_processes, capacity.concurrency or cores, max(0, fitting))
-    # A worker inside the scheduler's process shares its Python and NumPy, so it needs less.
+    # A worker inside the scheduler's process shares its libraries and windows, so it needs less.
     share_bytes = (
-        free_bytes // processes - fixed_bytes if processes else free_bytes - _WORKER_BYTES // 2
+        free_bytes // processes - fixed_bytes
+        if processes
+        else free_bytes - _WORKER_BYTES // 2 - index_bytes
     )
     # The default memory limit is only an estimate, so it never rules out one process per core.
     if share_bytes < _LEAST_WORKING_BYTES and (capacity.memory_bytes or processes > cores):
         least = memory_bytes + (_LEAST_WORKING_BYTES - share_bytes) * max(1, processes)
+        least += min(writer_bytes - kept_bytes, (least - memory_bytes) // 4)
         fewer = ", or use fewer --processes" if processes > 1 else ""
         default = "" if capacity.memory_bytes else f", by default {memory_bytes // _MIB}MiB,"
         raise InputError(
@@ -100,7 +131,7 @@ def divide(
     return Resources(
         processes=processes,
         cores_each=max(1, cores // max(1, processes)),
-        working_bytes_each=min(_MOST_WORKING_BYTES, share_bytes - objects_each * _THREAD_BYTES),
+        working_bytes_each=share_bytes - objects_each * _THREAD_BYTES,
         objects_each=objects_each,
         memory_bytes=memory_bytes,
     )

@@ -9,6 +9,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from rasterbatch.execution.breaker import Breaker
 from rasterbatch.execution.budget import Allowances, Budget
 from rasterbatch.execution.concurrency import Concurrency
@@ -18,6 +20,7 @@ from rasterbatch_workers.core.errors import BudgetSpent, ObjectError, Reason, Ru
 from rasterbatch_workers.core.meter import Kind, Usage
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.uris import split_bucket
+from rasterbatch_workers.core.windows import Rows
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.retry import WrongRegion
 from rasterbatch_workers.storage.s3.access import SharedAccess
@@ -37,10 +40,12 @@ class DispatchConfig:
     breaker: Breaker
     objects_per_worker: int
     """How many objects one worker has the memory to keep open."""
+    finished_bytes: int = 2**26
+    """The memory for the lists of finished windows that the units in flight carry."""
     concurrency: int | None = None
     """The number of units in flight; None to find the best."""
     deadline: float | None = None
-    """No unit starts after this time."""
+    """No new unit starts after this time."""
     costliest_kind: Kind = "get"
     """The most expensive kind of request that a unit sends."""
     with_metadata: bool = False
@@ -61,7 +66,7 @@ class Start(NamedTuple, Generic[W]):
 
 
 class Finished(NamedTuple):
-    """A unit has its final result, and will not be tried again."""
+    """A slice of a unit has its final result, and will not be tried again."""
 
     unit: Unit
     result: UnitResult
@@ -119,7 +124,10 @@ class DispatchState(Generic[W]):
         return min(wanted, self._most_per_worker * workers)
 
     def is_past_deadline(self, now: float) -> bool:
-        return self._config.deadline is not None and now > self._config.deadline
+        """Return whether the deadline has passed, and no unit that has begun waits to go on."""
+        if self._config.deadline is None or now <= self._config.deadline:
+            return False
+        return not _finished_bytes(self._queue.returned)
 
     def start_units(self, now: float, pool: PoolStatus[W]) -> list[Start[W]]:
         """Return the units to start now, and count them as in flight.
@@ -135,7 +143,7 @@ class DispatchState(Generic[W]):
                 raise BudgetSpent if exhausted else RunFailed(tripped)
             worker, alone = self._free_worker(pool)
             self.workers_are_full = worker is None
-            if worker is None:
+            if worker is None or (not alone and self._next_is_too_large(pool)):
                 break
             unit = self._retry_alone.popleft() if alone else self._queue.pop(now)
             if unit is None:
@@ -150,6 +158,14 @@ class DispatchState(Generic[W]):
                 if not self._allowances.exhausted:
                     break
         return starts
+
+    def _next_is_too_large(self, pool: PoolStatus[W]) -> bool:
+        """Return whether the next unit must wait, because those in flight carry too much."""
+        size_bytes = _finished_bytes(self._queue.returned)
+        if not size_bytes or self.in_flight <= pool.expected:
+            return False
+        carried = sum(_finished_bytes(each.unit) for each in self._in_flight.values())
+        return carried + size_bytes > self._config.finished_bytes
 
     def _free_worker(self, pool: PoolStatus[W]) -> tuple[W | None, bool]:
         """Return a worker that has room, and whether it is to retry one unit alone."""
@@ -189,7 +205,7 @@ class DispatchState(Generic[W]):
     def on_result(
         self, now: float, worker: W, result: UnitResult, *, workers: int, saturated: bool
     ) -> Finished | None:
-        """Return the unit if this result is final, or None if the unit may be retried.
+        """Return the unit if this result is for the sink, or None if the slice may be retried.
 
         Raise the result's error if that must end the whole run. `workers` is the size of the pool,
         and `saturated` says that the workers' cores are busy.
@@ -207,6 +223,9 @@ class DispatchState(Generic[W]):
             self._auto.finished(
                 now, was_full=self.workers_are_full, saturated=saturated, workers=workers
             )
+            if result.output and result.output.more:
+                self._queue_next_slice(unit, result.output.windows)
+                return Finished(unit, result)
         elif isinstance(error, BudgetSpent) and unit.limit:
             self._allowances.ran_out(unit.number, unit.limit)
             self._queue.put_back(unit)
@@ -217,6 +236,11 @@ class DispatchState(Generic[W]):
             self.refused.append(Refused(Finished(unit, result), error, access))
             return None
         return self._finish(Finished(unit, result))
+
+    def _queue_next_slice(self, unit: Unit, covered: Rows) -> None:
+        self._crashes.pop(unit.number, None)
+        finished = covered if unit.finished is None else np.concatenate([unit.finished, covered])
+        self._queue.put_back(unit._replace(finished=finished))
 
     def on_throttle(self, now: float, number: int) -> None:
         """Slow down the prefix of a unit that the store has throttled."""
@@ -272,6 +296,10 @@ class DispatchState(Generic[W]):
         else:
             self._config.breaker.succeeded()
         return finished
+
+
+def _finished_bytes(unit: Unit | None) -> int:
+    return 0 if unit is None or unit.finished is None else unit.finished.nbytes
 
 
 def _other_access_may_help(error: ObjectError) -> bool:

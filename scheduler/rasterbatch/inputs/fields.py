@@ -14,9 +14,12 @@ from rasterbatch.inputs import archives, columns, geojson, geometry, kml, ogr, s
 from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import gunzip, is_zip, path_of, reading, unzip
 from rasterbatch.inputs.geometry import Geometries
+from rasterbatch.inputs.headroom import check_headroom
 from rasterbatch.inputs.layers import refuse_layer
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.packed import BATCH_BYTES, PARSED_BYTES, PackedGeometries
 from rasterbatch_workers.core.windows import Windows
+from rasterbatch_workers.geometry import shapes
 from rasterbatch_workers.geometry.antimeridian import LONLAT
 from rasterbatch_workers.storage.store import Store
 
@@ -50,24 +53,33 @@ async def load_fields(
     crs: str | None,
     layer: str | None = None,
     with_attributes: bool = True,
+    memory_bytes: int | None = None,
 ) -> Windows:
     """Return the fields from a full URI (one GET per file) or from an object in memory.
 
     `crs` overrides the CRS that the fields declare; "raster" means that they are in each raster's
     own CRS. An invalid geometry is recorded in `problems` instead of raising an error. Without
-    `with_attributes`, unreadable attribute columns other than the ids are ignored.
+    `with_attributes`, unreadable attribute columns other than the ids are ignored. A file that
+    cannot be loaded within `memory_bytes` is refused.
     """
     with reading("fields", location):
         if isinstance(location, str):
-            table = await _fetch(store, location, layer)
+            table = await _fetch(store, location, layer, memory_bytes)
         else:
             refuse_layer(layer)
             table = _from_memory(location)
-        return await asyncio.to_thread(_fields, table, id_column, crs, with_attributes)
+        windows = await asyncio.to_thread(_fields, table, id_column, crs, with_attributes)
+    # Arrow would keep the table's memory for reuse, and it would count against the workers' share.
+    del table
+    pa.default_memory_pool().release_unused()
+    return windows
 
 
-async def _fetch(store: Store, uri: str, layer: str | None) -> tables.Table:
+async def _fetch(
+    store: Store, uri: str, layer: str | None, memory_bytes: int | None
+) -> tables.Table:
     data = await asyncio.to_thread(gunzip, (await store.read(uri)).data)
+    check_headroom(data, memory_bytes)
     if is_zip(data):
         return await asyncio.to_thread(
             lambda: _from_dataset(*archives.dataset_in(unzip(data), layer))
@@ -113,53 +125,81 @@ def _fields(
 ) -> Windows:
     if not table.arrow.num_rows:
         raise InputError("it has no features; add at least one field")
-    given, column, declared_crs = _geometries(table.arrow)
+    batches, column, declared_crs = _geometries(table.arrow)
     named_crs = None if stated_crs == "raster" else stated_crs or declared_crs
     crs = geometry.parse_crs(named_crs, _CRS_ADVICE) if named_crs else None
-    finite = geometry.without_non_finite(given)
-    if crs and crs.is_geographic:
-        _check_degrees(finite, crs)
-        finite = geometry.unwrapped(finite)
-    usable, invalid = geometry.repaired(finite)
-    problems = {row: f"repaired: {reason}" for row, reason in invalid.items()}
-    for row in np.flatnonzero(shapely.is_missing(usable)).tolist():
-        problems[row] = f"unusable: {invalid.get(row) or _why_unusable(given[row])}"
+    problems: dict[int, str] = {}
+    geometries = PackedGeometries.of(_usable(batches, crs, problems))
     return Windows(
         ids=table.ids(id_column),
         attributes=table.others([column], id_column) if with_attributes else {},
-        geometries=usable,
+        geometries=geometries,
         crs=crs.to_wkt() if crs else None,
         problems=dict(sorted(problems.items())),
     )
 
 
-def _geometries(table: pa.Table) -> tuple[Geometries, str | None, Any]:
-    """Return the geometries, their column (None for x and y columns) and the declared CRS."""
+def _usable(
+    batches: Iterable[Geometries], crs: "CRS | None", problems: dict[int, str]
+) -> Iterator[Geometries]:
+    """Yield each batch repaired, and add to `problems` what was wrong with its rows."""
+    first = 0
+    for given in batches:
+        finite = geometry.without_non_finite(given)
+        if crs and crs.is_geographic:
+            _check_degrees(finite, crs, first)
+            finite = geometry.unwrapped(finite, first)
+        usable, invalid = geometry.repaired(finite)
+        problems |= {first + row: f"repaired: {reason}" for row, reason in invalid.items()}
+        for row in np.flatnonzero(shapely.is_missing(usable)).tolist():
+            problems[first + row] = f"unusable: {invalid.get(row) or _why_unusable(given[row])}"
+        first += len(given)
+        yield usable
+
+
+def _geometries(table: pa.Table) -> tuple[Iterable[Geometries], str | None, Any]:
+    """Return batches of geometries, their column (None for x and y) and the declared CRS."""
     names = table.column_names
     if column := geometry.declared_geometry(table.schema):
-        decoded = geometry.decode_geometries(table[column.name], column.encoding)
-        return decoded, column.name, column.crs
+        return _decoded(table[column.name], column.encoding), column.name, column.crs
     if name := columns.find_column(names, *_GEOMETRY_COLUMNS):
-        if columns.is_text(table[name]) and columns.any_match(table[name], r"^\s*\{"):
-            decoded, crs = geojson.from_cells(table[name], name)
-        else:
-            decoded, crs = geometry.decode_geometries(table[name]), None
-        if shapely.is_missing(decoded).all():
-            fix = "write geometries as WKT, such as POINT (5.1 52.3)"
-            columns.refuse_rows(shapely.is_missing(decoded), table[name], name, fix)
-        return decoded, name, crs
+        cells = table[name]
+        if columns.is_text(cells) and columns.any_match(cells, r"^\s*\{"):
+            decoded, crs = geojson.from_cells(cells, name)
+            return _refuse_if_unreadable([decoded], cells, name), name, crs
+        return _refuse_if_unreadable(_decoded(cells), cells, name), name, None
     for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, LONLAT), ("x", "y", None)):
         x, y = columns.find_column(names, *eastings), columns.find_column(names, *northings)
         if x and y:
-            points = shapely.points(columns.numbers(table[x], x), columns.numbers(table[y], y))
-            return points, None, crs
+            points = np.column_stack([columns.numbers(table[x], x), columns.numbers(table[y], y)])
+            parts = shapes.batches(len(points), BATCH_BYTES // PARSED_BYTES)
+            return (shapely.points(points[part]) for part in parts), None, crs
     raise InputError(
         f"it has no geometry among its columns ({', '.join(names)}); "
         "add a WKT column named geometry, or columns named lon and lat"
     )
 
 
-def _check_degrees(geometries: Geometries, crs: "CRS") -> None:
+def _decoded(cells: pa.ChunkedArray, encoding: str = "WKB") -> Iterator[Geometries]:
+    size = max(1, BATCH_BYTES // (PARSED_BYTES + 2 * cells.nbytes // len(cells)))
+    for part in shapes.batches(len(cells), size):
+        yield geometry.decode_geometries(cells[part], encoding)
+
+
+def _refuse_if_unreadable(
+    batches: Iterable[Geometries], cells: pa.ChunkedArray, name: str
+) -> Iterator[Geometries]:
+    """Yield the batches, and then raise InputError if none of them held a geometry."""
+    readable = False
+    for batch in batches:
+        readable = readable or not shapely.is_missing(batch).all()
+        yield batch
+    if not readable:
+        fix = "write geometries as WKT, such as POINT (5.1 52.3)"
+        columns.refuse_rows(np.ones(len(cells), bool), cells, name, fix)
+
+
+def _check_degrees(geometries: Geometries, crs: "CRS", first_row: int) -> None:
     degrees = np.degrees(
         np.abs(shapely.bounds(geometries)) * crs.axis_info[0].unit_conversion_factor
     )
@@ -168,8 +208,8 @@ def _check_degrees(geometries: Geometries, crs: "CRS") -> None:
         row = int(impossible.argmax())
         bounds = ", ".join(f"{value:.9g}" for value in geometries[row].bounds)
         raise InputError(
-            f"feature {row + 1} has the bounds ({bounds}), which cannot be longitudes and "
-            f"latitudes, yet the CRS is {crs.name}; {_CRS_ADVICE}, or put longitude first"
+            f"feature {first_row + row + 1} has the bounds ({bounds}), which cannot be longitudes "
+            f"and latitudes, yet the CRS is {crs.name}; {_CRS_ADVICE}, or put longitude first"
         )
 
 

@@ -129,7 +129,7 @@ def without_non_finite(geometries: Geometries) -> Geometries:
     return finite
 
 
-def unwrapped(geometries: Geometries) -> Geometries:
+def unwrapped(geometries: Geometries, first_row: int) -> Geometries:
     """Return lon/lat geometries in which a part from 179.9 to -179.9 runs to 180.1.
 
     Raises InputError for a geometry that could be meant either way round the Earth.
@@ -137,8 +137,8 @@ def unwrapped(geometries: Geometries) -> Geometries:
     result, ambiguous = antimeridian.unwrap(geometries)
     if ambiguous.any():
         raise InputError(
-            f"feature {ambiguous.argmax() + 1} has an edge that spans more than 180 degrees of "
-            "longitude, which could be meant either way round the Earth; to cross the "
+            f"feature {first_row + ambiguous.argmax() + 1} has an edge that spans more than 180 "
+            "degrees of longitude, which could be meant either way round the Earth; to cross the "
             "antimeridian, split the feature there or write 190 for -170, and to go the long way "
             "round, add a vertex in the middle of the edge"
         )

@@ -38,6 +38,7 @@ _INDIRECT = re.compile(rb"(?i)<OGR\w+DataSource|WFS_Capabilities|gdal_streamed_a
 _HEAD_BYTES = 2**16
 # The GML driver would fetch schemas that the file, or its registry of namespaces, names.
 _OPEN_OPTIONS = {".gml": {"DOWNLOAD_SCHEMA": "NO", "REGISTRY": "/dev/null"}}
+_PLAIN_GEOMETRY = re.compile(r"(Multi)?(Point|LineString|Polygon)")
 _STEM = "fields"
 _GML_FIELD_TYPES = "GML_FIELDTYPES"
 _CONFIGURATION_LOCK = threading.Lock()
@@ -148,16 +149,22 @@ def _read_layer(path: str, dataset: Dataset, info: dict[str, Any]) -> tables.Tab
     layer, options = info["layer_name"], _OPEN_OPTIONS.get(dataset.extension, {})
     # The Arrow reader leaves the bytes of a shapefile that declares no encoding as they are.
     encoding = info["encoding"] if dataset.extension == ".shp" else "UTF-8"
-    _, arrow = pyogrio.read_arrow(
+    plain = bool(_PLAIN_GEOMETRY.fullmatch(info["geometry_type"]))
+    meta, arrow = pyogrio.read_arrow(
         path,
         layer,
         encoding=None if encoding == "UTF-8" else encoding,
-        read_geometry=False,
+        read_geometry=plain,
         return_fids=True,
         **options,
     )
-    # Unlike the Arrow reader, this one turns curves into lines, which shapely needs.
-    meta, _, wkb, _ = pyogrio.raw.read(path, layer, columns=[], force_2d=True, **options)
+    if plain:
+        last = arrow.num_columns - 1
+        wkb, arrow = arrow.column(last), arrow.remove_column(last)
+    else:
+        # This reader makes a Python object of each geometry, but it also turns the curves and
+        # surfaces that shapely lacks into lines and polygons.
+        meta, _, wkb, _ = pyogrio.raw.read(path, layer, columns=[], force_2d=True, **options)
     attributes = arrow if info["fid_column"] else arrow.remove_column(0)
     table = _as_stored(attributes, arrow.column(0), dataset, layer)
     return replace(table, arrow=tables.with_geometry(table.arrow, "geometry", wkb, meta["crs"]))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,9 @@ from rasterbatch.inputs.delimited import TableHeader, find_header, first_lines, 
 from rasterbatch.inputs.documents import is_json, json_batches
 from rasterbatch.inputs.files import MAX_UNPACKED_BYTES, check_unpacked_size, gunzip
 from rasterbatch_workers.core.errors import InputError
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
 BARE = "uri"
 """The name given to the single column of a plain list of strings."""
@@ -93,12 +96,17 @@ def from_parquet(data: bytes) -> Table:
 
     try:
         file = parquet.ParquetFile(pa.BufferReader(data))
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
         # Valid Parquet can have any compression ratio, so only the total size is limited.
-        check_unpacked_size(sum(g.total_byte_size for g in groups), packed_bytes=MAX_UNPACKED_BYTES)
-        return Table(_tidied(file.read()))
+        check_unpacked_size(unpacked_bytes(file), packed_bytes=MAX_UNPACKED_BYTES)
+        # Reading in batches on one thread takes half the memory of reading all at once.
+        batches = file.iter_batches(use_threads=False)
+        return Table(_tidied(pa.Table.from_batches(batches, file.schema_arrow)))
     except (OSError, pa.ArrowInvalid) as error:
         raise InputError(f"its Parquet data is damaged ({error}); copy it again") from error
+
+
+def unpacked_bytes(file: "ParquetFile") -> int:
+    return sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
 
 
 def from_delimited(data: bytes, header: TableHeader) -> Table:
@@ -141,7 +149,8 @@ def with_geometry(table: pa.Table, name: str, wkb: Any, crs: str | None) -> pa.T
     """Return `table` with the WKB column `name` added or replaced, and GeoParquet metadata."""
     others = {other: table[other] for other in table.column_names if other != name}
     geo = {"primary_column": name, "columns": {name: {"encoding": "WKB", "crs": crs}}}
-    return pa.table({**others, name: pa.array(wkb, pa.binary())}, metadata={"geo": json.dumps(geo)})
+    column = wkb if isinstance(wkb, pa.ChunkedArray) else pa.array(wkb, pa.binary())
+    return pa.table({**others, name: column}, metadata={"geo": json.dumps(geo)})
 
 
 def _from_values(values: list[Any], known: Collection[str]) -> pa.Table:

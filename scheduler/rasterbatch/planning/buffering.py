@@ -1,5 +1,6 @@
 """Shrinking fields by metres on the ground, whatever their CRS."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyproj
 import shapely
 
 from rasterbatch_workers.core.arrays import Flags, Floats, group_starts
+from rasterbatch_workers.core.packed import PackedGeometries
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.geometry import antimeridian, projection, shapes
 from rasterbatch_workers.geometry.conversion import Conversion
@@ -30,9 +32,21 @@ def shrunk(windows: Windows, metres: float) -> Windows:
     A polygon that vanishes, or that cannot be measured on the ground, is listed in `problems`.
     """
     assert windows.geometries is not None
-    geometries = windows.geometries.copy()
+    fields, problems = windows.geometries, dict(windows.problems)
+
+    def batches() -> Iterator[Geometries]:
+        for first, geometries in fields.batches():
+            found = _shrink_in_place(geometries, windows.crs, metres)
+            problems.update({first + row: problem for row, problem in found.items()})
+            yield geometries
+
+    return replace(windows, geometries=PackedGeometries.of(batches()), problems=problems)
+
+
+def _shrink_in_place(geometries: Geometries, crs: str | None, metres: float) -> dict[int, str]:
+    """Shrink the polygons among the geometries, and return the problems by row."""
     polygon_rows = np.flatnonzero(shapely.get_dimensions(geometries) == 2)
-    geometries[polygon_rows] = _shrink(geometries[polygon_rows], windows.crs, metres)
+    geometries[polygon_rows] = _shrink(geometries[polygon_rows], crs, metres)
     problems = dict.fromkeys(
         polygon_rows[shapely.is_missing(geometries[polygon_rows])].tolist(),
         f"unusable: {metres:g} m cannot be measured in from its edge, which comes too near a pole "
@@ -43,7 +57,7 @@ def shrunk(windows: Windows, metres: float) -> Windows:
     problems |= dict.fromkeys(
         vanished.tolist(), f"unusable: nothing is left {metres:g} m in from its edge"
     )
-    return replace(windows, geometries=geometries, problems=windows.problems | problems)
+    return problems
 
 
 def _shrink(polygons: Geometries, crs: str | None, metres: float) -> Geometries:

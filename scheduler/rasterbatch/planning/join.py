@@ -9,7 +9,8 @@ import shapely
 from numpy.typing import NDArray
 
 from rasterbatch.planning.pairing import Pairing
-from rasterbatch_workers.core.arrays import Ints, ragged_range
+from rasterbatch_workers.core.arrays import Floats, Ints, ragged_range
+from rasterbatch_workers.core.packed import PackedGeometries
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.windows import FieldJoin
 from rasterbatch_workers.geometry import antimeridian, projection
@@ -29,16 +30,19 @@ _BOX_MARGIN = 0.02
 _TOUCHING_DEGREES = 1e-12
 
 
-def in_lonlat(geometries: Geometries, crs: str | None) -> Geometries | None:
+def in_lonlat(fields: PackedGeometries, crs: str | None) -> PackedGeometries | None:
     """Return the fields in longitude and latitude, or None if their CRS cannot be converted.
 
     A field whose exact outline in degrees is uncertain is replaced by a box that contains it.
     """
-    if crs is None:
+    if crs is None or projection.conversion(crs, antimeridian.LONLAT) is None:
         return None
+    return PackedGeometries.of(_in_lonlat(batch, crs) for _, batch in fields.batches())
+
+
+def _in_lonlat(geometries: Geometries, crs: str) -> Geometries:
     moved = projection.lonlat_geometries(geometries, crs, projection.FIELD_TOLERANCE_DEGREES)
-    if moved is None:
-        return None
+    assert moved is not None
     ellipsoid = projection.parse(crs).ellipsoid
     if ellipsoid and ellipsoid.semi_major_metre != EARTH_RADIUS_M:
         # Workers transform from an older datum straight to the raster's, not through WGS 84, so
@@ -61,50 +65,77 @@ class Joined(NamedTuple):
     """The row of each footprint in `join`."""
 
 
-def fields_to_footprints(footprints: pa.ChunkedArray, fields: Geometries) -> Joined:
+def fields_to_footprints(footprints: pa.ChunkedArray, fields: PackedGeometries) -> Joined:
     """Join fields to footprints, looking up each distinct footprint only once."""
     shapes, shape_of = _distinct(footprints)
-    tree = shapely.STRtree(fields)
-    probes = shapes[:: max(1, len(shapes) // _PROBES)]
-    pairs = sum(len(tree.query(probe)) for probe in probes) * len(shapes) / len(probes)
+    probes = shapely.bounds(shapes[:: max(1, len(shapes) // _PROBES)])
+    pairs = sum(_overlapping(fields.bounds, box) for box in probes) * len(shapes) / len(probes)
     stride = int(pairs // MAX_EXACT_PAIRS) + 1
     if stride == 1:
-        counts, kept = _touching(tree, shapes), _near_boxes(tree, shapes)
+        counts, kept = _join_exactly(fields, shapes)
     else:
-        # Shuffle first, because files often list fields in a regular pattern, which would bias a
-        # sample taken at a fixed stride.
-        sample = np.random.default_rng(0).permutation(fields)[::stride]
-        counts, kept = _touching(shapely.STRtree(sample), shapes) * stride, None
-        unsure = np.flatnonzero(counts == 0)
-        touched, _ = tree.query_nearest(shapes[unsure], _TOUCHING_DEGREES, all_matches=False)
-        counts[unsure[touched]] = 1
+        counts, kept = _estimate_counts(fields, shapes, stride), None
     counts[shapely.is_missing(shapes)] = len(fields)
     return Joined(counts[shape_of], kept, shape_of.astype(np.int32, copy=False))
 
 
-def _near_boxes(tree: shapely.STRtree, shapes: Geometries) -> FieldJoin | None:
-    """Return the fields near the box of each footprint, or None if there are too many."""
-    if len(shapes) > _MAX_KEPT_FOOTPRINTS:
-        return None
-    bounds = shapely.bounds(shapes)
-    margins = (bounds[:, 2:] - bounds[:, :2]) * _BOX_MARGIN + 2 * projection.DATUM_MARGIN_DEGREES
-    boxes = bounds + np.hstack([-margins, margins])
-    # The fields end at the antimeridian, so a box past it would miss those on the other side.
-    boxes[:, [0, 2]] = boxes[:, [0, 2]].clip(-180, 180)
+def _overlapping(bounds: Floats, box: Floats) -> int:
+    west, south, east, north = bounds.T
+    overlaps = (west <= box[2]) & (south <= box[3]) & (east >= box[0]) & (north >= box[1])
+    return int(np.count_nonzero(overlaps))
+
+
+def _estimate_counts(fields: PackedGeometries, shapes: Geometries, stride: int) -> Ints:
+    """Return how many fields touch each shape, judging by one field in `stride`."""
+    # Shuffle first, because files often list fields in a regular pattern, which would bias a
+    # sample taken at a fixed stride.
+    sample = np.random.default_rng(0).permutation(len(fields))[::stride]
+    counts = np.zeros(len(shapes), np.int64)
+    for _, batch in fields.batches(sample):
+        counts += _touching(shapely.STRtree(batch), shapes) * stride
+    for _, batch in fields.batches():
+        if not len(unsure := np.flatnonzero(counts == 0)):
+            break
+        tree = shapely.STRtree(batch)
+        touched, _ = tree.query_nearest(shapes[unsure], _TOUCHING_DEGREES, all_matches=False)
+        counts[unsure[touched]] = 1
+    return counts
+
+
+def _join_exactly(fields: PackedGeometries, shapes: Geometries) -> tuple[Ints, FieldJoin | None]:
+    """Return how many fields touch each shape, and those near its box unless they are too many."""
+    keeps = len(shapes) <= _MAX_KEPT_FOOTPRINTS
+    boxes = _widened_boxes(shapes if keeps else shapes[:0])
+    outlines, counts = shapely.box(*boxes.T), np.zeros(len(shapes), np.int64)
     owners, rows = [], []
     found = 0
-    for start in range(0, len(boxes), _BOXES_AT_ONCE):
-        owner, row = tree.query(shapely.box(*boxes[start : start + _BOXES_AT_ONCE].T))
-        owners.append((owner + start).astype(np.int32))
-        rows.append(row.astype(np.int32))
-        if (found := found + len(row)) > MAX_EXACT_PAIRS:
-            return None
-    sizes = np.bincount(np.concatenate(owners), minlength=len(boxes))
-    return FieldJoin(boxes, Ragged.of_sizes(np.concatenate(rows), sizes))
+    for first, batch in fields.batches():
+        tree = shapely.STRtree(batch)
+        counts += _touching(tree, shapes)
+        for start in range(0, len(boxes), _BOXES_AT_ONCE):
+            if keeps := keeps and found <= MAX_EXACT_PAIRS:
+                owner, row = tree.query(outlines[start : start + _BOXES_AT_ONCE])
+                owners.append((owner + start).astype(np.int32))
+                rows.append((row + first).astype(np.int32))
+                found += len(row)
+    if not keeps or found > MAX_EXACT_PAIRS:
+        return counts, None
+    owner = np.concatenate(owners)
+    near = np.concatenate(rows)[np.argsort(owner, kind="stable")]
+    return counts, FieldJoin(boxes, Ragged.of_sizes(near, np.bincount(owner, minlength=len(boxes))))
+
+
+def _widened_boxes(shapes: Geometries) -> Floats:
+    bounds = shapely.bounds(shapes)
+    margins = (bounds[:, 2:] - bounds[:, :2]) * _BOX_MARGIN + 2 * projection.DATUM_MARGIN_DEGREES
+    boxes: Floats = bounds + np.hstack([-margins, margins])
+    # The fields end at the antimeridian, so a box past it would miss those on the other side.
+    boxes[:, [0, 2]] = boxes[:, [0, 2]].clip(-180, 180)
+    return boxes
 
 
 def count_paired(
-    footprints: pa.ChunkedArray, fields: Geometries, pairing: Pairing, rows: Ints
+    footprints: pa.ChunkedArray, fields: PackedGeometries, pairing: Pairing, rows: Ints
 ) -> Ints:
     """Return how many of its paired fields touch each footprint; `rows` are catalog rows."""
     shapes, shape_of = _distinct(footprints)
@@ -112,7 +143,12 @@ def count_paired(
     starts, sizes = pairing.edges[group], np.diff(pairing.edges)[group]
     unit = np.repeat(np.arange(len(rows)), sizes)
     shape = shapes[shape_of[unit]]
-    touch = shapely.intersects(shape, fields[pairing.rows[ragged_range(starts, sizes)]])
+    paired, field = np.unique(pairing.rows[ragged_range(starts, sizes)], return_inverse=True)
+    by_field, touch = np.argsort(field), np.zeros(len(unit), bool)
+    sorted_fields = field[by_field]
+    for first, batch in fields.batches(paired):
+        pairs = by_field[slice(*np.searchsorted(sorted_fields, (first, first + len(batch))))]
+        touch[pairs] = shapely.intersects(shape[pairs], batch[field[pairs] - first])
     return np.bincount(unit[touch | shapely.is_missing(shape)], minlength=len(rows))
 
 

@@ -34,7 +34,7 @@ def nothing_touches(windows: Windows, rasters: str) -> InputError:
         )
     from rasterbatch_workers.geometry.projection import crs_label
 
-    bounds = windows.packed().bounds
+    bounds = windows.bounds
     assert bounds is not None
     if np.isnan(bounds).all():
         return InputError(f"none of the fields can be used; the first is {windows.problems[0]}")

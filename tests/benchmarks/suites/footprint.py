@@ -6,12 +6,19 @@ from collections.abc import Iterator
 from tests.benchmarks import agreement, nginx
 from tests.benchmarks.contenders import RASTERBATCH, rasterbatch
 from tests.benchmarks.contest import Contender, Contest, Setup
+from tests.benchmarks.suites.limits import within_limits
 
 _MEMORY_LIMIT = "600MB"
 
 
 def memory(setup: Setup) -> Iterator[Contest]:
-    """Workloads many and mosaic: 10,000 and 100,000 objects, and a raster above --memory."""
+    """Peak memory of many objects, of a huge raster, and of large jobs under --memory."""
+    yield from within_limits(setup)
+    if setup.wanted(["many", "mosaic"]):
+        yield from _on_s3(setup)
+
+
+def _on_s3(setup: Setup) -> Iterator[Contest]:
     with nginx.serve(setup.archive.served, latency_ms=setup.latency_ms) as server:
         jobs = [
             (name, setup.archive.thumbnails(setup.scaled(count)), [])

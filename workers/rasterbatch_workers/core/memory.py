@@ -5,6 +5,17 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
+from rasterbatch_workers.core.errors import ObjectError, Reason
+
+
+def too_large(uri: str, what: str, needed_bytes: int, memory_bytes: int) -> ObjectError:
+    """Return the error for something that needs more than a worker's `memory_bytes`."""
+    detail = (
+        f"{what} needs {needed_bytes // 2**20 + 1}MiB, and each worker has "
+        f"{memory_bytes // 2**20}MiB to work with; raise --memory, or use fewer --processes"
+    )
+    return ObjectError(uri, Reason.TOO_LARGE, detail)
+
 
 class ByteBudget:
     """Limits the bytes that threads have reserved, admitting the threads in order of arrival."""

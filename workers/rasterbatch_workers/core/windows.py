@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.packed import PackedGeometries, Wkb
 from rasterbatch_workers.core.ragged import Ragged
 
 if TYPE_CHECKING:
@@ -36,11 +37,8 @@ class Windows:
     """Rows of col_off, row_off, width, height."""
     uris: "pa.Array | None" = None
     """The full URI of the one object that a rectangle applies to; null for every object."""
-    geometries: NDArray[np.object_] | None = None
-    """Valid two-dimensional shapely geometries; None where a field is unusable."""
-    wkb: NDArray[np.object_] | None = None
-    bounds: NDArray[np.float64] | None = None
-    """`wkb` and `bounds` take the place of `geometries` once the fields are `packed`."""
+    geometries: PackedGeometries | None = None
+    """Valid two-dimensional geometries; None where a field is unusable."""
     crs: str | None = None
     """The fields' CRS as WKT; None where they have none."""
     use_raster_crs: bool = False
@@ -52,35 +50,43 @@ class Windows:
     """By row: why a field was repaired or is unusable."""
 
     def __len__(self) -> int:
-        arrays = (self.rects, self.geometries, self.wkb)
+        arrays = (self.rects, self.geometries)
         return next((len(array) for array in arrays if array is not None), 0)
 
     @property
     def are_fields(self) -> bool:
-        return self.geometries is not None or self.wkb is not None
+        return self.geometries is not None
+
+    @property
+    def wkb(self) -> Wkb | None:
+        return None if self.geometries is None else self.geometries.wkb
+
+    @property
+    def bounds(self) -> NDArray[np.float64] | None:
+        return None if self.geometries is None else self.geometries.bounds
 
     @property
     def are_whole_rasters(self) -> bool:
         return self.rects is None and not self.are_fields and self.grid is None
 
     def packed(self) -> "Windows":
-        """Return the windows with fields as WKB, which is smaller and pickles far faster."""
-        if self.geometries is None:
-            return self
-        import shapely
-
-        wkb, bounds = shapely.to_wkb(self.geometries), shapely.bounds(self.geometries)
-        return replace(self, geometries=None, wkb=wkb, bounds=bounds)
+        """Return the windows with fields as WKB, which is how they are always held."""
+        return self
 
     def for_workers(self, labels: Labels) -> "Windows":
         """Return the part that workers need. Without labels, a worker need not import Arrow."""
         return replace(
-            self.packed(),
+            self,
             ids=None if labels == "none" else self.ids,
             attributes=self.attributes if labels == "attributes" else {},
             uris=None,
             problems={},
         )
+
+    @property
+    def nbytes(self) -> int:
+        columns = (self.ids, self.rects, self.uris, self.geometries, *self.attributes.values())
+        return sum(int(column.nbytes) for column in columns if column is not None)
 
     def labels(self, rows: Rows) -> list[dict[str, Any]]:
         """Return the `id` and the attributes of some windows. A grid's squares are numbered."""
@@ -90,6 +96,17 @@ class Windows:
         table = self._label_table
         chosen = table.slice(int(rows[0]), 1) if len(rows) == 1 else table.take(rows)
         return list(chosen.to_pylist())
+
+    def repeat_of(self, row: int) -> int:
+        """Return how many earlier windows have the same id as this one."""
+        return 0 if self.ids is None else int(self._repeats[row])
+
+    @functools.cached_property
+    def _repeats(self) -> Rows:
+        codes = self.ids.dictionary_encode().indices.to_numpy()
+        order, repeats = np.argsort(codes, kind="stable"), np.empty(len(codes), np.int64)
+        repeats[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+        return repeats
 
     @functools.cached_property
     def _label_table(self) -> "pa.Table":

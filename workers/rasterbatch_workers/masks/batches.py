@@ -71,7 +71,7 @@ class Batching(NamedTuple):
 
 def batch_whole(grid: GeoBox, block_shape: tuple[int, int], max_pixels: int) -> Batching:
     """Return the batching of one window that is the whole grid."""
-    height, width = cell_shape(block_shape, max_pixels)
+    height, width = _cell_shape(block_shape, max_pixels)
     width = min(grid.width, width * max(1, max_pixels // (height * width)))
     height *= max(1, max_pixels // (height * width))
     patches = [
@@ -79,6 +79,8 @@ def batch_whole(grid: GeoBox, block_shape: tuple[int, int], max_pixels: int) -> 
         for top in range(0, grid.height, height)
         for left in range(0, grid.width, width)
     ]
+    if height < block_shape[0]:
+        patches.sort(key=lambda patch: (patch.row_off // block_shape[0], patch.col_off))
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
 
 
@@ -89,11 +91,13 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
     """
     if not len(runs.row):
         return Batching([], [], 0)
-    height, width = cell_shape(block_shape, max_pixels)
+    height, width = _cell_shape(block_shape, max_pixels)
     runs = runs.split_at(width)
-    patch = _patch_of(
-        runs.row // height, runs.start // width, max(1, max_pixels // (height * width))
-    )
+    row, col = runs.row // height, runs.start // width
+    if height < block_shape[0]:
+        patch = _patch_within_block(row, col, block_shape[0] // height)
+    else:
+        patch = _patch_of(row, col, max(1, max_pixels // (height * width)))
     order = np.lexsort((runs.owner, patch))
     runs, patch = runs.take(order), patch[order]
     firsts = group_starts(patch)
@@ -118,6 +122,33 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
             Batch(gathers, runs.owner[segments], offsets[segments] - offsets[part.start], weights)
         )
     return Batching(patches, batches, int(lengths.sum()))
+
+
+def stripes(
+    runs: Runs, block_shape: tuple[int, int], max_pixels: int, most_runs: int
+) -> list[tuple[int, int]]:
+    """Return ranges of whole rows of blocks, in each of which about `most_runs` are batched."""
+    height, width = _cell_shape(block_shape, max_pixels)
+    height = max(height, block_shape[0])
+    pieces = (runs.stop - 1) // width - runs.start // width + 1
+    reached = np.cumsum(np.bincount(runs.row // height, pieces, 1))
+    starts = group_starts(reached // max(1, most_runs))
+    return [(part.start * height, part.stop * height) for part in _slices(starts, 0, len(reached))]
+
+
+def _cell_shape(block_shape: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    """Return the shape of a cell. If it is part of a block, it reaches into no other block."""
+    height, width = cell_shape(block_shape, max_pixels)
+    if height < block_shape[0]:
+        dividing = (each for each in range(height, height // 4, -1) if not block_shape[0] % each)
+        height = next(dividing, height)
+    return height, width
+
+
+def _patch_within_block(row: Ints, col: Ints, cells_per_block: int) -> Ints:
+    """Return each run's patch number, where each block is finished before the next is decoded."""
+    block = row // cells_per_block * (int(col.max()) + 1) + col
+    return np.unique(block * cells_per_block + row % cells_per_block, return_inverse=True)[1]
 
 
 def _patch_of(row: Ints, col: Ints, cells_per_patch: int) -> Ints:

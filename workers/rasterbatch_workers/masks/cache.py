@@ -2,33 +2,66 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.memory import too_large
 from rasterbatch_workers.core.units import Unit
-from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
-from rasterbatch_workers.masks import batches
+from rasterbatch_workers.core.windows import NO_WINDOW, FieldJoin, Rows, Windows
+from rasterbatch_workers.masks import batches, slicing
 from rasterbatch_workers.masks.batches import Batching
-from rasterbatch_workers.masks.window_masks import WindowMasks
+from rasterbatch_workers.masks.slicing import Outlines, RowCost, SliceLimits, Slicer
+from rasterbatch_workers.masks.window_masks import Tiling, WindowMasks
 
-_ENTRY_BYTES = 4096
-_GEOMETRY_BYTES = 600
+T = TypeVar("T")
+_ENTRY_BYTES = 2048
+_WINDOW_BYTES = 80
 _INDEX_BYTES = 8
+_MOST_CACHE_BYTES = 2**30
+# So few windows are not worth measuring, if they would take only a small share of a slice even if
+# each were the whole raster.
+_FEW_WINDOWS = 64
+_SMALL_SHARE = 1 / 16
+
+
+class Nearby(NamedTuple):
+    """The windows of a unit that may touch a grid, and the grid's box in degrees."""
+
+    rows: Rows
+    extent: tuple[float, float, float, float] | None = None
+
+
+class Candidates(NamedTuple):
+    """The windows that may touch each of a unit's grids, and how they are cut into slices."""
+
+    nearby: list[Nearby]
+    slicer: Slicer
 
 
 class WindowMaskCache:
-    """A least-recently-used cache of WindowMasks within `memory_bytes`, shared by threads."""
+    """A least-recently-used cache of slicers and masks, shared by threads."""
 
     def __init__(
-        self, windows: Windows, subsets: Sequence[Rows], join: FieldJoin | None, memory_bytes: int
+        self,
+        windows: Windows,
+        subsets: Sequence[Rows],
+        join: FieldJoin | None,
+        memory_bytes: int,
+        *,
+        with_geometries: bool,
     ) -> None:
+        """The cache takes a fifth of `memory_bytes`, which is all that the worker has."""
         self._windows, self._subsets, self._memory_bytes = windows, subsets, memory_bytes
+        self._cache_bytes = min(memory_bytes // 5, _MOST_CACHE_BYTES)
+        self._with_geometries = with_geometries
         # Masks are computed under the lock: threads mostly need the same grid, and would otherwise
         # repeat each other's work.
         self._lock = threading.Lock()
-        self._masks: OrderedDict[Hashable, tuple[WindowMasks, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._used_bytes = 0
         if windows.are_fields:
             from rasterbatch_workers.masks.fields import Fields
@@ -40,63 +73,135 @@ class WindowMaskCache:
             # If the lock is still held, its thread's unit was abandoned, so do not wait for it.
             self._fields.close(wait=not self._lock.locked())
 
-    def place(self, uri: str, grid: GeoBox, unit: Unit) -> WindowMasks:
-        """Return the masks of a unit's windows on one of the unit's grids."""
-        windows = unit.windows
-        shape = grid if self._windows.are_fields else grid[:2]
-        key = shape, windows.tobytes() if isinstance(windows, np.ndarray) else windows
+    def _cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        """Return the value for `key`. `make` gives a missing one, and its size."""
         with self._lock:
-            if key in self._masks:
-                self._masks.move_to_end(key)
-                return self._masks[key][0]
-            rows = self._subsets[windows] if isinstance(windows, int) else windows
-            window_masks = self._place(uri, grid, rows, unit.footprint)
-            size_bytes = self._size_bytes(window_masks)
-            self._masks[key] = window_masks, size_bytes
-            self._used_bytes += size_bytes
-            while self._used_bytes > self._memory_bytes and len(self._masks) > 1:
-                self._used_bytes -= self._masks.popitem(last=False)[1][1]
-            return window_masks
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            else:
+                made, size_bytes = make()
+                self._entries[key] = made, _ENTRY_BYTES + size_bytes
+                self._used_bytes += _ENTRY_BYTES + size_bytes
+                # The newest slicer and the newest masks stay, however large they are.
+                while self._used_bytes > self._cache_bytes and len(self._entries) > 2:
+                    self._used_bytes -= self._entries.popitem(last=False)[1][1]
+            value: T = self._entries[key][0]
+            return value
 
-    def batching(
+    def _shape(self, grid: GeoBox) -> Hashable:
+        return grid if self._windows.are_fields else grid[:2]
+
+    def candidates(
+        self,
+        unit: Unit,
+        grids: Sequence[tuple[GeoBox, tuple[int, int]]],
+        cost: RowCost,
+        limits: SliceLimits,
+    ) -> Candidates:
+        """Return the windows of a unit that has these grids, each with the shape of its blocks."""
+
+        def make() -> tuple[Candidates, int]:
+            nearby = [self._nearby(unit, grid) for grid, _ in grids]
+            rows = reduce(np.union1d, [each.rows for each in nearby])
+            grid, block_shape = max(grids, key=lambda each: each[0].rect.area)
+            share = float(slicing.share_of(grid.width, grid.height, 0, cost, limits))
+            if len(rows) <= _FEW_WINDOWS and share * len(rows) < _SMALL_SHARE:
+                slicer = Slicer(rows, np.full(len(rows), share), limits)
+            else:
+                slicer = Slicer.of(
+                    rows, partial(self._outline, grid), grid, block_shape, cost, limits
+                )
+            return Candidates(nearby, slicer), slicer.nbytes + rows.nbytes * (len(grids) + 1)
+
+        windows = unit.windows.tobytes() if isinstance(unit.windows, np.ndarray) else unit.windows
+        shapes = tuple([(self._shape(grid), block_shape) for grid, block_shape in grids])
+        return self._cached((shapes, windows, cost, limits), make)
+
+    def _nearby(self, unit: Unit, grid: GeoBox) -> Nearby:
+        windows = self._windows
+        rows = self._subsets[unit.windows] if isinstance(unit.windows, int) else unit.windows
+        if windows.are_fields:
+            return Nearby(*self._fields.near(unit.name, grid, rows, unit.footprint))
+        if windows.rects is not None:
+            rows = np.arange(len(windows)) if rows is None else rows
+            return Nearby(WindowMasks.of_rects(windows.rects[rows], rows, grid).windows)
+        if not windows.grid:
+            return Nearby(np.array([NO_WINDOW]))
+        count = Tiling(*windows.grid, grid).squares
+        if (needed := count * slicing.ORDER_BYTES_PER_WINDOW) > self._memory_bytes:
+            what = f"a --grid of {count:,} squares"
+            raise too_large(unit.name, what, needed, self._memory_bytes)
+        return Nearby(np.arange(count))
+
+    def _rects(self, grid: GeoBox, rows: Rows) -> Rows:
+        if self._windows.rects is not None:
+            return self._windows.rects[rows]
+        if self._windows.grid:
+            return Tiling(*self._windows.grid, grid).rects(rows)
+        return np.tile(grid.rect, (len(rows), 1))
+
+    def _outline(self, grid: GeoBox, rows: Rows) -> Outlines:
+        if self._windows.are_fields:
+            return self._fields.outline(grid, rows)
+        rects = self._rects(grid, rows).astype(np.float64)
+        return Outlines(np.hstack([rects[:, :2], rects[:, :2] + rects[:, 2:]]))
+
+    def place(self, grid: GeoBox, rows: Rows, nearby: Nearby) -> WindowMasks:
+        """Return the masks of those of `rows` that touch the grid."""
+
+        def make() -> tuple[WindowMasks, int]:
+            near = rows
+            if len(rows) > 1 or len(nearby.rows) != 1 or (rows != nearby.rows).any():
+                near = rows[np.isin(rows, nearby.rows)]
+            if not self._windows.are_fields:
+                window_masks = WindowMasks.of_rects(self._rects(grid, near), near, grid)
+                return window_masks, self._size_bytes(window_masks)
+            window_masks = self._fields.place(grid, near, nearby.extent)
+            if self._with_geometries:
+                geometry_bytes = int(self._fields.parsed_bytes(window_masks.windows).sum())
+            else:
+                window_masks.geometries, geometry_bytes = None, 0
+            return window_masks, self._size_bytes(window_masks) + geometry_bytes
+
+        return self._cached((self._shape(grid), rows.tobytes()), make)
+
+    def batchings(
         self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
-    ) -> Batching:
-        """Return the patches and batches for the masks, computing them on first use."""
+    ) -> Iterator[Batching]:
+        """Yield the patches and batches for the masks, from the top of the grid down.
+
+        There is usually one Batching, which is kept for reuse. Wide windows are cut into so many
+        runs that they get one for each stripe of the grid instead.
+        """
         key = block_shape, max_pixels
         with self._lock:
             if key not in window_masks.batching:
-                window_masks.batching[key] = self._batch(
-                    window_masks, grid, block_shape, max_pixels
-                )
-            return window_masks.batching[key]
-
-    def _batch(
-        self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
-    ) -> Batching:
-        if self._windows.are_whole_rasters:
-            return batches.batch_whole(grid, block_shape, max_pixels)
-        return batches.batch_runs(window_masks.pixels(grid), block_shape, max_pixels)
+                if self._windows.are_whole_rasters:
+                    window_masks.batching[key] = batches.batch_whole(grid, *key)
+                else:
+                    runs = window_masks.pixels(grid)
+                    most_runs = self._cache_bytes // 2 // slicing.RUN_BYTES
+                    stripes = batches.stripes(runs, *key, most_runs)
+                    if len(stripes) == 1:
+                        window_masks.batching[key] = batches.batch_runs(runs, *key)
+        if key in window_masks.batching:
+            yield window_masks.batching[key]
+        else:
+            for top, bottom in stripes:
+                stripe = runs.take((runs.row >= top) & (runs.row < bottom))
+                yield batches.batch_runs(stripe, *key)
 
     def keeps_index(self, pixels: float) -> bool:
         """Return whether an index of this many pixels is small enough to cache for reuse."""
-        return pixels * _INDEX_BYTES <= self._memory_bytes / 4
-
-    def _place(
-        self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None
-    ) -> WindowMasks:
-        windows = self._windows
-        if windows.are_fields:
-            return self._fields.place(uri, grid, rows, footprint)
-        if windows.rects is not None:
-            rows = np.arange(len(windows)) if rows is None else rows
-            return WindowMasks.of_rects(windows.rects[rows], rows, grid)
-        return WindowMasks.tiling(*windows.grid, grid) if windows.grid else WindowMasks.whole(grid)
+        return pixels * _INDEX_BYTES <= self._cache_bytes / 4
 
     def _size_bytes(self, window_masks: WindowMasks) -> int:
         if self._windows.are_whole_rasters:
             return _ENTRY_BYTES
         runs = window_masks.runs
         pixels = float((runs.stop - runs.start).sum() if runs else window_masks.sizes.sum())
-        run_bytes = 2 * runs.nbytes if runs else 16 * int(window_masks.frames[:, 3].sum())
+        run_bytes = 2 * runs.nbytes if runs else 32 * int(window_masks.frames[:, 3].sum())
         index_bytes = int(pixels) * _INDEX_BYTES if self.keeps_index(pixels) else 0
-        return _ENTRY_BYTES + run_bytes + index_bytes + _GEOMETRY_BYTES * len(window_masks.windows)
+        # A run is cut at the edge of each block that it crosses.
+        cut_bytes = min(int(pixels) // 16, self._cache_bytes // 8)
+        return run_bytes + cut_bytes + index_bytes + _WINDOW_BYTES * len(window_masks.windows)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Ints
+from rasterbatch_workers.core.arrays import Floats, Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.packed import PARSED_BYTES
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Rule, Windows
 from rasterbatch_workers.geometry import antimeridian, projection
 from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
@@ -19,11 +20,14 @@ from rasterbatch_workers.geometry.shapes import Extent, Geometries, is_multipart
 from rasterbatch_workers.masks import irregular, rasterize
 from rasterbatch_workers.masks.mesh import mesh_of
 from rasterbatch_workers.masks.runs import Runs
+from rasterbatch_workers.masks.slicing import Outlines
 from rasterbatch_workers.masks.tracing import TOLERANCE_PIXELS
 from rasterbatch_workers.masks.window_masks import WindowMasks, clip_rects
 
 # A multipart field whose bounding box has more pixels than this is split into several frames.
 _COMPACT_PIXELS = 2**18
+# A field is held as given, in the grid's CRS, and in pixels.
+_COPIES_WHILE_PLACED = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,17 +39,15 @@ class _Projected:
     """Each of `rows` in the grid's CRS; None where it could not be reprojected as a whole."""
     located: dict[int, irregular.Located]
     """The fields that could not be reprojected as a whole, by row."""
-    extent: Extent | None
-    """The grid's own box in degrees."""
 
 
 class Fields:
     """The fields of a job, parsed only where a grid comes near them."""
 
     def __init__(self, windows: Windows, join: FieldJoin | None = None) -> None:
-        assert windows.wkb is not None
-        assert windows.bounds is not None
-        self._windows, self._wkb, self._bounds = windows, windows.wkb, windows.bounds
+        assert windows.geometries is not None
+        self._windows, self._geometries = windows, windows.geometries
+        self._bounds = windows.geometries.bounds
         self._lonlat_index = FieldIndex(windows, join)
         # pyproj rebuilds each transformation in every thread that uses it, which takes tens of
         # milliseconds. All reprojection therefore runs on one thread.
@@ -58,34 +60,63 @@ class Fields:
     def _native_index(self) -> BoxIndex:
         return BoxIndex(self._bounds, degrees=projection.axes(self._windows.crs).turn is not None)
 
-    def place(
+    def near(
         self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None = None
-    ) -> WindowMasks:
-        """Return the masks of the fields that touch the grid, among `rows` or else among all.
+    ) -> tuple[Rows, Extent | None]:
+        """Return the fields that may touch the grid, among `rows` or all, and its box in degrees.
 
         `footprint` is the raster's row in the planner's join.
         """
-        projected = self._projector.submit(self._project, uri, grid, rows, footprint).result()
+
+        def find() -> tuple[Rows, Extent | None]:
+            self._check(uri, grid)
+            extent = projection.lonlat_extent(grid)
+            if rows is not None and len(rows) <= 1:
+                return rows, extent
+            near = self._near(grid, extent, self._crs_differs(grid), footprint)
+            return near if rows is None else np.intersect1d(near, rows, assume_unique=True), extent
+
+        return self._projector.submit(find).result()
+
+    def outline(self, grid: GeoBox, rows: Rows) -> Outlines:
+        """Return roughly where some fields lie on the grid, judging by their corners."""
+
+        def convert(points: Floats) -> Floats:
+            source, target = self._windows.crs, grid.crs
+            if self._crs_differs(grid) and (conversion := projection.conversion(source, target)):
+                points = conversion.unchecked(points)
+            if turn := projection.period(grid):
+                west, _, east, _ = projection.native_extent(grid)
+                shift = np.round(((west + east) / 2 - points[:, :1, 0]) / turn) * turn
+                points[..., 0] += shift
+            return projection.to_pixels(points, grid)
+
+        corners = self._bounds[rows][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        pixels = self._projector.submit(convert, corners).result()
+        boxes = np.hstack([pixels.min(axis=1), pixels.max(axis=1)])
+        return Outlines(boxes, _COPIES_WHILE_PLACED * self.parsed_bytes(rows))
+
+    def parsed_bytes(self, rows: Rows) -> Floats:
+        return PARSED_BYTES + 2.0 * self._geometries.wkb.sizes(rows)
+
+    def place(self, grid: GeoBox, rows: Rows, extent: Extent | None) -> WindowMasks:
+        """Return the masks of those of `rows` that touch the grid, whose box is `extent`."""
+        projected = self._projector.submit(self._project, grid, rows).result()
         rule = self._windows.rule
         all_masks = [_rasterise(projected.geometries, projected.rows, grid, rule)]
         for row, located in projected.located.items():
             if pixels := irregular.rasterize_located(located, grid, rule):
                 all_masks.append(_irregular_masks(pixels, row, grid))
         window_masks = _joined(all_masks)
-        window_masks.extent = projected.extent
+        window_masks.extent = extent
         return window_masks
 
-    def _project(
-        self, uri: str, grid: GeoBox, rows: Rows | None, footprint: int | None
-    ) -> _Projected:
-        source = self._windows.crs
-        self._check(uri, grid)
-        extent = projection.lonlat_extent(grid)
-        crs_differs = source is not None and not projection.same(source, grid.crs)
-        if rows is None or len(rows) > 1:
-            near = self._near(grid, extent, crs_differs, footprint)
-            rows = near if rows is None else np.intersect1d(near, rows, assume_unique=True)
-        geometries = given = shapely.from_wkb(self._wkb[rows])
+    def _crs_differs(self, grid: GeoBox) -> bool:
+        return self._windows.crs is not None and not projection.same(self._windows.crs, grid.crs)
+
+    def _project(self, grid: GeoBox, rows: Rows) -> _Projected:
+        source, crs_differs = self._windows.crs, self._crs_differs(grid)
+        geometries = given = self._geometries[rows]
         located = {}
         if source and crs_differs and (conversion := projection.conversion(source, grid.crs)):
             geometries = conversion.reproject(given, TOLERANCE_PIXELS * projection.pixel_size(grid))
@@ -95,7 +126,7 @@ class Fields:
                 given[left] = projection.wrap_to_map(given[left], source)
                 for index in left[mesh.may_touch(given[left])]:
                     located[rows[index]] = irregular.locate(given[index], mesh, self._windows.rule)
-        return _Projected(rows=rows, geometries=geometries, located=located, extent=extent)
+        return _Projected(rows=rows, geometries=geometries, located=located)
 
     def _check(self, uri: str, grid: GeoBox) -> None:
         source = self._windows.crs

@@ -5,13 +5,14 @@ field whose parts lie far apart; then each cluster of parts has its own frame.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.arrays import Ints, ragged_range
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
-from rasterbatch_workers.core.windows import NO_WINDOW, Rows
+from rasterbatch_workers.core.windows import Rows
 from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.masks.runs import Runs
 
@@ -36,16 +37,6 @@ class WindowMasks:
     """Batchings by block shape and patch size, stored here to be evicted with the masks."""
 
     @classmethod
-    def whole(cls, grid: GeoBox) -> "WindowMasks":
-        """Return the masks of a single window that is the whole grid."""
-        return cls(
-            windows=np.array([NO_WINDOW]),
-            sizes=np.array([float(grid.rect.area)]),
-            frames=np.array([grid.rect]),
-            frame_owner=np.array([0]),
-        )
-
-    @classmethod
     def of_rects(cls, rects: Ints, rows: Rows, grid: GeoBox) -> "WindowMasks":
         """Return the masks of the rectangles that touch the grid; `rows` gives their windows."""
         corner = rects[:, :2]
@@ -58,14 +49,13 @@ class WindowMasks:
             frame_owner=np.arange(len(rects)),
         )
 
-    @classmethod
-    def tiling(cls, size: int, overlap: int, grid: GeoBox) -> "WindowMasks":
-        """Return squares that cover the grid, numbered row by row."""
-        step = size - overlap
-        cols, rows = (np.arange(0, max(1, length - overlap), step) for length in grid[:2])
-        left, top = (axis.ravel() for axis in np.meshgrid(cols, rows))
-        rects = np.column_stack([left, top, np.full((len(left), 2), size)])
-        return cls.of_rects(rects, np.arange(len(rects)), grid)
+    def pixel_counts(self, grid: GeoBox) -> Ints:
+        """Return how many pixels of the grid each window has, however little of them it covers."""
+        if self.runs is None:
+            owner, counts = self.frame_owner, clip_rects(self.frames, grid)[:, 2:].prod(axis=1)
+        else:
+            owner, counts = self.frame_owner[self.runs.owner], self.runs.stop - self.runs.start
+        return np.bincount(owner, counts, len(self.windows)).astype(np.int64)
 
     def pixels(self, grid: GeoBox) -> Runs:
         """Return the runs on the grid, owned by position in `windows`."""
@@ -91,6 +81,26 @@ class WindowMasks:
         """Return the frames in the order in which their first blocks are stored."""
         left, top = self.frames[:, 0] // block_shape[1], self.frames[:, 1] // block_shape[0]
         return list(np.lexsort((left, top)).tolist())
+
+
+class Tiling(NamedTuple):
+    """Squares that cover a grid, numbered row by row."""
+
+    size: int
+    overlap: int
+    grid: GeoBox
+
+    @property
+    def squares(self) -> int:
+        return self._along(self.grid.width) * self._along(self.grid.height)
+
+    def rects(self, numbers: Rows) -> Ints:
+        row, col = np.divmod(numbers, self._along(self.grid.width))
+        step = self.size - self.overlap
+        return np.column_stack([col * step, row * step, np.full((len(numbers), 2), self.size)])
+
+    def _along(self, length: int) -> int:
+        return -(-max(1, length - self.overlap) // (self.size - self.overlap))
 
 
 def clip_rects(rects: Ints, grid: GeoBox) -> Ints:

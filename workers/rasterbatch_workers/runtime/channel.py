@@ -3,9 +3,37 @@
 import asyncio
 import pickle
 import socket
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 _LENGTH_BYTES = 8
+_LARGE_BYTES = 2**20
+
+
+class Pickled(NamedTuple):
+    """A pickled value whose large arrays are kept apart, so that they are never copied."""
+
+    data: bytes
+    buffers: list[Any]
+
+    @classmethod
+    def of(cls, value: Any, dumps: Callable[..., bytes] = pickle.dumps) -> "Pickled":
+        buffers: list[pickle.PickleBuffer] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _LARGE_BYTES:
+                return True
+            buffers.append(buffer)
+            return False
+
+        return cls(dumps(value, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside), buffers)
+
+    def load(self) -> Any:
+        return pickle.loads(self.data, buffers=self.buffers)
+
+
+def _encoded(number: int) -> bytes:
+    return number.to_bytes(_LENGTH_BYTES)
 
 
 class Channel:
@@ -28,17 +56,32 @@ class Channel:
     def _flush(self) -> None:
         messages, self._outbox = self._outbox, []
         if messages and not self._writer.is_closing():
-            data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+            data, buffers = Pickled.of(messages)
+            self._writer.write(_encoded(len(buffers)) + _encoded(len(data)) + data)
+            for buffer in buffers:
+                self._writer.write(_encoded(buffer.raw().nbytes))
+                self._writer.write(buffer.raw())
 
     async def receive(self) -> list[Any]:
         """Return the next batch of messages, or an empty list once the other end has closed."""
         try:
-            length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
-            messages: list[Any] = pickle.loads(await self._reader.readexactly(length))
+            count = await self._read_number()
+            data = await self._reader.readexactly(await self._read_number())
+            buffers = [await self._read_buffer() for _ in range(count)]
         except (asyncio.IncompleteReadError, ConnectionError):
             return []
+        messages: list[Any] = Pickled(data, buffers).load()
         return messages
+
+    async def _read_number(self) -> int:
+        return int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+
+    async def _read_buffer(self) -> bytearray:
+        buffer = bytearray(await self._read_number())
+        for start in range(0, len(buffer), _LARGE_BYTES):
+            size = min(_LARGE_BYTES, len(buffer) - start)
+            buffer[start : start + size] = await self._reader.readexactly(size)
+        return buffer
 
     async def close(self) -> None:
         self._flush()

@@ -12,6 +12,7 @@ from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
+from rasterbatch_workers.runtime.channel import Pickled
 from rasterbatch_workers.storage.clouds.access import CloudOptions
 from rasterbatch_workers.storage.s3.access import SharedAccess
 
@@ -65,8 +66,15 @@ class Stop:
     """Tells a worker to cancel its running units, send their results, and exit."""
 
 
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Tells a worker whether the scheduler is out of room for rows, so that no slice may begin."""
+
+    held: bool
+
+
 MAX_UNITS = 512
 """The most units that one worker takes at a time."""
-ToWorker = WorkerConfig | bytes | Unit | SharedAccess | Stop
-"""`bytes` is a WorkerConfig pickled in advance, since its task may need more than plain pickle."""
+ToWorker = WorkerConfig | Pickled | Unit | SharedAccess | Hold | Stop
+"""`Pickled` holds a WorkerConfig, since its task may need more than plain pickle."""
 FromWorker = UnitResult | Throttled | Ready | BatchError

@@ -1,7 +1,6 @@
 """The message loop of a worker, which is the same wherever the worker runs."""
 
 import asyncio
-import pickle
 from collections.abc import Awaitable, Callable
 
 import rasterio
@@ -9,8 +8,10 @@ import rasterio
 from rasterbatch_workers.core.aio import task_group
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.runtime.channel import Pickled
 from rasterbatch_workers.runtime.messages import (
     FromWorker,
+    Hold,
     Ready,
     Stop,
     Throttled,
@@ -34,7 +35,7 @@ async def serve(
     if isinstance(first, Stop):
         return
     try:
-        config = pickle.loads(first) if isinstance(first, bytes) else first
+        config = first.load() if isinstance(first, Pickled) else first
         assert isinstance(config, WorkerConfig)
         worker = Worker(config, lambda number: send(Throttled(number)))
         on_config(config)
@@ -54,6 +55,8 @@ async def serve(
                 for message in messages:
                     if isinstance(message, SharedAccess):
                         worker.access = message
+                    elif isinstance(message, Hold):
+                        worker.hold(message.held)
                     elif isinstance(message, Unit):
                         running.add(task := group.create_task(run_unit(message)))
                         task.add_done_callback(running.discard)

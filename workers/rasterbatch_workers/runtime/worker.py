@@ -14,7 +14,6 @@ from rasterbatch_workers.core.aio import gather_all
 from rasterbatch_workers.core.cpus import allowed_cpus
 from rasterbatch_workers.core.errors import BatchError, InputError, ObjectError, Reason
 from rasterbatch_workers.core.meter import Meter
-from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.readers.fetching import Fetched
@@ -24,7 +23,7 @@ from rasterbatch_workers.runtime.messages import MAX_UNITS, UnitResult, WorkerCo
 from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.store import Connections, Store
 from rasterbatch_workers.storage.unit_io import Abandoned, UnitIO
-from rasterbatch_workers.tasks.unit import OpenUnit, Workspace
+from rasterbatch_workers.tasks.unit import OpenUnit, Progress, Workspace
 
 _MAX_READS_OF_CHANGING_OBJECT = 4
 _THREAD_EXIT_S = 1.0
@@ -45,7 +44,11 @@ class Worker:
             MAX_UNITS if len(allowed_cpus()) == 1 else config.read_options.cores
         )
         self._workspace = Workspace(
-            config.windows, config.subsets, config.join, config.read_options
+            config.windows,
+            config.subsets,
+            config.join,
+            config.read_options,
+            with_geometries=config.task.labels != "none",
         )
         self._opener = Opener(
             config.read_options,
@@ -71,6 +74,11 @@ class Worker:
     def stop(self) -> None:
         """Make every unit give up at its next step, and send no further request."""
         self._stopping.set()
+        self.hold(False)
+
+    def hold(self, held: bool) -> None:
+        """Keep slices from beginning while the scheduler has no room for their rows."""
+        (self._workspace.has_room.clear if held else self._workspace.has_room.set)()
 
     async def _current_access(self, bucket: str | None) -> S3Access:
         if bucket is None or bucket not in self.access.buckets:
@@ -88,18 +96,20 @@ class Worker:
                 self._loop.call_soon_threadsafe(self._on_throttle, unit.number)
 
         unit_io = UnitIO(Store(self._connections, meter, on_failure), self._stopping, self._cores)
+        progress = Progress()
         try:
             try:
-                output, versions = await self._read(unit, unit_io)
+                output = await self._read(unit, unit_io, progress)
             finally:
                 await unit_io.drain()
-        except (Exception, asyncio.CancelledError) as error:
-            return UnitResult(
-                unit.number,
-                meter.usage,
-                time.perf_counter() - started,
-                error=_as_batch_error(unit, error),
-            )
+        except (Exception, asyncio.CancelledError) as raised:
+            error = _as_batch_error(unit, raised)
+            if not isinstance(error, Abandoned) or not (so_far := _finished_part(progress)):
+                return UnitResult(
+                    unit.number, meter.usage, time.perf_counter() - started, error=error
+                )
+            output = so_far
+        versions = progress.versions
         self._connections.reached |= meter.usage.bytes_read > 0
         for asset, version in zip(unit.assets, versions, strict=True):
             # A manifest may give the ETag of an object on GCS, whose version is its generation.
@@ -114,15 +124,16 @@ class Worker:
             time.perf_counter() - started,
             output,
             versions=tuple(versions),
-            notes=tuple((topic, note) for (topic, _), note in unit_io.notes.items()),
+            notes=tuple((topic, note) for (topic, _), note in unit_io.notes.copy().items()),
         )
 
-    async def _read(self, unit: Unit, unit_io: UnitIO) -> tuple[TaskOutput[Any], list[Version]]:
+    async def _read(self, unit: Unit, unit_io: UnitIO, progress: Progress) -> TaskOutput[Any]:
         """Run the unit, starting again if an object changes or turns out to need GDAL."""
         config, assets = self._config, unit.assets
         by_gdal = config.read_options.reader == "gdal" or config.task.access == "dataset"
         for reads in itertools.count(1):
             unit_io.notes.clear()
+            progress.narrow = None
             try:
                 fetches = [
                     self._opener.fetch(asset, unit_io.store, by_gdal=by_gdal) for asset in assets
@@ -130,7 +141,9 @@ class Worker:
                 fetched = await gather_all(fetches)
                 in_memory = config.task.cpu_bound and all(map(self._opener.in_memory, fetched))
                 threads = self._cpu_threads if in_memory else self._io_threads
-                return await threads.run(partial(self._run_task, unit, fetched, unit_io, by_gdal))
+                return await threads.run(
+                    partial(self._run_task, unit, fetched, unit_io, progress, by_gdal)
+                )
             except NeedsGdal:
                 by_gdal = True
             except ObjectError as error:
@@ -150,14 +163,29 @@ class Worker:
         raise AssertionError("unreachable")
 
     def _run_task(
-        self, unit: Unit, fetched: Sequence[Fetched], unit_io: UnitIO, by_gdal: bool
-    ) -> tuple[TaskOutput[Any], list[Version]]:
+        self,
+        unit: Unit,
+        fetched: Sequence[Fetched],
+        unit_io: UnitIO,
+        progress: Progress,
+        by_gdal: bool,
+    ) -> TaskOutput[Any]:
         task = self._config.task
         by_gdal = by_gdal or task.access == "header"
         with contextlib.ExitStack() as files:
             rasters = [self._opener.open(each, unit_io, files, by_gdal=by_gdal) for each in fetched]
-            output = task.run(OpenUnit(unit, rasters, unit_io, self._workspace))
-            return output, [raster.version for raster in rasters]
+            progress.versions = [raster.version for raster in rasters]
+            output = task.run(OpenUnit(unit, rasters, unit_io, self._workspace, progress, files))
+            progress.versions = [raster.version for raster in rasters]
+            return output
+
+
+def _finished_part(progress: Progress) -> TaskOutput[Any] | None:
+    """Return the windows that a stopped slice has finished, though its thread may still run."""
+    with contextlib.suppress(ObjectError):  # The next run reports rows that fit no table.
+        if (output := progress.so_far()) and len(output.windows):
+            return output
+    return None
 
 
 def _as_batch_error(unit: Unit, error: BaseException) -> BatchError:

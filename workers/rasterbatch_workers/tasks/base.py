@@ -18,12 +18,15 @@ from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Labels, Rule
-from rasterbatch_workers.pixels.scene import GridMode
+from rasterbatch_workers.masks.slicing import RowCost
+from rasterbatch_workers.pixels.scene import GridMode, Scene
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_USUAL_ROW_BYTES = 200
 
 R = TypeVar("R")
 """The type of a task's result for one unit, as it is sent to the scheduler."""
@@ -153,14 +156,20 @@ class WindowTask(Task[R]):
         return None
 
     def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
-        """Return the scenes that windows touch, and the unit's TaskOutput without any rows."""
-        return unit.place(self.band_selection, self.grid_mode)
+        """Return the scenes that the next slice touches, and its TaskOutput without any rows."""
+        return unit.place(self.band_selection, self.grid_mode, self.row_cost)
+
+    def row_cost(self, scenes: Sequence[Scene]) -> RowCost | None:
+        """Return the size of one window's rows, or None if a unit must not be cut into slices."""
+        return RowCost(_USUAL_ROW_BYTES)
 
     def run(self, unit: OpenUnit) -> TaskOutput[R]:
         placed, output = self.place(unit)
         if not placed:
             return output
         rows, has_data = self.compute(unit, placed)
+        if logged := unit.progress.so_far():
+            return logged
         results = np.size(has_data)
         empty = results - int(np.count_nonzero(has_data))
         return output._replace(rows=rows, results=results, results_without_data=empty)
@@ -169,7 +178,8 @@ class WindowTask(Task[R]):
     def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[R | None, ArrayLike]:
         """Return the unit's rows, and for each result whether it had a valid pixel.
 
-        `placed` has one scene, unless `grid_mode` is "bands".
+        `placed` has one scene, unless `grid_mode` is "bands". A task that puts its rows in a
+        `FrameLog` returns none here.
         """
 
     def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:

@@ -20,7 +20,8 @@ from rasterbatch_workers.pixels.scene import Scene, apply_mask
 from rasterbatch_workers.storage.local import write_file
 from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.base import OutputFiles
-from rasterbatch_workers.tasks.rows import RowBatch, RowCollector, RowTask
+from rasterbatch_workers.tasks.progress import FrameLog
+from rasterbatch_workers.tasks.rows import RowBatch, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 from rasterbatch_workers.tasks.window import Frame
 
@@ -53,43 +54,45 @@ class ChipsTask(RowTask):
         self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
         scene, window_masks = placed[0]
-        rows, has_data = RowCollector(scene.uri), []
-        repeats: Counter[Any] = Counter()
+        log, repeats = FrameLog(unit, placed[0]), Counter[int]()
         writes: deque[Future[Any]] = deque()
-        with unit.images(placed[0]) as images, unit.unit_io.computing():
+        with unit.images(placed[0], log.has_enough) as images, unit.unit_io.computing():
             for row, frame, stored in images:
                 data, valid = encode(frame, scene, stored)
-                uri = join(self.files_uri or "", chip_name(frame, repeats[frame.id]))
-                repeats[frame.id] += 1
-                if self.files_uri:
-                    _store(uri, data, writes, unit.unit_io)
+                name = chip_name(frame, unit.workspace.windows.repeat_of(row), repeats[row])
+                uri = join(self.files_uri or "", name)
+                repeats[row] += 1
+                write = _store(uri, data, writes, unit.unit_io) if self.files_uri else None
                 whole = window_masks.sizes[np.searchsorted(window_masks.windows, row)]
                 counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
-                rows.add(row, {"chip": uri, "size": len(data), **frame.window.todict(), **counts})
-                has_data.append(valid > 0)
+                described = {"chip": uri, "size": len(data), **frame.window.todict(), **counts}
+                log.add(row, [described], has_data=valid > 0, write=write)
         for write in writes:
             write.result()
-        return rows.batch(), has_data
+        return None, []
 
 
-def _store(uri: str, data: bytes, writes: deque[Future[Any]], unit_io: UnitIO) -> None:
-    """Write a local chip, or add a remote one to the `writes` that are under way."""
+def _store(
+    uri: str, data: bytes, writes: deque[Future[Any]], unit_io: UnitIO
+) -> Future[Any] | None:
+    """Write a local chip, or add a remote one to the `writes` under way and return its write."""
     if not scheme(uri):
         write_file(Path(uri), data, durable=False)  # Syncing would cost more than the chip.
-        return
-    writes.append(unit_io.start(partial(unit_io.store.write, uri, data)))
+        return None
+    writes.append(write := unit_io.start(partial(unit_io.store.write, uri, data)))
     while len(writes) > (0 if len(data) > _LARGEST_WAITING_BYTES else _WRITES_IN_FLIGHT):
         unit_io.result(writes.popleft())
+    return write
 
 
-def chip_name(frame: Frame, repeat: int) -> str:
+def chip_name(frame: Frame, repeat: int, part: int) -> str:
     """Return a file name that is safe on any store, and differs whenever the window does.
 
-    `repeat` tells apart the frames of one raster that share an id.
+    `repeat` tells apart the windows that share an id, and `part` the frames of one window. Neither
+    depends on which other windows are in the same slice.
     """
-    digest = hashlib.blake2b(
-        repr((frame.uri, frame.id, repeat)).encode(), digest_size=8
-    ).hexdigest()
+    key = (frame.uri, frame.id, part, repeat) if repeat else (frame.uri, frame.id, part)
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
     stem = frame.uri.rpartition("/")[2].rpartition(".")[0]
     words = (
         _UNSAFE.sub("-", str(word))[:_READABLE_CHARACTERS].strip("-_")

@@ -1,82 +1,121 @@
-"""How often each value occurs in each group: percentiles, majority and histograms."""
+"""Percentiles, majority and histograms of many groups whose values are all in memory."""
 
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rasterbatch_workers.core.arrays import Floats, Ints, group_starts
+from rasterbatch_workers.core.arrays import Floats, Ints, group_starts, ragged_range
 from rasterbatch_workers.tasks.moments import Segments
-from rasterbatch_workers.tasks.statistic_names import percentile
+
+# From this length on, a Python call per group is cheaper than gathering groups of one length.
+_LONG_GROUP = 64
+WEIGHT_TOLERANCE = 1e-9
+"""Rounding must not move a weighted percentile that falls on the edge between two values."""
 
 
-class Distribution(NamedTuple):
-    """The total weight of each distinct (group, value) pair, sorted by group and value."""
+class Histograms(NamedTuple):
+    """The distinct values of some groups and their total weights, one group after another."""
 
-    groups: Ints
+    sizes: Ints
+    """How many distinct values each group has."""
     values: Floats
-    weights: Floats
+    counts: Floats
 
     @classmethod
-    def of(cls, segments: Segments) -> "Distribution":
-        values, weights = segments.values, segments.weights
-        groups = np.repeat(segments.groups, segments.lengths)
-        if weights is None and values.dtype.kind in "iu" and values.itemsize <= 4:
-            # One sort of packed integers is ten times faster than a sort by two keys.
-            least = int(np.iinfo(values.dtype).min)
-            keys, counts = np.unique((groups << 32) + values - least, return_counts=True)
-            return cls(keys >> 32, (keys & 0xFFFFFFFF) + float(least), counts.astype(np.float64))
-        shares = np.ones(len(values)) if weights is None else weights
-        return cls.merge([cls(groups, values.astype(np.float64), shares)])
+    def join(cls, parts: list["Histograms"]) -> "Histograms":
+        empty = cls(np.empty(0, np.int64), np.empty(0), np.empty(0))
+        return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
-    @classmethod
-    def merge(cls, parts: list["Distribution"]) -> "Distribution":
-        if not parts:
-            return cls(np.empty(0, np.int64), np.empty(0), np.empty(0))
-        groups, values, weights = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(values)
-        order = order[np.argsort(groups[order], kind="stable")]
-        groups, values = groups[order], values[order]
-        firsts = group_starts(groups, values)
-        return cls(groups[firsts], values[firsts], np.add.reduceat(weights[order], firsts))
+    def commonest(self, *, rarest: bool) -> Floats:
+        """Return each group's most or least common value. A tie goes to the smallest value."""
+        starts = np.cumsum(self.sizes) - self.sizes
+        extreme = (np.minimum if rarest else np.maximum).reduceat(self.counts, starts)
+        found = np.flatnonzero(self.counts == np.repeat(extreme, self.sizes))
+        return self.values[found[np.searchsorted(found, starts)]]
 
-    def statistic(self, name: str, groups: int, *, weighted: bool) -> Floats:
-        """Return one value for each of `groups`, NaN for those without values."""
-        result = np.full(groups, np.nan)
-        firsts = group_starts(self.groups)
-        if name == "variety":
-            return np.bincount(self.groups, minlength=groups).astype(np.float64)
-        if len(firsts):
-            rank = percentile(name)
-            result[self.groups[firsts]] = (
-                self._commonest(firsts, rarest=name == "minority")
-                if rank is None
-                else self._quantile(firsts, rank / 100, weighted)
-            )
-        return result
 
-    def _commonest(self, firsts: Ints, *, rarest: bool) -> Floats:
-        # The sort is stable, so a tie goes to the smallest value.
-        order = np.lexsort((self.weights if rarest else -self.weights, self.groups))
-        return self.values[order[firsts]]
+def joined(parts: list[Segments]) -> Segments:
+    """Return the segments of all parts, which must hold only valid values."""
+    lengths = np.concatenate([part.lengths for part in parts])
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Segments(
+        np.concatenate([part.values for part in parts]),
+        np.concatenate(weights) if weights else None,
+        np.concatenate([part.groups for part in parts]),
+        np.cumsum(lengths) - lengths,
+        lengths,
+    )
 
-    def _quantile(self, firsts: Ints, share: float, weighted: bool) -> Floats:
-        reached = np.cumsum(self.weights)
-        before = reached[firsts] - self.weights[firsts]
-        total = np.add.reduceat(self.weights, firsts)
-        lasts = np.append(firsts[1:], len(reached)) - 1
-        if weighted:
-            found = np.searchsorted(reached, before + total * (share - 1e-9))
-            return np.asarray(self.values[np.clip(found, firsts, lasts)])
-        whole, fraction = np.divmod((total - 1) * share, 1)
-        lower = self.values[np.searchsorted(reached, before + whole, "right")]
-        upper = self.values[
-            np.minimum(np.searchsorted(reached, before + whole + 1, "right"), lasts)
-        ]
-        between = (fraction > 0) & np.isfinite(lower)
-        return np.where(between, lower + (upper - lower) * fraction, lower)
 
-    def histograms(self, groups: int) -> list[list[tuple[float, float]]]:
-        pairs = list(zip(self.values.tolist(), self.weights.tolist(), strict=True))
-        edges = np.searchsorted(self.groups, np.arange(groups + 1)).tolist()
-        return [pairs[start:stop] for start, stop in pairwise(edges)]
+def by_group(segments: Segments, chosen: Ints) -> Segments:
+    """Return a copy of the chosen segments, joined into one for each group."""
+    chosen = chosen[np.argsort(segments.groups[chosen], kind="stable")]
+    groups, lengths = segments.groups[chosen], segments.lengths[chosen]
+    index, firsts = ragged_range(segments.starts[chosen], lengths), group_starts(groups)
+    lengths = np.add.reduceat(lengths, firsts)
+    weights = None if segments.weights is None else segments.weights.take(index)
+    starts = np.cumsum(lengths) - lengths
+    return Segments(segments.values.take(index), weights, groups[firsts], starts, lengths)
+
+
+def sort_within(segments: Segments) -> None:
+    """Sort the values of each segment in place, and their weights with them."""
+    values, weights, _, starts, lengths, _ = segments
+    # NumPy's stable sort of narrow integers is a radix sort.
+    kind: Any = "stable" if values.itemsize <= 2 else "quicksort"
+    long = lengths >= _LONG_GROUP
+    for start, stop in zip(starts[long].tolist(), (starts + lengths)[long].tolist(), strict=True):
+        if weights is None:
+            values[start:stop].sort(kind=kind)
+        else:
+            order = values[start:stop].argsort(kind=kind)
+            values[start:stop] = values[start:stop][order]
+            weights[start:stop] = weights[start:stop][order]
+    for length in np.unique(lengths[~long & (lengths > 1)]).tolist():
+        firsts = starts[lengths == length, None]
+        index = firsts + np.arange(length)
+        if weights is None:
+            values[index] = np.sort(values[index], axis=1)
+        else:
+            order = firsts + np.argsort(values[index], axis=1)
+            values[index], weights[index] = values[order], weights[order]
+
+
+def distinct(segments: Segments) -> tuple[Ints, NDArray[Any], NDArray[Any]]:
+    """Return how many distinct values each sorted segment has, the values and their weights."""
+    values, weights = segments.values, segments.weights
+    new = np.ones(len(values), bool)
+    new[1:] = values[1:] != values[:-1]
+    new[segments.starts] = True
+    firsts = np.flatnonzero(new)
+    counts = (
+        np.diff(firsts, append=len(values)) if weights is None else np.add.reduceat(weights, firsts)
+    )
+    sizes = np.diff(np.searchsorted(firsts, segments.starts), append=len(firsts))
+    return sizes, values[firsts], counts
+
+
+def histograms(segments: Segments) -> Histograms:
+    sizes, values, counts = distinct(segments)
+    return Histograms(sizes, values.astype(np.float64), counts.astype(np.float64))
+
+
+def quantiles(segments: Segments, shares: Floats) -> Floats:
+    """Return the quantiles of sorted segments, as shares x segments."""
+    values, weights, _, starts, lengths, _ = segments
+    lasts = starts + lengths - 1
+    if weights is not None:
+        reached = np.cumsum(weights)
+        before, total = reached[starts] - weights[starts], np.add.reduceat(weights, starts)
+        found = np.searchsorted(reached, before + total * (shares[:, None] - WEIGHT_TOLERANCE))
+        return np.asarray(values[np.clip(found, starts, lasts)], np.float64)
+    whole, fraction = np.divmod((lengths - 1) * shares[:, None], 1)
+    lower = starts + whole.astype(np.int64)
+    return interpolated(values[lower], values[np.minimum(lower + 1, lasts)], fraction)
+
+
+def interpolated(lower: NDArray[Any], upper: NDArray[Any], fraction: Floats) -> Floats:
+    lower = lower.astype(np.float64)
+    between = (fraction > 0) & np.isfinite(lower)
+    return np.where(between, lower + (upper - lower) * fraction, lower)

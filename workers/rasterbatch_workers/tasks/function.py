@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Literal
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
-from rasterbatch_workers.pixels.scene import GridMode
+from rasterbatch_workers.pixels.scene import GridMode, Scene
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.storage.unit_io import Abandoned
 from rasterbatch_workers.tasks import introspection
 from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
+from rasterbatch_workers.tasks.progress import FrameLog
 from rasterbatch_workers.tasks.rows import Row, RowBatch, RowCollector, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
@@ -60,13 +61,13 @@ class FunctionTask(RowTask):
         self, unit: OpenUnit, placed: Sequence[SceneWindows]
     ) -> tuple[RowBatch | None, list[bool]]:
         scene = placed[0].scene
-        rows, has_data = RowCollector(scene.uri), []
-        with unit.windows(placed[0]) as windows:
+        log = FrameLog(unit, placed[0])
+        with unit.windows(placed[0], log.has_enough) as windows:
             for row, window in windows:
-                has_data.append(not window.pixels.mask.all())
+                has_data = not window.pixels.mask.all()
                 about = "" if window.id is None else f"window {window.id!r}: "
-                rows.add(row, *self._call(scene.uri, about, window))
-        return rows.batch(), has_data
+                log.add(row, self._call(scene.uri, about, window), has_data=has_data)
+        return None, []
 
     def _call(self, uri: str, about: str, *arguments: Any) -> list[Row]:
         """Return the rows that the function gives; whatever it raises becomes a task error."""
@@ -97,7 +98,10 @@ class DatasetTask(FunctionTask):
 
     def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         # The function reads stored values itself, so conflicting scales must not fail the unit.
-        return unit.place(BandSelection(raw=True), self.grid_mode)
+        return unit.place(BandSelection(raw=True), self.grid_mode, self.row_cost)
+
+    def row_cost(self, scenes: Sequence[Scene]) -> None:
+        return None  # The function is promised all of an object's windows in one call.
 
     def compute(
         self, unit: OpenUnit, placed: Sequence[SceneWindows]

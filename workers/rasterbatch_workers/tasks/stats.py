@@ -1,6 +1,9 @@
 """The `stats` task: a row of statistics for each window and band."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,15 +13,20 @@ from rasterbatch_workers.core.arrays import Floats, Ints, ragged_range
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.grid import PixelWindow
 from rasterbatch_workers.masks.batches import Batching
-from rasterbatch_workers.tasks import statistic_names, summary
+from rasterbatch_workers.masks.slicing import RowCost
+from rasterbatch_workers.pixels.scene import Scene
+from rasterbatch_workers.tasks import ranking, statistic_names, summary
 from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
+from rasterbatch_workers.tasks.distributions import Histograms
 from rasterbatch_workers.tasks.summary import Statistics, Summary
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
-# What a row, or an entry of a histogram, takes in a table beside its numbers, roughly.
-_ENTRY_BYTES = 100
+# What a row takes in a table beside its numbers, roughly.
+_ROW_BYTES = 100
+_HISTOGRAM_ENTRY_BYTES = 16
+_MOST_RANKED_VALUES = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,32 +74,56 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         return tables, np.concatenate([table.numbers[:, 0] for table in tables])
 
     def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:
-        return _batching(unit, placed).patches
+        return [patch for batching in _batchings(unit, placed) for patch in batching.patches]
+
+    def row_cost(self, scenes: Sequence[Scene]) -> RowCost:
+        bands = sum(len(scene.names) for scene in scenes)
+        fixed_bytes = bands * (_ROW_BYTES + 8 * len(self.statistics))
+        if "histogram" not in self.statistics:
+            return RowCost(fixed_bytes)
+        most_values = math.inf
+        if not self.band_selection.formulas:
+            types = (layer.raster.info.dtype for scene in scenes for layer in scene.layers)
+            most_values = 256.0 ** max(np.dtype(each).itemsize for each in types)
+        return RowCost(fixed_bytes, bands * _HISTOGRAM_ENTRY_BYTES, most_values)
 
     def _summarise(self, unit: OpenUnit, placed: SceneWindows) -> Statistics:
-        (scene, window_masks), batching = placed, _batching(unit, placed)
-        areas = [patch.area for patch in batching.patches] or [0]
+        (scene, window_masks), workspace = placed, unit.workspace
+        batchings = _batchings(unit, placed)
+        first = next(batchings)
+        striped = not any(first is each for each in window_masks.batching.values())
+        areas = [patch.area for patch in first.patches] or [0]
         block = scene.block_shape[0] * scene.block_shape[1]
-        pixels = batching.pixels or sum(areas)
-        working_bytes = min(pixels * scene.depth, _PATCH_VALUES) * _WORKING_BYTES_PER_VALUE
-        if summary.needs_distribution(self.statistics):
-            working_bytes += pixels * len(scene.names) * summary.MERGE_BYTES_PER_VALUE
+        pixels = scene.grid.rect.area if striped else first.pixels or sum(areas)
+        working_bytes = min(pixels * scene.depth, _patch_values(unit)) * _WORKING_BYTES_PER_VALUE
+        ranks = None
+        if names := summary.ranked(self.statistics):
+            most = min(workspace.memory_bytes // 5 // ranking.BYTES_PER_VALUE, _MOST_RANKED_VALUES)
+            # Only windows that reach below the row of blocks being read keep their values waiting.
+            tall = int(window_masks.frames[:, 3].max(initial=0)) * scene.grid.width
+            waiting = min(pixels, 2 * tall + _patch_values(unit)) * len(scene.names)
+            working_bytes += min(waiting, most) * ranking.BYTES_PER_VALUE
+            groups = len(window_masks.windows) * len(scene.names)
+            ranks = ranking.Ranking(scene.uri, names, groups, most, workspace.memory_bytes)
+            unit.held.enter_context(contextlib.closing(ranks))
         reading = unit.reading(
             scene,
-            pixels_read=sum(areas) + block * len(areas),
+            pixels_read=pixels if striped else sum(areas) + block * len(areas),
             pixels_held=max(areas),
             working_bytes=working_bytes,
         )
-        keep_index = unit.workspace.mask_cache.keeps_index(batching.pixels)
+        keep_index = not striped and workspace.mask_cache.keeps_index(first.pixels)
         with reading, unit.unit_io.computing(), np.errstate(all="ignore"):
-            totals = Summary(scene, window_masks, self.statistics, unit.workspace.memory_bytes // 2)
-            for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
-                totals.add(batch, output)
+            totals = Summary(window_masks, scene.grid, scene.names, self.statistics, ranks)
+            for batching in itertools.chain([first], batchings):
+                for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
+                    totals.add(batch, output)
             return totals.result()
 
     def size_bytes(self, rows: list[Statistics]) -> int:
-        entries = sum(len(t.numbers) + sum(map(len, t.histograms or ())) for t in rows)
-        return _ENTRY_BYTES * entries + sum(table.numbers.nbytes for table in rows)
+        entries = sum(len(table.histograms.values) for table in rows if table.histograms)
+        numbers = sum(_ROW_BYTES * len(table.numbers) + table.numbers.nbytes for table in rows)
+        return numbers + _HISTOGRAM_ENTRY_BYTES * entries
 
     def tabulate(self, units: Sequence[list[Statistics]]) -> Columns:
         import pyarrow as pa
@@ -112,17 +144,22 @@ class StatisticsTask(WindowTask[list[Statistics]]):
             else:
                 columns[name] = pa.array(values, mask=np.isnan(values))
         if "histogram" in self.statistics:
-            entry = pa.struct([("value", pa.float64()), ("count", pa.float64())])
-            histograms = [histogram for each in tables for histogram in each.histograms or ()]
-            columns["histogram"] = pa.array(histograms, pa.list_(entry))
+            sizes, *pair = Histograms.join([each.histograms for each in tables if each.histograms])
+            entries = pa.StructArray.from_arrays(pair, ["value", "count"])
+            offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
+            columns["histogram"] = pa.ListArray.from_arrays(offsets, entries)
         counts = [sum(len(table.numbers) for table in rows) for rows in units]
         return Columns(np.array(counts, np.int64), np.repeat(windows, bands_of_window), columns)
 
 
-def _batching(unit: OpenUnit, placed: SceneWindows) -> Batching:
+def _patch_values(unit: OpenUnit) -> int:
+    return min(_PATCH_VALUES, unit.workspace.memory_bytes // 4 // _WORKING_BYTES_PER_VALUE)
+
+
+def _batchings(unit: OpenUnit, placed: SceneWindows) -> Iterator[Batching]:
     scene, window_masks = placed
-    max_pixels = max(2**14, _PATCH_VALUES // scene.depth)
-    return unit.workspace.mask_cache.batching(
+    max_pixels = max(2**10, _patch_values(unit) // scene.depth)
+    return unit.workspace.mask_cache.batchings(
         window_masks, scene.grid, scene.block_shape, max_pixels
     )
 

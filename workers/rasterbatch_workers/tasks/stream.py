@@ -15,7 +15,7 @@ class StreamedWindow(NamedTuple):
 
     unit: int
     position: int
-    """The window's index within its unit, which is the same in every attempt."""
+    """The window's index within its slice, which is the same in every attempt."""
     versions: list[Version]
     window: Window
 

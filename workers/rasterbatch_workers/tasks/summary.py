@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rasterbatch_workers.core.arrays import Floats, Ints
-from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.windows import Rows
 from rasterbatch_workers.masks.batches import Batch, Batching
@@ -15,10 +15,11 @@ from rasterbatch_workers.masks.window_masks import WindowMasks
 from rasterbatch_workers.pixels.scaling import Mask, union_masks
 from rasterbatch_workers.pixels.scene import Scene, concatenate
 from rasterbatch_workers.tasks import statistic_names
-from rasterbatch_workers.tasks.distributions import Distribution
+from rasterbatch_workers.tasks.distributions import Histograms
 from rasterbatch_workers.tasks.moments import Moments, Segments
+from rasterbatch_workers.tasks.ranking import Ranking
 
-MERGE_BYTES_PER_VALUE = 100
+_SPARE_MOMENTS = 2**16
 
 
 class Statistics(NamedTuple):
@@ -28,7 +29,7 @@ class Statistics(NamedTuple):
     bands: tuple[str, ...]
     numbers: Floats
     """A column per numeric statistic, with NaN for null. The first is the count."""
-    histograms: list[list[tuple[float, float]]] | None
+    histograms: Histograms | None
 
 
 def gathered(
@@ -62,23 +63,33 @@ def _take(pixels: Pixels, index: Ints) -> Pixels:
 
 
 @functools.cache
-def needs_distribution(names: tuple[str, ...]) -> bool:
-    return any(name not in (*statistic_names.MOMENTS, "valid_fraction") for name in names)
+def ranked(names: tuple[str, ...]) -> list[str]:
+    """Return the statistics that need all of a group's values at once."""
+    return [name for name in names if name not in (*statistic_names.MOMENTS, "valid_fraction")]
 
 
 class Summary:
-    """Running statistics by group, where a group is one band of one window."""
+    """Running statistics by group, where a group is one band of one window.
+
+    It needs only the values of each batch, wherever they come from.
+    """
 
     def __init__(
-        self, scene: Scene, window_masks: WindowMasks, names: tuple[str, ...], memory_bytes: int
+        self,
+        window_masks: WindowMasks,
+        grid: GeoBox,
+        bands: tuple[str, ...],
+        names: tuple[str, ...],
+        ranking: Ranking | None,
     ) -> None:
-        self._scene, self._window_masks, self._names = scene, window_masks, names
-        self._groups = len(window_masks.windows) * len(scene.names)
+        self._window_masks, self._bands, self._names = window_masks, bands, names
+        self._groups = len(window_masks.windows) * len(bands)
         self._moments: list[Moments] = []
-        self._distributions: list[Distribution] | None = [] if needs_distribution(names) else None
-        self._max_values = memory_bytes // MERGE_BYTES_PER_VALUE
+        self._moment_entries = 0
         self._counts = {name: np.zeros(self._groups) for name in ("nodata", "nan") if name in names}
-        self._weighted = window_masks.runs is not None and window_masks.runs.weight is not None
+        self._ranking = ranking
+        if ranking:
+            self._pixels_left = window_masks.pixel_counts(grid)
 
     def add(self, batch: Batch, pixels: Pixels) -> None:
         bands, size = pixels.values.shape
@@ -98,12 +109,21 @@ class Summary:
         invalid = union_masks(mask, is_nan)
         valid = None if invalid is None else ~invalid
         segments = Segments(values, weights, groups, starts, lengths, valid)
-        if self._distributions is not None:
-            segments = segments.only_valid()
-            if len(segments.values):
-                self._add_distribution(self._distributions, Distribution.of(segments))
+        if self._ranking:
+            segments, owners = segments.only_valid(), batch.owners
+            np.subtract.at(self._pixels_left, owners, lengths[: len(owners)])
+            if self._ranking.add(segments):
+                self._ranking.settle(np.repeat(self._pixels_left == 0, bands))
         if len((moments := Moments.of(segments)).groups):
-            self._moments.append(moments)
+            self._add_moments(moments)
+
+    def _add_moments(self, moments: Moments) -> None:
+        self._moments.append(moments)
+        self._moment_entries += len(moments.groups)
+        if self._moment_entries > 2 * self._groups + _SPARE_MOMENTS:
+            merged = Moments.merge(self._moments, self._groups)
+            self._moments = [Moments(*(column[merged.weight > 0] for column in merged))]
+            self._moment_entries = len(self._moments[0].groups)
 
     def _count(
         self, name: str, mask: Mask | None, weights: Floats | None, groups: Ints, starts: Ints
@@ -114,21 +134,10 @@ class Summary:
             )
             np.add.at(self._counts[name], groups, found)
 
-    def _add_distribution(self, parts: list[Distribution], part: Distribution) -> None:
-        parts.append(part)
-        held = sum(len(each.values) for each in parts)
-        # Merging when the parts have doubled keeps the total work near linear.
-        if held > self._max_values or held > max(2**20, 2 * len(parts[0].values)):
-            parts[:] = [Distribution.merge(parts)]
-            if len(parts[0].values) > self._max_values * 0.9:
-                detail = "its distinct values are too many for exact percentiles or classes"
-                raise ObjectError(self._scene.uri, Reason.TOO_LARGE, f"{detail}; raise --memory")
-
     def result(self) -> Statistics:
         moments = Moments.merge(self._moments, self._groups)
-        distribution = (
-            Distribution.merge(self._distributions) if self._distributions is not None else None
-        )
+        if self._ranking:
+            self._ranking.settle(np.ones(self._groups, bool))
         columns = []
         for name in self._names:
             if name in self._counts:
@@ -136,13 +145,9 @@ class Summary:
             elif name in statistic_names.MOMENTS:
                 columns.append(moments.statistic(name))
             elif name == "valid_fraction":
-                sizes = self._window_masks.sizes.repeat(len(self._scene.names))
+                sizes = self._window_masks.sizes.repeat(len(self._bands))
                 columns.append(np.minimum(moments.weight / np.maximum(sizes, 1e-300), 1))
-            elif distribution and name != "histogram":
-                columns.append(distribution.statistic(name, self._groups, weighted=self._weighted))
-        histograms = None
-        if distribution and "histogram" in self._names:
-            histograms = distribution.histograms(self._groups)
-        return Statistics(
-            self._window_masks.windows, self._scene.names, np.array(columns).T, histograms
-        )
+            elif self._ranking and name != "histogram":
+                columns.append(self._ranking.columns[name])
+        histograms = self._ranking.histograms() if self._ranking else None
+        return Statistics(self._window_masks.windows, self._bands, np.array(columns).T, histograms)

@@ -1,19 +1,22 @@
 """What a task is given: one unit's open rasters, and its share of the worker's resources."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox
-from rasterbatch_workers.core.memory import ByteBudget
-from rasterbatch_workers.core.raster import Pixels, Raster
+from rasterbatch_workers.core.memory import ByteBudget, too_large
+from rasterbatch_workers.core.raster import Pixels, Raster, Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.masks.cache import WindowMaskCache
+from rasterbatch_workers.masks.slicing import RowCost, SliceLimits
 from rasterbatch_workers.masks.window_masks import WindowMasks
 from rasterbatch_workers.pixels import scaling
 from rasterbatch_workers.pixels.scene import GridMode, Scene, scenes_of
@@ -27,6 +30,13 @@ if TYPE_CHECKING:
 
 # Prefetching more than this saves no more waiting, and newly allocated memory is slow to touch.
 _USEFUL_BYTES_PER_CORE = 2**29
+_SLICE_BYTES = 2**29
+_SLICE_ROWS_BYTES = 2**24
+_UNSLICED = SliceLimits(2.0**60, 2.0**60)
+
+
+def _never() -> bool:
+    return False
 
 
 class SceneWindows(NamedTuple):
@@ -46,7 +56,11 @@ class Image(NamedTuple):
 
 
 class Workspace:
-    """What all the units of one worker share. Many threads use it at once."""
+    """What all the units of one worker share. Many threads use it at once.
+
+    Of the worker's memory, a fifth is for cached masks, a quarter for the masks and rows of the
+    slices in progress, and two fifths for pixels. The rest is for GDAL's cache of blocks.
+    """
 
     def __init__(
         self,
@@ -54,14 +68,44 @@ class Workspace:
         subsets: Sequence[Rows],
         join: FieldJoin | None,
         options: ReadOptions,
+        *,
+        with_geometries: bool,
     ) -> None:
         self.windows, self.memory_bytes = windows, options.memory_bytes
-        self.mask_cache = WindowMaskCache(windows, subsets, join, self.memory_bytes // 4)
+        self.mask_cache = WindowMaskCache(
+            windows, subsets, join, self.memory_bytes, with_geometries=with_geometries
+        )
         useful_bytes = _USEFUL_BYTES_PER_CORE * options.cores
-        self.budget = ByteBudget(min(self.memory_bytes // 2, useful_bytes))
+        self.budget = ByteBudget(min(self.memory_bytes * 2 // 5, useful_bytes))
+        self.slice_budget = ByteBudget(self.memory_bytes // 4)
+        self.slice_limits = SliceLimits(
+            min(self.memory_bytes // 8, _SLICE_BYTES), _SLICE_ROWS_BYTES
+        )
+        self.frame_rows_bytes = min(self.memory_bytes // 32, _SLICE_ROWS_BYTES)
+        """The limit for a slice's rows where their size cannot be known in advance."""
+        self.has_room = threading.Event()
+        """Cleared while the scheduler has no room for more rows."""
+        self.has_room.set()
 
     def close(self) -> None:
         self.mask_cache.close()
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a slice has come. The worker reads it if the run stops before the task returns."""
+
+    started_at: float = field(default_factory=time.monotonic)
+    waited_s: float = 0
+    """The time spent waiting for memory."""
+    versions: Sequence[Version] = ()
+    placed: TaskOutput[Any] | None = None
+    """The output of the whole slice, without rows."""
+    narrow: Callable[[TaskOutput[Any]], TaskOutput[Any]] | None = None
+    """Set by a task that can end early. It turns `placed` into the output so far."""
+
+    def so_far(self) -> TaskOutput[Any] | None:
+        return self.narrow(self.placed) if self.narrow and self.placed else None
 
 
 class OpenUnit(NamedTuple):
@@ -71,6 +115,9 @@ class OpenUnit(NamedTuple):
     rasters: Sequence[Raster]
     unit_io: UnitIO
     workspace: Workspace
+    progress: Progress
+    held: contextlib.ExitStack
+    """What is released when the slice ends."""
 
     @property
     def gdal_raster(self) -> "GdalRaster":
@@ -82,18 +129,45 @@ class OpenUnit(NamedTuple):
         return raster
 
     def place(
-        self, band_selection: BandSelection, grid_mode: GridMode
+        self,
+        band_selection: BandSelection,
+        grid_mode: GridMode,
+        row_cost: Callable[[Sequence[Scene]], RowCost | None],
     ) -> tuple[list[SceneWindows], TaskOutput[Any]]:
-        """Return the scenes that windows touch, and a TaskOutput that lists those windows."""
-        mask_cache = self.workspace.mask_cache
+        """Return the scenes that the next slice touches, and a TaskOutput that lists its windows.
+
+        This waits for the memory that the slice needs. Without a cost, all windows are one slice.
+        """
+        workspace, mask_cache = self.workspace, self.workspace.mask_cache
         scenes = scenes_of(self.unit, self.rasters, band_selection, grid_mode)
-        placed = [
-            SceneWindows(each, mask_cache.place(each.uri, each.grid, self.unit)) for each in scenes
-        ]
-        output = _empty_output([each.window_masks for each in placed])
-        if not len(output.windows):
+        cost, grids = row_cost(scenes), [(each.grid, each.block_shape) for each in scenes]
+        limits = workspace.slice_limits if cost else _UNSLICED
+        nearby, slicer = mask_cache.candidates(self.unit, grids, cost or RowCost(0), limits)
+        reservation = self.held.enter_context(contextlib.ExitStack())
+        for rows, size_bytes, more in slicer.slices(self.unit.finished):
+            reservation.close()
+            self._reserve(reservation, workspace.slice_budget, size_bytes)
+            placed = [
+                SceneWindows(scene, mask_cache.place(scene.grid, rows, near))
+                for scene, near in zip(scenes, nearby, strict=True)
+            ]
+            output = _empty_output([each.window_masks for each in placed])._replace(more=more)
+            slicer.note_outside(rows, output.windows)
+            if len(output.windows):
+                break
+        if not len(output.windows) and self.unit.finished is None:
             output = output._replace(grid=self._describe(scenes[0].grid))
+        self.progress.placed = output
         return [each for each in placed if len(each.window_masks.windows)], output
+
+    def _reserve(self, stack: contextlib.ExitStack, budget: ByteBudget, size_bytes: int) -> None:
+        """Wait for memory, and for the scheduler to have room for the rows that will follow."""
+        asked_at = time.monotonic()
+        stack.enter_context(budget.reserve(size_bytes))
+        if not self.workspace.has_room.is_set():
+            self.workspace.has_room.wait()
+        self.progress.waited_s += time.monotonic() - asked_at
+        self.unit_io.check()
 
     def _describe(self, grid: GeoBox) -> str:
         if not self.workspace.windows.are_fields:
@@ -113,63 +187,95 @@ class OpenUnit(NamedTuple):
         for layer in scene.layers:
             described = scaling.describe(layer.asset.name, layer.scaling)
             self.unit_io.notes["values", layer.asset.uri] = described
+        self._refuse_huge_blocks(scene)
         block = scene.block_shape[0] * scene.block_shape[1]
         fetched_ahead = 3 * ranges.PREFETCH_BYTES * len(scene.layers)
         needed = min(fetched_ahead, pixels_read * scene.bytes_per_pixel)
         needed += (2 * block + 2 * pixels_held) * scene.bytes_per_pixel
-        with self.workspace.budget.reserve(needed + working_bytes):
+        with contextlib.ExitStack() as reservation:
+            self._reserve(reservation, self.workspace.budget, needed + working_bytes)
             yield
 
-    def frames(self, placed: SceneWindows) -> Iterator[tuple[int, Frame]]:
-        """Yield (window row, frame) pairs, in the order of the raster's blocks."""
+    def _refuse_huge_blocks(self, scene: Scene) -> None:
+        needed = 0
+        for layer in scene.layers:
+            info = layer.raster.info
+            block = min(info.block_shape[0], info.grid.height) * info.block_shape[1]
+            # A block is held as it is stored, and decoded.
+            needed += 2 * block * len(layer.bands) * np.dtype(info.dtype).itemsize
+        if needed > self.workspace.memory_bytes:
+            what = "decoding one block of its bands"
+            raise too_large(scene.uri, what, needed, self.workspace.memory_bytes)
+
+    def frames(
+        self, placed: SceneWindows, order: list[int] | None = None
+    ) -> Iterator[tuple[int, Frame]]:
+        """Yield (window row, frame) pairs, by default all, in the order of the raster's blocks."""
         from rasterbatch_workers.tasks.frames import frames_of
 
-        scene, window_masks = placed
-        order, windows = window_masks.in_block_order(scene.block_shape), self.workspace.windows
+        (scene, window_masks), windows = placed, self.workspace.windows
+        order = window_masks.in_block_order(scene.block_shape) if order is None else order
         return frames_of(
             scene.uri, scene.grid, window_masks, order, windows, self.unit.metadata or {}
         )
 
     @contextlib.contextmanager
-    def windows(self, placed: SceneWindows) -> Iterator[Iterator[tuple[int, Window]]]:
+    def windows(
+        self, placed: SceneWindows, has_enough: Callable[[], bool] = _never
+    ) -> Iterator[Iterator[tuple[int, Window]]]:
         """Yield an iterator of each window's row and its masked pixels, as a user's function gets.
 
         A field whose parts lie far apart comes once for each `part`.
         """
         from rasterbatch_workers.tasks.frames import with_pixels
 
-        with self.images(placed) as images:
+        with self.images(placed, has_enough) as images:
             yield ((row, with_pixels(frame, placed.scene, stored)) for row, frame, stored in images)
 
     @contextlib.contextmanager
-    def images(self, placed: SceneWindows) -> Iterator[Iterator[Image]]:
-        """Reserve memory for a scene's frames, and yield an iterator that reads them in turn."""
-        from rasterbatch_workers.tasks.frames import read_frames
+    def images(
+        self, placed: SceneWindows, has_enough: Callable[[], bool] = _never
+    ) -> Iterator[Iterator[Image]]:
+        """Reserve memory for a scene's frames, and yield an iterator that reads them in turn.
 
+        Once `has_enough` returns True, only the windows that have been begun are completed.
+        """
         scene, window_masks = placed
         areas = window_masks.frames[:, 2].astype(np.float64) * window_masks.frames[:, 3]
         largest = int(areas.max(initial=0))
         needed = largest * (2 * scene.bytes_per_pixel + 16 * scene.depth)
         if needed > self.workspace.memory_bytes:
-            detail = f"a window of {largest:,} pixels is too large; use --grid, or raise --memory"
-            raise ObjectError(scene.uri, Reason.TOO_LARGE, detail)
+            what = f"a window of {largest:,} pixels, which --grid would divide,"
+            raise too_large(scene.uri, what, needed, self.workspace.memory_bytes)
         block = scene.block_shape[0] * scene.block_shape[1]
         touched = min(int(areas.sum()) + 4 * block * len(areas), scene.grid.rect.area)
         tallest = int(window_masks.frames[:, 3].max(initial=0))
         # A block stays in memory until the last frame that overlaps it is read. Frames are read
         # from the top down, so the blocks held span at most one frame plus one block in height.
         held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
-
-        def read() -> Iterator[Image]:
-            pixels = read_frames(
-                scene, window_masks, window_masks.in_block_order(scene.block_shape)
-            )
-            for (window, frame), stored in zip(self.frames(placed), pixels, strict=True):
-                self.unit_io.check()
-                yield Image(window, frame, stored)
-
         with self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed):
-            yield read()
+            yield self._read_until(placed, has_enough)
+
+    def _read_until(self, placed: SceneWindows, has_enough: Callable[[], bool]) -> Iterator[Image]:
+        order = placed.window_masks.in_block_order(placed.scene.block_shape)
+        for done, image in enumerate(self._read(placed, order)):
+            if has_enough():
+                owners = placed.window_masks.frame_owner[order]
+                begun = np.isin(owners[done:], owners[:done])
+                break
+            yield image
+        else:
+            return
+        if begun.any():
+            yield from self._read(placed, np.array(order[done:])[begun].tolist())
+
+    def _read(self, placed: SceneWindows, order: list[int]) -> Iterator[Image]:
+        from rasterbatch_workers.tasks.frames import read_frames
+
+        pixels = read_frames(*placed, order)
+        for (window, frame), stored in zip(self.frames(placed, order), pixels, strict=True):
+            self.unit_io.check()
+            yield Image(window, frame, stored)
 
 
 def _empty_output(all_masks: Sequence[WindowMasks]) -> TaskOutput[Any]:
