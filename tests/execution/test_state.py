@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -14,6 +15,7 @@ from rasterbatch.options import Options
 from rasterbatch.planning.worklist import plan_work
 from rasterbatch_workers.core.errors import BudgetSpent, InputError, ObjectError, Reason, RunFailed
 from rasterbatch_workers.core.meter import Limit, Prices, Usage
+from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.s3.access import SharedAccess
@@ -162,3 +164,31 @@ def test_in_any_order_of_events_each_unit_ends_once_and_within_the_budget(seed):
     assert len(set(ended)) == len(ended) == 50 - state.unfinished
     assert not running
     assert most_requests < 10**6 or ended == list(range(50))
+
+
+def slice_of(state, start, windows, *, more, now=0.0):
+    output = TaskOutput(np.array(windows), None, more=more)
+    result = UnitResult(start.unit.number, Usage(), 0.01, output)
+    return state.on_result(now, start.worker, result, workers=2, saturated=False)
+
+
+def test_a_unit_goes_on_first_with_all_its_finished_windows_even_past_the_deadline():
+    state = state_of(3, concurrency=1, deadline=1)
+
+    for windows in ([4, 5], [1]):
+        (start,) = state.start_units(0, TWO)
+        assert slice_of(state, start, windows, more=True).unit is start.unit
+    (last,) = state.start_units(2, TWO)
+
+    assert (last.unit.number, last.unit.finished.tolist(), state.unfinished) == (0, [4, 5, 1], 3)
+    slice_of(state, last, [2], more=False)
+    assert (state.unfinished, state.start_units(2, TWO)) == (2, [])
+
+
+def test_units_with_many_finished_windows_run_few_at_a_time():
+    state = state_of(8, concurrency=8, finished_bytes=4 * 800)
+
+    for start in state.start_units(0, TWO):
+        slice_of(state, start, range(100), more=True)
+
+    assert len(state.start_units(0, TWO)) == 4

@@ -149,7 +149,7 @@ def footprints_of(grid):
 
 def assert_not_ruled_out(grid, shape, crs):
     assert join.fields_to_footprints(
-        footprints_of(grid), join.in_lonlat(np.array([shape]), crs)
+        footprints_of(grid), join.in_lonlat(PackedGeometries.of([np.array([shape])]), crs)
     ).counts.all()
     index = projection.BoxIndex(
         projection.lonlat_bounds(shapely.bounds([shape]), crs), degrees=True

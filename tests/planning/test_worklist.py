@@ -4,6 +4,7 @@ import shapely
 
 import rasterbatch
 from rasterbatch.planning import join
+from rasterbatch_workers.core.packed import PackedGeometries
 from tests.support.rasters import CRS, fields, geotiff, noise, rows, square
 
 RECT = {"col_off": 0, "row_off": 0, "width": 4, "height": 4}
@@ -109,7 +110,7 @@ def test_fields_that_touch_nothing_are_an_error_naming_both_extents(tmp_path, fo
 
 def test_counting_on_a_sample_of_the_fields_never_drops_a_touched_footprint(monkeypatch):
     monkeypatch.setattr(join, "MAX_EXACT_PAIRS", 10)
-    points = shapely.points([(0.5, 0.5)] * 500 + [(2.5, 0.5)])
+    points = PackedGeometries.of([shapely.points([(0.5, 0.5)] * 500 + [(2.5, 0.5)])])
     boxes = [shapely.box(left, 0, left + 1, 1).wkb for left in (0, 2, 4)]
 
     counts = join.fields_to_footprints(pa.chunked_array([[*boxes, None]]), points).counts

@@ -10,6 +10,10 @@ import shapely
 import rasterbatch
 from rasterbatch.commands.collector import Collector
 from rasterbatch.execution.queue import UnitQueue
+from rasterbatch_workers.core.units import Asset, Unit
+from rasterbatch_workers.masks import batches, cache
+from rasterbatch_workers.runtime.messages import WorkerConfig
+from rasterbatch_workers.runtime.worker import Worker
 from rasterbatch_workers.tasks import progress, ranking, spill, stats, unit
 from tests.support.oracle import folder, run
 from tests.support.rasters import fields, geotiff, noise, square
@@ -154,7 +158,7 @@ def test_a_stop_returns_the_finished_windows_while_the_function_still_runs(
 
     async def stop_early():
         job = {"out": tmp_path / "out", "task": function, "grid": 32, "processes": 0}
-        running = asyncio.create_task(rasterbatch.run_async(source, **job))
+        running = asyncio.create_task(rasterbatch.arun(source, **job))
         await asyncio.to_thread(reached.wait, 10)
         running.cancel()
         asyncio.get_running_loop().call_later(0.3, released.set)
@@ -209,3 +213,34 @@ def test_a_grid_of_too_many_squares_is_refused_with_the_memory_that_it_needs(tmp
 
     with pytest.raises(rasterbatch.RunFailed, match="67,108,864 squares needs 4097MiB"):
         run(source, tmp_path / "out", grid=1, memory="3GB")
+
+
+def test_a_wide_field_is_batched_in_stripes_with_the_same_result(source, tmp_path, monkeypatch):
+    job = {"stats": "mean,median", **fields(wide=square(64, 64, 1).buffer(600))}
+    expected = run(source, tmp_path / "whole", **job)
+    stripes, batch_runs = [], batches.batch_runs
+    monkeypatch.setattr(cache, "_MOST_CACHE_BYTES", 20_000)
+    monkeypatch.setattr(
+        batches, "batch_runs", lambda *given: stripes.append(1) or batch_runs(*given)
+    )
+
+    found = run(source, tmp_path / "striped", **job)
+
+    assert len(stripes) > 1
+    assert found == [pytest.approx(row) for row in expected]
+
+
+def test_no_slice_begins_while_the_scheduler_holds_the_worker(source):
+    uri, task = str(source / "a.tif"), stats.StatisticsTask(statistics=("count",), weighted=False)
+
+    async def hold_and_release():
+        async with Worker(WorkerConfig(task=task), lambda number: None) as worker:
+            worker.hold(True)
+            running = asyncio.create_task(worker.run(Unit(0, uri, (Asset(uri),))))
+            early, _ = await asyncio.wait([running], timeout=0.3)
+            worker.hold(False)
+            return early, await running
+
+    early, result = asyncio.run(hold_and_release())
+
+    assert (early, result.output.results) == (set(), 2)

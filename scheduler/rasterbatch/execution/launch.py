@@ -31,6 +31,7 @@ _SMALL_JOB_MS = 1000
 _OBJECT_MS = 5
 _MEGABYTE_MS = 4
 _BLOCK_MS = 0.5
+_LARGE_INPUT_BYTES = 2**22
 # A guess, since the squares of a grid are known only once a raster is open.
 _GRID_WINDOWS = 100
 # A guess, since the number of bands is known only then too.
@@ -61,7 +62,7 @@ class Workers:
             budget=self.context.budget,
             breaker=breaker or Breaker(missing_share=job.max_missing),
             objects_per_worker=self.pool.resources.objects_each,
-            finished_bytes=self.pool.resources.working_bytes_each // 32,
+            finished_bytes=self.pool.resources.working_bytes_each * self.pool.expected // 16,
             concurrency=concurrency or job.capacity.concurrency,
             deadline=deadline,
             costliest_kind="put" if scheme(task.files_uri or "") else "get",
@@ -118,6 +119,8 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPoo
         wanted = min(cores, len(work)) if _can_be_pickled(job.task.function) else 0
     if work.has_scheme("memory"):
         wanted = 0
+    if windows.nbytes > _LARGE_INPUT_BYTES:
+        resources.release_freed_memory()
     divided = resources.divide(
         capacity,
         wanted_processes=wanted,
@@ -132,11 +135,13 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPoo
 
 
 def _size_of(work: WorkList, windows: Windows) -> resources.JobSize:
-    shared = [*work.subsets, *([work.join.boxes, work.join.fields.values] if work.join else [])]
+    shared_bytes = sum(rows.nbytes for rows in work.subsets)
+    if work.join:
+        shared_bytes += work.join.boxes.nbytes + work.join.fields.values.nbytes
     results = math.inf if windows.grid else int(work.window_counts.sum())
     return resources.JobSize(
         windows=len(windows),
-        windows_bytes=windows.nbytes + sum(each.nbytes for each in shared),
+        windows_bytes=windows.nbytes + shared_bytes,
         rows_bytes=results * _ROW_BYTES_PER_WINDOW,
     )
 

@@ -13,7 +13,7 @@ import psutil
 from rasterbatch.execution import local
 from rasterbatch.execution.handles import WorkerExited, WorkerHandle
 from rasterbatch.execution.processes import WorkerProcess
-from rasterbatch.execution.resources import Resources
+from rasterbatch.execution.resources import Resources, release_freed_memory
 from rasterbatch_workers.core.errors import BatchError, InputError
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.runtime.channel import Pickled
@@ -30,6 +30,7 @@ from rasterbatch_workers.storage.s3.access import SharedAccess
 _STOP_WAIT_S = 2.5
 _FAILED_STARTS = 3
 _SATURATED_SHARE = 0.85
+_NEARLY_FULL_SHARE = 0.8
 # CPU time is counted in ticks of 10 ms.
 _SHORTEST_MEASURE_S = 0.15
 
@@ -166,6 +167,8 @@ class WorkerPool:
                 memory_bytes += process.memory_info().rss
                 cpu_s += sum(process.cpu_times()[:2])
         self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
+        if memory_bytes > _NEARLY_FULL_SHARE * self.resources.memory_bytes and self._dask is None:
+            release_freed_memory()
         now, (then, cpu_then_s) = time.monotonic(), self._measured
         if now - then > _SHORTEST_MEASURE_S and self._dask is None:
             cores = self.resources.cores_each * self.expected

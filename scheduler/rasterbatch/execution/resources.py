@@ -1,6 +1,7 @@
 """Dividing a machine's cores and memory among workers."""
 
 import contextlib
+import ctypes
 import math
 import os
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pyarrow as pa
 
 from rasterbatch.job import Capacity
 from rasterbatch_workers.core.cpus import allowed_cpus
@@ -78,6 +80,13 @@ def cores() -> int:
 def default_memory_bytes() -> int:
     limits = [*_cgroup("memory.max"), *_cgroup("memory/memory.limit_in_bytes")]
     return int(min([psutil.virtual_memory().total, *limits]) * _DEFAULT_SHARE)
+
+
+def release_freed_memory() -> None:
+    """Hand back to the system the memory that this process has freed, and keeps for reuse."""
+    pa.default_memory_pool().release_unused()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup(name: str) -> list[int]:

@@ -68,11 +68,7 @@ async def load_fields(
         else:
             refuse_layer(layer)
             table = _from_memory(location)
-        windows = await asyncio.to_thread(_fields, table, id_column, crs, with_attributes)
-    # Arrow would keep the table's memory for reuse, and it would count against the workers' share.
-    del table
-    pa.default_memory_pool().release_unused()
-    return windows
+        return await asyncio.to_thread(_fields, table, id_column, crs, with_attributes)
 
 
 async def _fetch(
@@ -165,8 +161,8 @@ def _geometries(table: pa.Table) -> tuple[Iterable[Geometries], str | None, Any]
     if name := columns.find_column(names, *_GEOMETRY_COLUMNS):
         cells = table[name]
         if columns.is_text(cells) and columns.any_match(cells, r"^\s*\{"):
-            decoded, crs = geojson.from_cells(cells, name)
-            return _refuse_if_unreadable([decoded], cells, name), name, crs
+            decoded, declared = geojson.from_cells(cells, name)
+            return _refuse_if_unreadable([decoded], cells, name), name, declared
         return _refuse_if_unreadable(_decoded(cells), cells, name), name, None
     for eastings, northings, crs in ((_LONGITUDES, _LATITUDES, LONLAT), ("x", "y", None)):
         x, y = columns.find_column(names, *eastings), columns.find_column(names, *northings)

@@ -103,7 +103,7 @@ class Windows:
 
     @functools.cached_property
     def _repeats(self) -> Rows:
-        codes = self.ids.dictionary_encode().indices.to_numpy()
+        codes = getattr(self.ids, "storage", self.ids).dictionary_encode().indices.to_numpy()
         order, repeats = np.argsort(codes, kind="stable"), np.empty(len(codes), np.int64)
         repeats[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
         return repeats

@@ -33,6 +33,8 @@ class Nearby(NamedTuple):
 
     rows: Rows
     extent: tuple[float, float, float, float] | None = None
+    is_subset: bool = False
+    """Whether the unit's other grids have windows that this one lacks."""
 
 
 class Candidates(NamedTuple):
@@ -103,6 +105,7 @@ class WindowMaskCache:
         def make() -> tuple[Candidates, int]:
             nearby = [self._nearby(unit, grid) for grid, _ in grids]
             rows = reduce(np.union1d, [each.rows for each in nearby])
+            nearby = [each._replace(is_subset=len(each.rows) < len(rows)) for each in nearby]
             grid, block_shape = max(grids, key=lambda each: each[0].rect.area)
             share = float(slicing.share_of(grid.width, grid.height, 0, cost, limits))
             if len(rows) <= _FEW_WINDOWS and share * len(rows) < _SMALL_SHARE:
@@ -151,7 +154,7 @@ class WindowMaskCache:
 
         def make() -> tuple[WindowMasks, int]:
             near = rows
-            if len(rows) > 1 or len(nearby.rows) != 1 or (rows != nearby.rows).any():
+            if nearby.is_subset:
                 near = rows[np.isin(rows, nearby.rows)]
             if not self._windows.are_fields:
                 window_masks = WindowMasks.of_rects(self._rects(grid, near), near, grid)

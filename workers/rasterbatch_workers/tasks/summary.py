@@ -19,7 +19,8 @@ from rasterbatch_workers.tasks.distributions import Histograms
 from rasterbatch_workers.tasks.moments import Moments, Segments
 from rasterbatch_workers.tasks.ranking import Ranking
 
-_SPARE_MOMENTS = 2**16
+# Small arrays that are kept long pin the freed blocks around them in the heap, so few may wait.
+_SPARE_MOMENTS = 64
 
 
 class Statistics(NamedTuple):
@@ -122,7 +123,7 @@ class Summary:
         self._moment_entries += len(moments.groups)
         if self._moment_entries > 2 * self._groups + _SPARE_MOMENTS:
             merged = Moments.merge(self._moments, self._groups)
-            self._moments = [Moments(*(column[merged.weight > 0] for column in merged))]
+            self._moments = [Moments._make(column[merged.weight > 0] for column in merged)]
             self._moment_entries = len(self._moments[0].groups)
 
     def _count(
