@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import threading
 import time
@@ -38,6 +39,7 @@ class Worker:
         self._connections = Connections(self._current_access, config.clouds)
         self._loop = asyncio.get_running_loop()
         self._stopping = threading.Event()
+        self._uncollected_bytes = 0
         # On a single CPU the kernel already runs one thread at a time, more cheaply than a
         # semaphore would, so the semaphore is made too large to block.
         self._cores = threading.Semaphore(
@@ -87,6 +89,7 @@ class Worker:
 
     async def run(self, unit: Unit) -> UnitResult:
         """Return the unit's result, even when cancelled, so that its requests are counted."""
+        self._collect_garbage(unit)
         started = time.perf_counter()
         meter = Meter(unit.limit, self._config.prices)
 
@@ -126,6 +129,17 @@ class Worker:
             versions=tuple(versions),
             notes=tuple((topic, note) for (topic, _), note in unit_io.notes.copy().items()),
         )
+
+    def _collect_garbage(self, unit: Unit) -> None:
+        """Free the lists of finished windows that earlier slices have left in reference cycles.
+
+        A handled error, such as that of a missing sidecar, keeps its unit alive through its
+        traceback. Python's collector counts objects rather than bytes, so it would come too late.
+        """
+        self._uncollected_bytes += 0 if unit.finished is None else unit.finished.nbytes
+        if self._uncollected_bytes > self._workspace.memory_bytes // 4:
+            self._uncollected_bytes = 0
+            gc.collect()
 
     async def _read(self, unit: Unit, unit_io: UnitIO, progress: Progress) -> TaskOutput[Any]:
         """Run the unit, starting again if an object changes or turns out to need GDAL."""
