@@ -108,8 +108,7 @@ async def prepare(
             needed = prepared.selected.take(prepared.selected.window_counts > 0)
             work, _ = await asyncio.to_thread(shuffled, needed, job.seed)
             prepared = replace(prepared, remaining=Remaining(work=work))
-    # Packing frees the geometries, which only planning needs.
-    return replace(prepared, windows=await asyncio.to_thread(windows.packed))
+    return prepared
 
 
 def _select(job: Job, discovery: Discovery, windows: Windows) -> tuple[Prepared, WorkList]:
@@ -178,6 +177,7 @@ async def _load_windows(context: Context) -> Windows:
         id_column=source.id_column,
         crs=source.fields_crs,
         layer=source.layer,
+        memory_bytes=None if job.capacity.dask is not None else job.capacity.memory_bytes,
         with_attributes=with_attributes,
     )
     if source.inward_buffer_m:

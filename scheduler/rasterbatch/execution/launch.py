@@ -1,6 +1,7 @@
 """Starting the workers for a work list: how many, and with what configuration."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,9 +31,11 @@ _SMALL_JOB_MS = 1000
 _OBJECT_MS = 5
 _MEGABYTE_MS = 4
 _BLOCK_MS = 0.5
+_LARGE_INPUT_BYTES = 2**22
 # A guess, since the squares of a grid are known only once a raster is open.
 _GRID_WINDOWS = 100
-_FIELD_BYTES = 250
+# A guess, since the number of bands is known only then too.
+_ROW_BYTES_PER_WINDOW = 2000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +62,7 @@ class Workers:
             budget=self.context.budget,
             breaker=breaker or Breaker(missing_share=job.max_missing),
             objects_per_worker=self.pool.resources.objects_each,
+            finished_bytes=self.pool.resources.working_bytes_each * self.pool.expected // 16,
             concurrency=concurrency or job.capacity.concurrency,
             deadline=deadline,
             costliest_kind="put" if scheme(task.files_uri or "") else "get",
@@ -74,10 +78,11 @@ async def start_workers(
     """Yield workers that are configured to do `task`, and stop them afterwards."""
     job = context.job
     context.note_signers(work.catalog)
+    windows = windows.for_workers(task.labels)
     async with _sized_pool(context, work, windows) as pool:
         config = WorkerConfig(
             task=task,
-            windows=windows.for_workers(task.labels),
+            windows=windows,
             subsets=work.subsets,
             join=work.join,
             read_options=replace(
@@ -114,16 +119,30 @@ def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPoo
         wanted = min(cores, len(work)) if _can_be_pickled(job.task.function) else 0
     if work.has_scheme("memory"):
         wanted = 0
+    if windows.nbytes > _LARGE_INPUT_BYTES:
+        resources.release_freed_memory()
     divided = resources.divide(
         capacity,
         wanted_processes=wanted,
         cores=cores,
         used_bytes=psutil.Process().memory_info().rss,
-        fields_bytes=_FIELD_BYTES * len(windows),
+        size=_size_of(work, windows),
     )
     # A user's function may start its own threads, so its processes are not pinned to CPUs.
     return WorkerPool(
         divided if job.task.function else resources.pinned(divided), prestarted=context.prestarted
+    )
+
+
+def _size_of(work: WorkList, windows: Windows) -> resources.JobSize:
+    shared_bytes = sum(rows.nbytes for rows in work.subsets)
+    if work.join:
+        shared_bytes += work.join.boxes.nbytes + work.join.fields.values.nbytes
+    results = math.inf if windows.grid else int(work.window_counts.sum())
+    return resources.JobSize(
+        windows=len(windows),
+        windows_bytes=windows.nbytes + shared_bytes,
+        rows_bytes=results * _ROW_BYTES_PER_WINDOW,
     )
 
 

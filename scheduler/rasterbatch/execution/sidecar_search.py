@@ -18,7 +18,9 @@ async def sidecar_search(context: Context, discovery: Discovery, work: WorkList)
     If neither discovery nor the options decide that, a few sample requests do.
     """
     stated = context.job.probe_sidecars
-    if discovery.sidecars == "listing":
+    # Objects that are recalled from the output folder may not have come from a listing.
+    listed = work.of_sources("sidecars")
+    if discovery.sidecars == "listing" and listed is not None and not listed.null_count:
         return "listed"
     if stated is not None:
         return "probe" if stated else "trusted"

@@ -78,7 +78,6 @@ async def write_outlines(
     folder: Folder, windows: Windows, log: WindowLog, before: WindowLog
 ) -> None:
     """Store the fields for exports, together with the removed fields that still have rows."""
-    windows = windows.packed()
     tables = [pa.table({"id": windows.ids, "geometry": pa.array(windows.wkb, pa.large_binary())})]
     removed = log.touched & ~log.present
     if removed.any() and (earlier := await read_outlines(folder, before)):

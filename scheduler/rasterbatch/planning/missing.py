@@ -86,7 +86,7 @@ class Nearness:
         if windows.are_fields and windows.crs is not None and not candidates.is_empty:
             from rasterbatch_workers.geometry.field_index import FieldIndex
 
-            self._index = FieldIndex(windows.packed(), join, candidates.contains(state.numbers))
+            self._index = FieldIndex(windows, join, candidates.contains(state.numbers))
 
     def of_extents(
         self,

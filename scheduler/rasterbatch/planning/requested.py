@@ -44,7 +44,7 @@ class RequestedWork:
         kept, digests = kept_columns(job, windows), None
         if windows:
             with_attributes = job.task.labels == "attributes"
-            digests = window_set(windows.packed(), kept, with_attributes=with_attributes)
+            digests = window_set(windows, kept, with_attributes=with_attributes)
         return cls(task=job.task, windows=windows, digests=digests, numbered=numbered, kept=kept)
 
     @functools.cached_property

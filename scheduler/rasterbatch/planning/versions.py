@@ -115,7 +115,7 @@ def keys_of_rows(rows: pa.Table, named: WorkList | None) -> Hashes:
 def window_set(
     windows: Windows, kept: Mapping[str, pa.ChunkedArray], *, with_attributes: bool
 ) -> WindowDigests:
-    """Return the digests of `windows`, which must come from `Windows.packed`."""
+    """Return the digests of `windows`."""
     keys = window_keys(windows.ids, windows.uris if keyed_by_uri(windows) else None)
     if windows.rects is not None:
         content = window_keys(windows.ids, windows.uris)
