@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 from rasterbatch import option_limits, parsing
@@ -15,6 +15,7 @@ from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
 from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
+from rasterbatch.periods import Periods
 from rasterbatch.stated import StatedOptions, stated_options
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.meter import Limit, Prices
@@ -22,7 +23,7 @@ from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.uris import is_web, scheme
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.storage.s3.access import S3Options
-from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
+from rasterbatch_workers.tasks.base import Composite, TaskOptions, WindowTask
 from rasterbatch_workers.tasks.registry import task_of
 
 _TEXT_OPTIONS = (
@@ -33,6 +34,7 @@ _GOES_WITH = {
     "layer": ("fields",),
     "fields_crs": ("fields",),
     "inward_buffer": ("fields",),
+    "margin": ("fields",),
     "id_column": ("fields", "windows"),
     "overlap": ("grid",),
 }
@@ -73,6 +75,8 @@ class Job:
     selection: Selection
     keep: tuple[str, ...]
     """The columns of the fields, and the properties of the scenes, to copy into the results."""
+    periods: Periods | None
+    """None where each scene has rows of its own."""
     task: WindowTask[Any]
     windows: WindowSource
     s3: S3Options
@@ -116,10 +120,16 @@ def _checked(options: Options) -> Job:
     task = task_of(
         options.task, TaskOptions(band_selection_of(options), parsing.items(options.stats), rule)
     )
+    start = parsing.moment("start", options.start)
+    periods = Periods.parse(options.per, start and start.date())
+    task = replace(
+        task, composite=_composite(options, periods, task), margin_m=_margin(options, task)
+    )
     return Job(
         stated=stated_options(options),
         out=located.get("out"),
-        selection=_selection(options, task, located),
+        selection=replace(_selection(options, task, located), needs_times=periods is not None),
+        periods=periods,
         keep=parsing.items(options.keep),
         task=task,
         windows=_window_source(options, rule),
@@ -226,6 +236,38 @@ def _stac_url(options: Options) -> str | None:
     if not importlib.util.find_spec("pystac_client"):
         raise InputError("--stac needs pystac-client; install rasterbatch[stac]")
     return url
+
+
+def _composite(
+    options: Options, periods: Periods | None, task: WindowTask[Any]
+) -> Composite | None:
+    if periods is None:
+        if options.composite is not None:
+            raise InputError("--composite goes with --per, which names the period to combine")
+        return None
+    if options.fields is None:
+        raise InputError("--per goes with --fields, since only a field has a place on every scene")
+    if task.access != "pixels":
+        raise InputError(
+            "a function of (dataset, windows) reads one raster itself, so it cannot be combined "
+            "with --per; write a function of one window"
+        )
+    composite: Composite = parsing.choice(
+        "composite", options.composite or "median", *get_args(Composite)
+    )
+    return composite
+
+
+def _margin(options: Options, task: WindowTask[Any]) -> float:
+    margin_m = parsing.number("margin", options.margin)
+    if margin_m and task.grid_mode == "bands" and task.access == "pixels":
+        raise InputError(
+            "--margin widens the windows of chips and functions, and would not change statistics; "
+            "near() in a formula sees beyond a field without it"
+        )
+    if margin_m > option_limits.MAX_MARGIN_M:
+        raise InputError(f"--margin may be at most {option_limits.MAX_MARGIN_M:,} metres")
+    return margin_m
 
 
 def _rule(options: Options) -> Rule:

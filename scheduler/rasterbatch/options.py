@@ -123,6 +123,9 @@ class Options:
     inward_buffer: float = _option(
         0.0, "windows", "METRES", "Shrink polygons by this much, to drop edge pixels."
     )
+    margin: float = _option(
+        0.0, "windows", "METRES", "Widen the windows of chips and functions by this much."
+    )
     rule: Literal["centre", "all-touched", "coverage"] = _option(
         "centre",
         "windows",
@@ -144,6 +147,20 @@ class Options:
 
     task: str | Callable[..., Any] = _option(
         "stats", "task", "TASK", "stats, chips, or package.module:function."
+    )
+    per: str = _option(
+        "scene",
+        "task",
+        "PERIOD",
+        "One row per field and scene, or per day, week, dekad, month, year, Nd (as in 10d) or all, "
+        "from a mosaic of the best scenes.",
+    )
+    composite: Literal["median", "mean", "min", "max", "sum", "first", "last"] | None = _option(
+        None,
+        "task",
+        "METHOD",
+        "How the passes of a period are combined, pixel by pixel: median, mean, min, max, sum, "
+        "first or last. Default: median.",
     )
     bands: str | Sequence[int] | None = _option(
         None, "task", "1,2", "Which bands, from 1. Default: all."

@@ -34,18 +34,18 @@ def mosaic(*names):
 @pytest.fixture
 def sources_of(monkeypatch, tmp_path):
     """A function that runs a job on one raster, and returns the sources that the worker reports."""
-    versions, run_task = [], Worker._run_task
+    versions, run_unit = [], Worker.run
 
-    def recording(*arguments):
-        result = run_task(*arguments)
-        versions.extend(result[1])
+    async def recording(*arguments):
+        result = await run_unit(*arguments)
+        versions.extend(result.versions)
         return result
 
     def run(uri, out="out", **options):
         rasterbatch.run(manifest=[str(uri)], out=tmp_path / out, processes=0, **FIELD, **options)
         return dict(versions[-1].sources)
 
-    monkeypatch.setattr(Worker, "_run_task", recording)
+    monkeypatch.setattr(Worker, "run", recording)
     return run
 
 

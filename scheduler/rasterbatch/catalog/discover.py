@@ -119,7 +119,9 @@ def _by_properties(catalog: Catalog, selection: Selection) -> Catalog:
 def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
     catalog = properties.in_collections(_matching(manifest, pattern), pattern.selection)
     if not pattern.has_dates:
-        catalog = with_time(catalog, required=_needs_date_column(pattern))
+        catalog = with_time(
+            catalog, required=_needs_date_column(pattern) or pattern.selection.needs_times
+        )
     matching = catalog
     if len(catalog) and _needs_date_column(pattern):
         catalog = catalog.filter(in_time_range(catalog, pattern.selection))

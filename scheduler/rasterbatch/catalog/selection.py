@@ -40,6 +40,8 @@ class Selection:
     """The values that a template's `{id}` may take; None allows any value."""
     exclude: str | None = None
     """A folder that is never input: the run's own output."""
+    needs_times: bool = False
+    """Whether dates that a manifest holds as text must be read, even without a time range."""
     allow_empty: bool = False
     """Whether selecting nothing gives an empty catalog, and not an error."""
     prefer_s3: bool = False

@@ -193,13 +193,15 @@ class _DescriptionSink:
             logs.event("error", "object_failed", **self.failures[-1])
         elif result.output and result.output.rows:
             found: Description = result.output.rows
-            sidecars = zip(found.sidecars or (), result.versions[0].sidecar_etags, strict=False)
+            (version,) = result.versions
+            assert version
+            sidecars = zip(found.sidecars or (), version.sidecar_etags, strict=False)
             self.rows[int(self._work.sources[unit.number][0])] = {
                 "geometry": found.footprint,
                 "crs": found.crs or "",
                 "layout": found.layout,
                 "etag": found.etag,
-                "size": result.versions[0].size,
+                "size": version.size,
                 "sidecars": [{"uri": uri, "etag": etag} for uri, etag in sidecars],
             }
 

@@ -65,13 +65,13 @@ class Collector:
 
     def _finish(self, unit: Unit, result: UnitResult) -> None:
         if not isinstance(error := result.error, ObjectError):
-            self.status.done += len(unit.assets)
+            self.status.done += unit.object_count
         elif error.reason in _WITHDRAWN and self.writer.is_recalled(unit.number):
             # This run did not ask for the object, so its absence is no failure.
             self.writer.give_up(unit.number)
-            self.withdrawn += len(unit.assets)
+            self.withdrawn += unit.object_count
         else:
-            self.fail(error, len(unit.assets))
+            self.fail(error, unit.object_count)
         self._unreached[unit.number] = False
         self._emit(UnitFinished(unit, result, int(self.work.prefix_groups[unit.number])))
 

@@ -124,7 +124,7 @@ class _StreamSink:
             self.touched |= len(result.output.windows) > 0
             self.untouched_grid = self.untouched_grid or result.output.grid
         elif isinstance(result.error, ObjectError):
-            self.fail(result.error, len(unit.assets))
+            self.fail(result.error, unit.object_count)
 
     def fail(self, error: ObjectError, objects: int = 1) -> None:
         self._missing_allowed -= objects

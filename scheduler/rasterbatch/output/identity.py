@@ -20,6 +20,7 @@ def identity_of(job: Job, windows: Windows) -> Identity:
         **job.task.identity(),
         "windows": _kind_of_windows(job, windows),
         "id type": windows and _kind_of_ids(windows.ids.type),
+        "per": job.periods and job.periods.name,
         "rule": job.windows.rule,
         "inward buffer": job.windows.inward_buffer_m,
     }

@@ -119,8 +119,8 @@ class Recorder:
         match event:
             case events.UnitFinished(unit, result):
                 assert self._tally
-                objects["pending"] -= len(unit.assets)
-                objects["ok"] += 0 if result.error else len(unit.assets)
+                objects["pending"] -= unit.object_count
+                objects["ok"] += 0 if result.error else unit.object_count
                 self._tally.add(event)
             case events.SliceFinished(result, prefix):
                 assert self._tally

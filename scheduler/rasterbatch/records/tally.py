@@ -43,7 +43,7 @@ class Tally:
 
     def add(self, finished: UnitFinished) -> None:
         unit, result, prefix = finished
-        self._by_prefix[prefix].objects += len(unit.assets)
+        self._by_prefix[prefix].objects += unit.object_count
         self.add_requests(result.usage, prefix)
         if result.error:
             return

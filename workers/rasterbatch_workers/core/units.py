@@ -3,11 +3,14 @@
 These values are tuples, which pickle several times faster than dataclasses.
 """
 
+import math
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.meter import Limit
+from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.windows import Rows
 
 R = TypeVar("R")
@@ -27,6 +30,23 @@ class Asset(NamedTuple):
     offset: tuple[float | None, ...] | None = None
     nodata: tuple[float | None, ...] | None = None
     band_names: tuple[str | None, ...] | None = None
+
+
+class PeriodScene(NamedTuple):
+    """One of the scenes of a period, from which a unit under `--per` takes pixels."""
+
+    name: str
+    assets: range
+    """The positions of its objects in `Unit.assets`."""
+    overflight: int
+    """The number of its pass. Later passes have higher numbers."""
+    time: datetime | None
+    footprint: bytes | None
+    """WKB in degrees. None for a scene that is paired with the unit's one field."""
+    longitudes: tuple[float, float] = (-math.inf, math.inf)
+    """The half-open range of the fields for which the scene's local day lies in the period."""
+    optional: bool = False
+    """Whether the scene is only remembered from an earlier run, and is left out if it is gone."""
 
 
 class Unit(NamedTuple):
@@ -52,6 +72,18 @@ class Unit(NamedTuple):
     """
     finished: Rows | None = None
     """The windows that earlier results of this unit have covered, which are left out."""
+    scenes: tuple[PeriodScene, ...] = ()
+    """Under `--per`: the scenes of the period that may reach the unit's fields.
+
+    They are ordered by pass, and within a pass from best to worst for a field that none of them
+    holds whole. The scene whose first asset is the unit's `name` gives the grid.
+    """
+    counted: int | None = None
+    """How many objects the record counts for the unit, if other units share its assets."""
+
+    @property
+    def object_count(self) -> int:
+        return len(self.assets) if self.counted is None else self.counted
 
 
 class TaskOutput(NamedTuple, Generic[R]):
@@ -69,5 +101,7 @@ class TaskOutput(NamedTuple, Generic[R]):
     results: int = 0
     """The number of statistics rows, chips, or windows passed to a user's function."""
     results_without_data: int = 0
+    scenes: Ragged | None = None
+    """Under `--per`, for each of `windows`: the positions in `Unit.scenes` that supplied pixels."""
     more: bool = False
     """Whether windows remain, so that the unit must be sent again with these ones as finished."""

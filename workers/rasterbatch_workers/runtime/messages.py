@@ -42,8 +42,8 @@ class UnitResult(NamedTuple):
     seconds: float
     output: TaskOutput[Any] | None = None
     error: BatchError | None = None
-    versions: tuple[Version, ...] = ()
-    """The version that was read of each of the unit's assets."""
+    versions: tuple[Version | None, ...] = ()
+    """The version that was read of each of the unit's assets; None if it was not opened."""
     notes: tuple[tuple[str, str], ...] = ()
     """Pairs such as ("opened", "vsis3"), which the record counts."""
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _USUAL_ROW_BYTES = 200
 
+Composite = Literal["median", "mean", "min", "max", "sum", "first", "last"]
 R = TypeVar("R")
 """The type of a task's result for one unit, as it is sent to the scheduler."""
 
@@ -68,6 +69,10 @@ class Task(ABC, Generic[R]):
     """What a worker does with one unit. An instance is pickled, and shared by many threads."""
 
     band_selection: BandSelection = field(default_factory=BandSelection)
+    composite: Composite | None = None
+    """How the passes of a period are combined; None where each scene has rows of its own."""
+    margin_m: float = 0
+    """How much wider than its field a frame is on each side."""
     files_uri: str | None = None
     """Where to store `files`. With None, the files are encoded and then discarded."""
 
@@ -101,6 +106,13 @@ class Task(ABC, Generic[R]):
         """Whether the task itself needs each raster's CRS, which is slow to build."""
         return True
 
+    @property
+    def reach_m(self) -> float:
+        """How far around a field the task reads pixels."""
+        selection = self.band_selection
+        formulas = [*selection.formulas.values(), *([selection.where] if selection.where else [])]
+        return self.margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
+
     def load(self) -> None:
         """Import what `run` needs, once, as a worker process starts."""
 
@@ -126,6 +138,8 @@ class WindowTask(Task[R]):
     @property
     def reads_scenes(self) -> bool:
         """Whether the assets of a scene are one unit, rather than a unit each."""
+        if self.composite:
+            return True
         if self.band_selection.formulas or self.band_selection.where:
             return bool(self.band_selection.formula_assets)
         return self.grid_mode != "bands"
@@ -145,6 +159,8 @@ class WindowTask(Task[R]):
             "expr": {name: formula.text for name, formula in band_selection.formulas.items()},
             "where": band_selection.where and band_selection.where.text,
             "raw": band_selection.raw,
+            "composite": self.composite,
+            "margin": self.margin_m,
             **{
                 name: {asset: repr(value) for asset, value in getattr(band_selection, name).items()}
                 for name in ("nodata", "scale", "offset")
