@@ -12,6 +12,7 @@ from rasterbatch_workers.core.errors import InputError
 Days = NDArray[np.datetime64]
 _NAMED = ("day", "week", "dekad", "month", "year", "all")
 _MAX_DAYS = 36_500
+_DAY = np.timedelta64(1, "D")
 _A_MONDAY = np.datetime64("1970-01-05")
 
 
@@ -51,7 +52,7 @@ class Periods:
             return days.astype(f"datetime64[{self.name[0].upper()}]").astype("datetime64[D]")
         if self.name == "dekad":
             months = days.astype("datetime64[M]").astype("datetime64[D]")
-            return np.asarray(months + np.minimum((days - months).astype(int) // 10, 2) * 10)
+            return np.asarray(months + np.minimum((days - months).astype(int) // 10, 2) * 10 * _DAY)
         if self.name == "week":
             return _counted_from(_A_MONDAY, 7, days)
         if self.origin is None:
@@ -60,4 +61,4 @@ class Periods:
 
 
 def _counted_from(origin: np.datetime64, length: int, days: Days) -> Days:
-    return np.asarray(origin + (days - origin).astype(int) // length * length)
+    return np.asarray(origin + (days - origin).astype(int) // length * length * _DAY)

@@ -116,9 +116,9 @@ def test_real_items_supply_the_right_assets(shared_data, name, expr, endings):
 
     planned = plan_work(job, with_store(discover, job.selection).catalog, Windows())
 
-    assert len(planned.work)
+    assert len(planned)
     assert not planned.incomplete_scenes
-    for unit in planned.work.units(np.arange(len(planned.work)), with_metadata=False):
+    for unit in planned.units(np.arange(len(planned)), with_metadata=False):
         for asset, ending in zip(unit.assets, endings, strict=True):
             assert asset.uri.lower().endswith(f"{ending}.tif".lower())
 

@@ -67,7 +67,7 @@ def _unselected(record: RunRecord) -> list[tuple[str, str]]:
     again = unselected["recomputed_objects"]
     return [
         ("pruned", rows) if unselected["pruned"] else ("kept", f"{rows}; --prune removes them"),
-        ("redrawn", f"fields were also computed on {again:,} of those objects" if again else ""),
+        ("read again", f"{again:,} of those, for redrawn fields or new scenes" if again else ""),
     ]
 
 

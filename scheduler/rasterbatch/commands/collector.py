@@ -29,8 +29,8 @@ class Collector:
         self.work, self.writer, self.status, self._emit = work, writer, status, emit
         self._unreached = np.ones(len(work), bool)
         self._rejected: dict[int, ObjectError] = {}
-        self.withdrawn = 0
-        """The number of objects that were recalled for redrawn fields, and are gone."""
+        self.withdrawn: set[str] = set()
+        """The objects that were recalled from the output folder, and are gone."""
         self.empty_results = EmptyResults()
         self.commit_due = asyncio.Event()
         self.untouched_grid: str | None = None
@@ -45,6 +45,7 @@ class Collector:
         if result.output and unit.number not in self._rejected:
             self.untouched_grid = self.untouched_grid or result.output.grid
             self._pass_to_writer(unit, result)
+            self.withdrawn.update(uri for topic, uri in result.notes if topic == "withdrawn")
         if result.output and result.output.more:
             self._emit(SliceFinished(result, int(self.work.prefix_groups[unit.number])))
         else:
@@ -66,10 +67,10 @@ class Collector:
     def _finish(self, unit: Unit, result: UnitResult) -> None:
         if not isinstance(error := result.error, ObjectError):
             self.status.done += unit.object_count
-        elif error.reason in _WITHDRAWN and self.writer.is_recalled(unit.number):
+        elif error.reason in _WITHDRAWN and self.writer.journal.is_recalled(unit.number):
             # This run did not ask for the object, so its absence is no failure.
             self.writer.give_up(unit.number)
-            self.withdrawn += unit.object_count
+            self.withdrawn.update(asset.uri for asset in unit.assets)
         else:
             self.fail(error, unit.object_count)
         self._unreached[unit.number] = False

@@ -88,7 +88,12 @@ async def plan(options: Options) -> Plan:
         sample = choose(work, most_opens=most_opens, uses_index=uses_index)
         forecast = Forecast(work, sample)
         if len(units := work.take(sample.numbers)):
-            task = EstimateTask(band_selection=job.task.band_selection, priced=job.task)
+            task = EstimateTask(
+                band_selection=job.task.band_selection,
+                composite=job.task.composite,
+                margin_m=job.task.margin_m,
+                priced=job.task,
+            )
             async with prepared.start_workers(context, units, task) as workers:
                 await workers.dispatcher(units, forecast).run()
     indexed = uses_index and has_layouts(work).all()
@@ -99,11 +104,11 @@ async def plan(options: Options) -> Plan:
             fallback_reason=discovery.fallback_reason,
             requests=requests_of(context.budget.usage("discovery")),
         ),
-        objects=work.sources.total,
+        objects=work.object_count,
         units=len(work),
         windows=forecast.windows,
         skipped=prepared.remaining.skipped,
-        unneeded=prepared.unneeded,
+        unneeded=prepared.remaining.unneeded,
         missing=len(prepared.incomplete_scenes),
         prefixes=dict(zip(work.prefix_names, units_by_prefix, strict=True)),
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",

@@ -39,16 +39,11 @@ class Prepared:
     selected: WorkList
     """All the units of this shard, including the finished ones and those that no window needs."""
     incomplete_scenes: list[ObjectError]
-    """An error for each asset that a scene lacks."""
+    """An error for each asset that a scene lacks, and each scene that `--per` cannot place."""
     remaining: Remaining
     output: Output | None = None
     window_state: WindowState | None = None
     """This and `output` are set only for a job with an output folder."""
-
-    @property
-    def unneeded(self) -> int:
-        """The number of objects that no window can touch, and that are therefore not opened."""
-        return self.selected.sources.take(self.selected.window_counts == 0).total
 
     @property
     def work(self) -> WorkList:
@@ -100,33 +95,51 @@ async def prepare(
         discovery = await find_objects(context, windows)
         await hooks.on_discovery(discovery)
     with hooks.stage("planning"):
-        prepared, of_all_shards = await asyncio.to_thread(_select, job, discovery, windows)
+        catalog = discovery.catalog
+        units, gaps = await asyncio.to_thread(select_units, job, catalog, windows, discovery.shared)
         if output:
-            _refuse_unredacted_results(job, output, discovery.catalog.objects["uri"])
-            prepared = await _resume(context, prepared, of_all_shards, output, hooks)
-        else:
-            needed = prepared.selected.take(prepared.selected.window_counts > 0)
-            work, _ = await asyncio.to_thread(shuffled, needed, job.seed)
-            prepared = replace(prepared, remaining=Remaining(work=work))
-    return prepared
+            _refuse_unredacted_results(job, output, catalog.objects["uri"])
+        prepared = Prepared(
+            discovery=discovery,
+            windows=windows,
+            selected=units,
+            incomplete_scenes=gaps,
+            remaining=Remaining(work=units.take(slice(0))),
+            output=output,
+        )
+        return await (_plan_periods if job.periods else _plan_scenes)(context, prepared, hooks)
 
 
-def _select(job: Job, discovery: Discovery, windows: Windows) -> tuple[Prepared, WorkList]:
-    """Return this shard's selection with no work yet, and the units of all shards."""
-    units, gaps = select_units(job, discovery.catalog, windows, discovery.shared)
-    is_sharded = job.shard[1] > 1
-    selected = joined(units.take(in_shard(units.keys, job.shard)) if is_sharded else units, windows)
-    is_unneeded = len(selected) and not selected.window_counts.any()
-    if is_unneeded and not is_sharded and not job.selection.allow_empty:
-        raise nothing_needed(windows, discovery.catalog)
-    prepared = Prepared(
-        discovery=discovery,
-        windows=windows,
-        selected=selected,
-        incomplete_scenes=gaps,
-        remaining=Remaining(work=selected.take(slice(0))),
+async def _plan_periods(context: Context, prepared: Prepared, hooks: PreparationHooks) -> Prepared:
+    from rasterbatch.commands.periods import PeriodPlanner
+
+    planner = PeriodPlanner(context, prepared.discovery, prepared.windows, prepared.output)
+    placed = await planner.place(prepared.selected)
+    prepared = replace(
+        prepared,
+        selected=planner.ours(placed),
+        incomplete_scenes=[*prepared.incomplete_scenes, *planner.errors],
     )
-    return prepared, units
+    if prepared.output is None:
+        return replace(prepared, remaining=await asyncio.to_thread(planner.everything, placed))
+    requested = await asyncio.to_thread(RequestedWork.of, context.job, prepared.windows)
+    state = await hooks.open_output(prepared.output, requested)
+    return replace(prepared, remaining=await planner.remaining(placed, state), window_state=state)
+
+
+async def _plan_scenes(context: Context, prepared: Prepared, hooks: PreparationHooks) -> Prepared:
+    job, units, is_sharded = context.job, prepared.selected, context.job.shard[1] > 1
+    ours = units.take(in_shard(units.keys, job.shard)) if is_sharded else units
+    selected = await asyncio.to_thread(joined, ours, prepared.windows)
+    needed = selected.window_counts > 0
+    if len(selected) and not (needed.any() or is_sharded or job.selection.allow_empty):
+        raise nothing_needed(prepared.windows, prepared.discovery.catalog)
+    prepared = replace(prepared, selected=selected)
+    if prepared.output:
+        return await _resume(context, prepared, units, prepared.output, hooks)
+    work, _ = await asyncio.to_thread(shuffled, selected.take(needed), job.seed)
+    unneeded = selected.sources.take(~needed).total
+    return replace(prepared, remaining=Remaining(work=work, unneeded=unneeded))
 
 
 async def _resume(
@@ -150,7 +163,7 @@ async def _resume(
         selected = await verified(store, selected, is_known & (selected.window_counts > 0))
     changed = await with_changed_sources(store, selected, matched.history)
     remaining = await asyncio.to_thread(resume.remaining, job, selected, matched, state, changed)
-    return replace(prepared, remaining=remaining, output=output, window_state=state)
+    return replace(prepared, remaining=remaining, window_state=state)
 
 
 async def _load_windows(context: Context) -> Windows:

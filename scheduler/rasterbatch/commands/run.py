@@ -186,10 +186,10 @@ class _Run(PreparationHooks):
     def _report_plan(self, prepared: Prepared) -> None:
         remaining = prepared.remaining
         planned = events.WorkPlanned(
-            pending=prepared.work.sources.total,
+            pending=prepared.work.object_count,
             skipped=remaining.skipped,
             unchecked=remaining.unchecked,
-            unneeded=prepared.unneeded,
+            unneeded=remaining.unneeded,
             prefixes=prepared.work.prefix_names,
         )
         self._emit(planned)
@@ -261,14 +261,14 @@ class _Run(PreparationHooks):
             events.UnselectedCounted(
                 objects=unselected.objects,
                 windows=unselected.windows,
-                recomputed_objects=unselected.recomputed - collector.withdrawn,
+                recomputed_objects=unselected.recomputed - len(collector.withdrawn),
                 pruned=pruned,
             )
         )
-        if lost := unselected.unreadable + collector.withdrawn:
+        if lost := unselected.unreadable + len(collector.withdrawn):
             message = (
-                f"redrawn fields have no rows for {lost:,} object(s) of earlier runs, which are "
-                "gone, archived or not fully remembered; select those objects to compute the rows"
+                f"{lost:,} object(s) of earlier runs are gone, archived or not fully remembered, "
+                "so rows that were computed again leave them out; select them to bring them back"
             )
             self._emit(Warned("not_recomputed", message))
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from rasterbatch import logs, parsing
+from rasterbatch import logs
 from rasterbatch.commands.preparation import prepare
 from rasterbatch.commands.status import allowed_missing
 from rasterbatch.execution.context import connected
@@ -17,7 +17,6 @@ from rasterbatch_workers.core.errors import InputError, ObjectError, Reason, fai
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.unit_io import Abandoned
-from rasterbatch_workers.tasks.base import TaskOptions, refuse_statistics
 from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
 from rasterbatch_workers.tasks.window import Window
 
@@ -72,18 +71,22 @@ async def stream(options: Options) -> AsyncGenerator[Window, None]:
             "give no task, out, dask or processes"
         )
     window_queue = _WindowQueue()
-    job = Job.from_options(replace(options, processes=0, stats=None))
-    refuse_statistics(
-        TaskOptions(job.task.band_selection, parsing.items(options.stats), job.windows.rule)
-    )
+    # A stream takes the options that chips do.
+    job = Job.from_options(replace(options, processes=0, task="chips"))
     job = replace(
-        job, task=StreamTask(band_selection=job.task.band_selection, deliver=window_queue.offer)
+        job,
+        task=StreamTask(
+            band_selection=job.task.band_selection,
+            composite=job.task.composite,
+            margin_m=job.task.margin_m,
+            deliver=window_queue.offer,
+        ),
     )
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work
         missing_allowed = allowed_missing(
-            job.max_missing, work.sources.total + len(prepared.incomplete_scenes)
+            job.max_missing, work.object_count + len(prepared.incomplete_scenes)
         )
         sink = _StreamSink(window_queue, missing_allowed)
         for incomplete in prepared.incomplete_scenes:

@@ -3,6 +3,7 @@
 import base64
 import json
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any
 
 import pyarrow as pa
@@ -24,6 +25,8 @@ class Head:
     job: dict[str, Any] = field(default_factory=dict)
     """What the folder's runs compute. It is empty before the first run."""
     kept_columns: tuple[str, ...] = ()
+    period_origin: date | None = None
+    """The `--start` of the first run, from which periods of some days count."""
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
     """The columns of every listed results file."""
     parts: tuple[Part, ...] = ()
@@ -51,6 +54,7 @@ async def read_head(folder: Folder) -> Head:
         return replace(
             head,
             kept_columns=tuple(stored["kept_columns"]),
+            period_origin=stored["period_origin"] and date.fromisoformat(stored["period_origin"]),
             schema=decode_schema(stored["schema"]),
             parts=tuple(Part((i, n), *rest) for i, n, *rest in stored["parts"]),
             entry_files=tuple(stored["entry_files"]),
@@ -66,6 +70,7 @@ async def write_head(folder: Folder, head: Head) -> Head:
         "format_version": FORMAT_VERSION,
         "job": head.job,
         "kept_columns": head.kept_columns,
+        "period_origin": head.period_origin and head.period_origin.isoformat(),
         "schema": encode_schema(head.schema),
         "parts": [[*p.shard, p.first, p.last, p.name, p.size_bytes] for p in head.parts],
         "entry_files": head.entry_files,

@@ -53,6 +53,9 @@ class EntryBuilder:
                     self._sources.setdefault(row, {}).update(version.sources)
         return consistent
 
+    def has_version(self, row: int) -> bool:
+        return bool(self._etags[row] or self._sizes[row])
+
     def note_commit(self, number: int, commit_id: int) -> None:
         self._commits.setdefault(number, []).append(commit_id)
 

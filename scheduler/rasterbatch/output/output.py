@@ -18,6 +18,7 @@ from rasterbatch.output.loading import load_state
 from rasterbatch.output.rows import RowBuilder
 from rasterbatch.output.state import State
 from rasterbatch.output.writer import PartWriter
+from rasterbatch.periods import Periods
 from rasterbatch.planning import recall
 from rasterbatch.planning.history import History
 from rasterbatch.planning.missing import WindowState
@@ -63,6 +64,14 @@ class Output:
             self._history = self._state.history()
         return self._history
 
+    @property
+    def periods(self) -> Periods | None:
+        """The job's periods, counted from the `--start` of the folder's first run."""
+        head, periods = self._state.head, self._job.periods
+        if periods is None or not (head.period_origin or len(self.history)):
+            return periods
+        return replace(periods, origin=head.period_origin)
+
     async def foresee(self, requested: RequestedWork) -> WindowState:
         """Return what `prepare` would, without changing the folder."""
         return WindowState(requested, await asyncio.to_thread(self._log_with, requested))
@@ -91,8 +100,9 @@ class Output:
         head = self._state.head
         job = identity.combined(head.job, self._wanted) or self._wanted
         kept = tuple(dict.fromkeys([*head.kept_columns, *self._job.keep]))
-        if (job, kept) != (head.job, head.kept_columns):
-            head = replace(head, job=job, kept_columns=kept)
+        origin = self.periods.origin if self.periods else None
+        if (job, kept, origin) != (head.job, head.kept_columns, head.period_origin):
+            head = replace(head, job=job, kept_columns=kept, period_origin=origin)
             self._state.head = await write_head(self._folder, head)
 
     async def _store_windows(self, requested: RequestedWork) -> None:
@@ -156,7 +166,9 @@ class Output:
         folder = self._folder
         if pruned and len(keys := pruned.unselected.keys):
             assert pruned.updates
-            writer.add_entries(recall.removals(pruned.updates.history, keys, with_rows=True))
+            writer.journal.add_entries(
+                recall.removals(pruned.updates.history, keys, with_rows=True)
+            )
         # Even a job without rows leaves a file, so that readers find its columns.
         await writer.commit(even_if_empty=not self._state.parts)
         async with locks.shared_files_lock(folder, self._job.shard):

@@ -31,6 +31,7 @@ class Replacements:
     def __init__(self, state: State, entries: Sequence[pa.Table]) -> None:
         self._log, job = state.log, state.head.job
         self._formulas = separate_formulas(job)
+        self._by_period = "per" in job
         self._is_grid = job.get("windows", "").startswith("grid")
         self._events = History(
             concatenate([each for each in entries if "dropped_from" in each.column_names])
@@ -61,7 +62,7 @@ class Replacements:
         windows = self._window_numbers(rows)
         if self._has_outdated_windows(part):
             obsolete |= WindowSet(self._log.outdated).contains(windows).any(axis=1)
-        keys, unit_of_row = _units_of(rows)
+        keys, unit_of_row = _units_of(rows, self._by_period)
         of_no_window = rows["id"].is_null().to_numpy()
         for drop, dropping in self._drops(events).items():
             if (of_units := np.isin(keys, dropping)[unit_of_row]).any():
@@ -86,7 +87,7 @@ class Replacements:
     def _renamed(self, rows: pa.Table, events: Ints) -> pa.Table:
         if not len(events):
             return rows
-        keys, unit_of_row = _units_of(rows)
+        keys, unit_of_row = _units_of(rows, self._by_period)
         found = hashing.positions(keys, self._events.numbers("former_key", events))
         event_of_row = np.append(events, -1)[found][unit_of_row]
         if (event_of_row < 0).all():
@@ -116,7 +117,8 @@ class Replacements:
         return np.asarray(~is_named if STORED_BANDS in bands else is_named)
 
 
-def _units_of(rows: pa.Table) -> tuple[hashing.Hashes, Ints]:
+def _units_of(rows: pa.Table, by_period: bool) -> tuple[hashing.Hashes, Ints]:
     """Return the keys of the units that have rows in a table, and each row's position in them."""
-    encoded = pc.dictionary_encode(rows["uri"].combine_chunks())
-    return hashing.of_column(encoded.dictionary), encoded.indices.to_numpy()
+    name, key_of = ("date", hashing.of_dates) if by_period else ("uri", hashing.of_column)
+    encoded = pc.dictionary_encode(rows[name].combine_chunks(), null_encoding="encode")
+    return key_of(encoded.dictionary), encoded.indices.to_numpy()

@@ -29,7 +29,7 @@ class RowBuilder:
         self._work, self._task, self._ids = work, requested.task, requested.windows.ids
         self._admitted: set[pa.Schema] = set()
         self._earlier_types = {field.name: field.type for field in earlier}
-        taken = {*RESULT_COLUMNS, *self._task.columns, *work.labels.columns}
+        taken = {*RESULT_COLUMNS, *self._task.columns, *work.labels.columns, "scenes"}
         try:
             self._kept = self._in_earlier_types(
                 {
@@ -79,9 +79,43 @@ class RowBuilder:
         ids = metadata.pop("id", window) if self._ids is None else self._ids.take(window)
         metadata |= {name: column.take(window) for name, column in self._kept.items()}
         extra_columns = {name: column for name, column in metadata.items() if name not in columns}
-        return pa.table(
-            {"uri": self._work.names(chosen).take(unit), "id": ids, **columns, **extra_columns}
-        )
+        if self._work.mosaics is None:
+            names = self._work.names(chosen).take(unit)
+            return pa.table({"uri": names, "id": ids, **columns, **extra_columns})
+        of_scenes = self._of_scenes(chosen, outputs, unit, windows)
+        # The date of the period says which unit a row belongs to, so no task may replace it.
+        own = {
+            f"task_{n}" if n in ("date", "scenes") else n: column for n, column in columns.items()
+        }
+        of_scenes = {name: column for name, column in of_scenes.items() if name not in own}
+        return pa.table({"id": ids, "date": metadata["date"], **own, **extra_columns, **of_scenes})
+
+    def _of_scenes(
+        self, numbers: Ints, outputs: list[TaskOutput[Any]], unit: Ints, windows: Ints
+    ) -> dict[str, Any]:
+        """Return the scenes that supplied each row's pixels, and the first one's properties."""
+        mosaics = self._work.mosaics
+        assert mosaics
+        scenes, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
+        edges = np.searchsorted(unit, np.arange(len(outputs) + 1))
+        for position, (row, output) in enumerate(
+            zip(self._work.label[numbers], outputs, strict=True)
+        ):
+            assert output.scenes is not None
+            order = np.argsort(output.windows)
+            own = windows[edges[position] : edges[position + 1]]
+            supplied = output.scenes.take(order[np.searchsorted(output.windows, own, sorter=order)])
+            in_table = np.array([scene for _, scene, _ in mosaics.in_order(row)])
+            scenes.append(in_table[supplied.flat()])
+            sizes.append(supplied.sizes)
+        flat, offsets = np.concatenate(scenes), np.concatenate([[0], *sizes]).cumsum()
+        best = pa.array(np.append(flat, 0)[offsets[:-1]], mask=np.diff(offsets) == 0)
+        kept = {
+            f"manifest_{name}" if name in self._task.columns else name: column.take(best)
+            for name, column in mosaics.table.kept.items()
+        }
+        names = pa.ListArray.from_arrays(offsets.astype(np.int32), mosaics.table.names.take(flat))
+        return self._in_earlier_types(kept) | {"scenes": names}
 
     def _metadata(self, numbers: Ints) -> dict[str, pa.ChunkedArray]:
         columns = {

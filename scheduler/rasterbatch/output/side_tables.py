@@ -85,7 +85,8 @@ async def write_outputs_manifest(folder: Folder, files: OutputFiles | None) -> N
         if files and found and files.column in found.schema.names:
             own = (*files.window_columns, "scene", "asset", "source_uri")
             rows = found.read().drop_columns([each for each in own if each in found.schema.names])
-            tables.append(rows.rename_columns({"uri": "source_uri", files.column: "uri"}))
+            renamed = {"uri": "source_uri", files.column: "uri"}
+            tables.append(rows.rename_columns([renamed.get(n, n) for n in rows.column_names]))
     table = pa.concat_tables(tables, promote_options="permissive")
     objects = table.select(["uri", "size"]).append_column(
         "sidecars", pa.repeat(pa.scalar([], COLUMNS["sidecars"]), len(table))

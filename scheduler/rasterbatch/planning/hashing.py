@@ -71,6 +71,11 @@ def of_values(column: pa.Array | pa.ChunkedArray) -> Hashes:
     return np.asarray(hashes[encoded.indices.fill_null(-1).to_numpy()])
 
 
+def of_dates(dates: pa.Array | pa.ChunkedArray) -> Hashes:
+    """Return the keys of the periods that begin on these days. Null is the period of all time."""
+    return of_column(dates.cast(pa.string()).fill_null("all"))
+
+
 def positions(wanted: Hashes, among: Hashes) -> Ints:
     """Return the first position in `among` of each wanted hash, or -1. UNKNOWN matches nothing."""
     found = pc.index_in(pa.array(wanted), pa.array(among)).fill_null(-1).to_numpy()

@@ -2,6 +2,9 @@
 
 An entry describes one unit at one commit. It is stored as one row for each of the unit's objects,
 and the columns about the whole unit are read from its first row. The newest entry of a unit counts.
+
+Under `--per`, rows belong to the entries of periods, which have no objects. Each scene then has an
+entry without rows in each of its periods.
 """
 
 import functools
@@ -67,6 +70,8 @@ UNIT_COLUMNS: dict[str, pa.DataType] = {
     # For a partial entry: a digest of what is being computed, and the encoded WindowSet so far.
     "target": pa.uint64(),
     "finished": pa.binary(),
+    # For the entry of a period: the encoded WindowSet that is yet to be computed.
+    "pending": pa.binary(),
 }
 EVENT_COLUMNS: dict[str, pa.DataType] = {
     # The entry replaces the rows of these windows and bands that these commits hold.

@@ -49,22 +49,22 @@ def column_conflict(error: Exception) -> InputError:
     )
 
 
-def former_entries(units: WorkList, history: History, *, are_scenes: bool) -> Ints:
-    """Return, for each unit that the folder knows only by another name, that entry; else -1.
+def former_entries(
+    units: WorkList, history: History, unselected: Ints, *, are_scenes: bool
+) -> Ints:
+    """Return, for units with no entry of their name, the one of `unselected` that is theirs, or -1.
 
     A unit is named by its first object. The name changes when an asset arrives late or is moved,
     when a formula needs one more asset, and when a folder is reached through a link. `are_scenes`
     says that a unit is a whole scene, and not one of its assets.
     """
-    entries, former = history.find(units.keys, history.complete), np.full(len(units), -1)
-    unknown = np.flatnonzero(entries < 0)
-    unselected = np.setdiff1d(history.complete, entries)
-    if not len(unknown) or not len(unselected):
+    former = np.full(len(units), -1)
+    if not len(units) or not len(unselected):
         return former
     has_scenes = units.catalog.column("scene") is not None
     if not has_scenes and not history.holding("real_path", unselected).any():
         return former
-    ours, theirs = units.take(unknown), history.units(unselected)
+    ours, theirs = units, history.units(unselected)
     found = np.full(len(ours), -1)
     for (our_hashes, our_units), (their_hashes, their_units) in _aliases(ours, theirs, are_scenes):
         match = hashing.positions(our_hashes, their_hashes)
@@ -73,7 +73,7 @@ def former_entries(units: WorkList, history: History, *, are_scenes: bool) -> In
     # An entry goes to one unit only.
     _, firsts = np.unique(found, return_index=True)
     firsts = firsts[found[firsts] >= 0]
-    former[unknown[firsts]] = unselected[found[firsts]]
+    former[firsts] = unselected[found[firsts]]
     return former
 
 
@@ -105,11 +105,17 @@ def _aliases(ours: WorkList, theirs: WorkList, are_scenes: bool) -> list[tuple[_
 
 
 def compare(
-    units: WorkList, entries: Ints, history: History, *, assets_may_vary: bool
+    units: WorkList,
+    entries: Ints,
+    history: History,
+    *,
+    assets_may_vary: bool,
+    unread_may_change: bool = False,
 ) -> Comparison:
     """Compare each unit with its entry, which is -1 if it has none.
 
     `assets_may_vary` says that every band names its own assets, so that others do not affect it.
+    `unread_may_change` says that an object whose version was never seen has not affected any row.
     """
     unchanged, outdated = np.zeros((2, len(units)), bool)
     if not (known := entries >= 0).any():
@@ -124,7 +130,10 @@ def compare(
     if migrated.any():
         listed = versions.Listed(*(_summed(ours, each, migrated) for each in listed))
     moved = ~flags(pc.equal(hashing.redact_uris(now.objects["uri"]), before.objects["uri"]))
-    same = same_versions(listed, before) & (migrated[owners] | _same_meaning(now, before, moved))
+    same = same_versions(listed, before)
+    if unread_may_change:
+        same |= (versions.listed(before).etag | versions.digests(before, "etag_read")) == UNKNOWN
+    same &= migrated[owners] | _same_meaning(now, before, moved)
     same = np.where(rows < 0, assets_may_vary, same)
     same_count = assets_may_vary | migrated | (ours.sources.sizes == theirs.sources.sizes)
     # Format 1 kept labels only in the rows, so they are unknown for some migrated units.

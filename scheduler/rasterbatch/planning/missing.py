@@ -1,6 +1,7 @@
 """Which windows and bands a unit lacks, and whether those windows come near its raster."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from rasterbatch.planning import hashing
 from rasterbatch.planning.coverage import Coverage
 from rasterbatch.planning.requested import RequestedWork
-from rasterbatch.planning.window_log import EVERY_WINDOW, WindowLog, WindowSet
+from rasterbatch.planning.window_log import EVERY_WINDOW, NO_WINDOWS, WindowLog, WindowSet
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.windows import FieldJoin, Windows
@@ -23,6 +24,10 @@ class Gap(NamedTuple):
 
     bands: tuple[str, ...]
     windows: WindowSet
+
+
+def windows_of(gaps: Iterable[Gap]) -> WindowSet:
+    return functools.reduce(WindowSet.union, (gap.windows for gap in gaps), NO_WINDOWS)
 
 
 class WindowState:
@@ -43,6 +48,11 @@ class WindowState:
     def numbers(self) -> Ints:
         """The number in the log of each of the run's windows."""
         return self.log.numbers(self._digests.keys) if self._digests else np.zeros(0, np.int64)
+
+    @property
+    def removed_count(self) -> int:
+        """How many windows have rows, but were not given to this run."""
+        return int((self.log.touched & ~self.log.present).sum())
 
     def set_of(self, rows: Ints) -> WindowSet:
         """Return the set of some of the run's windows, or of some squares of its grid."""

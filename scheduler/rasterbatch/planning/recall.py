@@ -33,7 +33,12 @@ def match(job: Job, selected: WorkList, history: History) -> Matched:
     entries = np.union1d(history.complete, history.partial)
     if not len(entries):
         return Matched(history, concatenate([]), entries)
-    former = matching.former_entries(selected, history, are_scenes=job.task.reads_scenes)
+    former = history.find(selected.keys, history.complete)
+    unknown, others = former < 0, np.setdiff1d(history.complete, former)
+    former[~unknown] = -1
+    former[unknown] = matching.former_entries(
+        selected.take(unknown), history, others, are_scenes=job.task.reads_scenes
+    )
     keys = history.keys[entries]
     claimed = np.isin(keys, np.append(selected.keys, history.keys[former[former >= 0]]))
     unselected = entries[~claimed & in_shard(keys, job.shard)]

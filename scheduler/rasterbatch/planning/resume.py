@@ -1,7 +1,5 @@
 """What is left to do, given what an output folder already holds."""
 
-import functools
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,10 +10,10 @@ from rasterbatch.planning import matching, recall, versions
 from rasterbatch.planning.coverage import NO_EPOCH, Coverage, Step
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.history import History
-from rasterbatch.planning.missing import Gap, Nearness, WindowState
+from rasterbatch.planning.missing import Gap, Nearness, WindowState, windows_of
 from rasterbatch.planning.recall import Matched
 from rasterbatch.planning.updates import Change, Remaining, Unselected, Updates
-from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
+from rasterbatch.planning.window_log import WindowSet
 from rasterbatch.planning.worklist import Scope, WorkList, joined, shuffled
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.units import STORED_BANDS
@@ -55,30 +53,28 @@ def remaining(
         work=work,
         updates=updates,
         update_of=update_of[order],
+        unread=np.setdiff1d(np.arange(len(updates.units)), update_of),
         renamed=matched.renamed,
         skipped=skipped.sources.total,
-        unchecked=_unchecked(skipped),
+        unchecked=count_unchecked(skipped),
+        unneeded=selected.sources.take(selected.window_counts == 0).total,
         unselected=Unselected(
             np.unique(history.keys[matched.unselected]),
             history.objects.take(with_rows).total,
-            int((state.log.touched & ~state.log.present).sum()),
+            state.removed_count,
             units.sources.take(decisions.reads & decisions.recalled).total,
             units.sources.take(decisions.unreadable).total,
         ),
     )
 
 
-def _unchecked(units: WorkList) -> int:
+def count_unchecked(units: WorkList) -> int:
     """Return the number of objects in the units whose version the catalog does not show."""
     if not len(units):
         return 0
     listed = versions.listed(units.catalog.take(units.sources.flat()))
     known = (listed.etag != UNKNOWN) | (listed.time != UNKNOWN)
     return units.sources.take(~units.sources.reduce(np.logical_and, known)).total
-
-
-def _windows_of(gaps: Iterable[Gap]) -> WindowSet:
-    return functools.reduce(WindowSet.union, (gap.windows for gap in gaps), NO_WINDOWS)
 
 
 class _Group(NamedTuple):
@@ -127,7 +123,7 @@ class _Decisions:
             units = outdated[group]
             self._record(units[unchanged[units]], Change(coverage.text))
         groups = self._groups(np.flatnonzero(unchanged))
-        nearness = self._nearness(_windows_of(gap for group in groups for gap in group.gaps))
+        nearness = self._nearness(windows_of(gap for group in groups for gap in group.gaps))
         for each in groups:
             self._fill_gaps(each, nearness)
         self._clear_unneeded(groups)
@@ -202,9 +198,9 @@ class _Decisions:
         near = np.array([self._near(units, gap.windows, nearness) for gap in group.gaps])
         if not self._requested.divisible:
             # The function saw all windows at once, so any of its rows may depend on an old outline.
-            near |= not _windows_of(group.gaps).intersection(WindowSet(log.redrawn)).is_empty
+            near |= not windows_of(group.gaps).intersection(WindowSet(log.redrawn)).is_empty
         near &= self._needed[units]
-        reappeared = _windows_of(group.gaps).intersection(WindowSet(log.reappeared))
+        reappeared = windows_of(group.gaps).intersection(WindowSet(log.reappeared))
         patterns, pattern_of = np.unique(near, axis=1, return_inverse=True)
         for number, pattern in enumerate(patterns.T):
             alike = group._replace(units=units[pattern_of.ravel() == number])
@@ -224,7 +220,7 @@ class _Decisions:
             self.unreadable[units[unreadable]], units = True, units[~unreadable]
         divisible = self._same_code[units] & self._requested.divisible
         self._start_afresh(units[~divisible])
-        windows = _windows_of(gaps)
+        windows = windows_of(gaps)
         subset = None
         if divisible.any() and not self._state.present.difference(windows).is_empty:
             subset = self._subsets.setdefault(windows.encode(), len(self._subsets))
@@ -235,7 +231,7 @@ class _Decisions:
         """Return the change of computing every band of the gaps for every window of the gaps."""
         named = {band for gap in gaps for band in gap.bands}
         bands = tuple(band for band in self._requested.bands if band in named)
-        windows = _windows_of(gaps)
+        windows = windows_of(gaps)
         # Other windows have no rows yet, and looking for them would mean reading results files.
         has_no_others = len(gaps) == 1 and not group.restarted
         dropped = (

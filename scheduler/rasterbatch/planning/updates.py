@@ -75,6 +75,24 @@ class Updates:
         return hashing.of_text(repr(parts))
 
 
+class PeriodUpdate(NamedTuple):
+    """How the entry of a period changes."""
+
+    period: int
+    earlier: int
+    """The period's entry, or -1."""
+    coverage: str
+    bands: tuple[str, ...]
+    replaced: bytes
+    """The encoded WindowSet whose earlier rows are replaced."""
+    pending: bytes
+    """Those of the replaced windows that some scene reaches, and that are therefore computed."""
+    stale: bool
+    is_selected: bool
+    scope: int
+    """The index in `WorkList.scopes` for the period's units."""
+
+
 class Unselected(NamedTuple):
     """What the folder holds beyond a run's selection."""
 
@@ -98,11 +116,16 @@ class Remaining:
     updates: Updates | None = None
     """None for a job without an output folder."""
     update_of: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The row in `updates` of each unit of `work`. Other rows are recorded without any reading."""
+    """For each unit of `work`: its row in `updates`, or under `--per` in `periods`."""
+    unread: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows of `updates` that are recorded without any reading."""
+    periods: tuple[PeriodUpdate, ...] = ()
     renamed: pa.Table = field(default_factory=lambda: concatenate([]))
-    """Entries that give remembered units their present names."""
+    """Entries that give remembered units their present names, or forget their former ones."""
     skipped: int = 0
     """The number of objects that need not be read again."""
     unchecked: int = 0
     """How many skipped objects have no ETag or modification time that could show a change."""
+    unneeded: int = 0
+    """The number of objects that no window can touch, and that are therefore not opened."""
     unselected: Unselected = field(default_factory=Unselected)

@@ -14,6 +14,7 @@ from rasterbatch.catalog.model import Catalog
 from rasterbatch.job import Job
 from rasterbatch.planning import grouping, hashing
 from rasterbatch.planning.hashing import Hashes
+from rasterbatch.planning.mosaics import Mosaics
 from rasterbatch.planning.pairing import Pairing
 from rasterbatch.planning.shuffle import shuffle
 from rasterbatch_workers.core.arrays import Flags, Ints
@@ -72,6 +73,8 @@ class WorkList:
     join: FieldJoin | None = None
     footprint: NDArray[np.int32] | None = None
     """Each unit's row in `join`."""
+    mosaics: Mosaics | None = None
+    """Under `--per`, the scenes and windows of the units. A unit's `label` is its row there."""
 
     @classmethod
     def of(cls, catalog: Catalog, sources: Ragged, labels: UnitLabels, keys: Hashes) -> "WorkList":
@@ -116,6 +119,15 @@ class WorkList:
     def most_sources(self) -> int:
         return int(self.sources.sizes.max(initial=1))
 
+    @property
+    def object_count(self) -> int:
+        """The number of objects in the units. Under `--per`, several units may read the same."""
+        return (
+            int(self.mosaics.object_counts[self.label].sum())
+            if self.mosaics
+            else self.sources.total
+        )
+
     def has_scheme(self, scheme: str) -> bool:
         """Return whether any object of the catalog has a URI with this scheme."""
         return bool(pc.any(pc.starts_with(self.catalog.objects["uri"], f"{scheme}://")).as_py())
@@ -149,11 +161,13 @@ class WorkList:
         columns = map(chosen.of_sources, _ASSET_COLUMNS)
         values = [repeat(None) if column is None else column.to_pylist() for column in columns]
         assets = (_asset(*row) for row in zip(*values, strict=False))
-        metadata = pa.table(self.metadata(numbers)).to_pylist() if with_metadata else []
+        metadata = (
+            pa.table(self.metadata(numbers)).to_pylist() if with_metadata or self.mosaics else []
+        )
         described = zip(
             numbers.tolist(), chosen.names().to_pylist(), chosen.sources.sizes.tolist(), strict=True
         )
-        return [
+        units = [
             Unit(
                 number,
                 name,
@@ -165,6 +179,16 @@ class WorkList:
                 finished=self.finished.get(int(self.keys[number])) if self.finished else None,
             )
             for position, (number, name, size) in enumerate(described)
+        ]
+        if (mosaics := self.mosaics) is None:
+            return units
+        return [
+            unit._replace(
+                windows=mosaics.windows[row].astype(np.int64),
+                scenes=mosaics.scenes_of(row),
+                counted=int(mosaics.object_counts[row]),
+            )
+            for unit, row in zip(units, chosen.label.tolist(), strict=True)
         ]
 
     def _windows(self, number: int) -> Rows | int | None:

@@ -82,7 +82,7 @@ class UnselectedRecord(TypedDict):
     objects: int
     windows: int
     recomputed_objects: int
-    """Objects that were read all the same, for redrawn fields."""
+    """Objects that were read all the same, for redrawn fields or for a period's new scenes."""
     pruned: bool
     """Whether the rows were removed."""
 
