@@ -62,7 +62,7 @@ class PeriodPlanner:
         return placed
 
     async def _with_footprints(self, scenes: WorkList, history: History) -> tuple[WorkList, Ints]:
-        """Return the scenes with footprints, without those that failed, and the periods of those."""
+        """Return the scenes with footprints, and the periods that must wait for a failed one."""
         scenes = remembered.with_remembered_footprints(scenes, history)
         lacking = flags(placements.of_scenes(scenes, "geometry").is_null())
         chosen = np.flatnonzero(lacking & self._may_be_ours(scenes))

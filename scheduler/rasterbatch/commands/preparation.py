@@ -23,6 +23,7 @@ from rasterbatch.planning.mismatch import nothing_needed
 from rasterbatch.planning.missing import WindowState
 from rasterbatch.planning.requested import RequestedWork, kept_columns
 from rasterbatch.planning.updates import Remaining
+from rasterbatch.planning.versions import keyed_by_uri
 from rasterbatch.planning.worklist import WorkList, in_shard, joined, select_units, shuffled
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.redaction import without_login
@@ -155,7 +156,11 @@ async def _resume(
     labels = matching.with_remembered_types(of_all_shards, output.history).labels
     state = await hooks.open_output(output, requested)
     matched = await asyncio.to_thread(
-        lambda: recall.match(job, replace(of_all_shards, labels=labels), output.history)
+        recall.match,
+        job,
+        replace(of_all_shards, labels=labels),
+        output.history,
+        windows_name_objects=keyed_by_uri(prepared.windows),
     )
     selected = replace(prepared.selected, labels=labels)
     if job.verify and prepared.discovery.path != "listing":

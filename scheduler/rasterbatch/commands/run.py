@@ -69,7 +69,7 @@ class _Run(PreparationHooks):
 
     def __init__(self, context: Context, out: str, observer: Observer | None) -> None:
         self._context, self._job, self._observer = context, context.job, observer
-        remote = bool(scheme(out))
+        self._prunes, remote = context.job.prune, bool(scheme(out))
         context.budget.closing_requests = _CLOSING_REQUESTS * remote
         self._folder = Folder(out, context.store("output", reserve=_RECORD_REQUESTS * remote))
         # The same folder, but allowed to spend the reserved requests, for the lock and the final
@@ -165,6 +165,9 @@ class _Run(PreparationHooks):
     async def on_discovery(self, discovery: Discovery) -> None:
         job = self._job
         self._emit(_discovered(discovery, job))
+        if self._prunes and not len(discovery.catalog):
+            self._prunes = False
+            self._emit(Warned("not_pruned", "nothing is selected, so --prune has removed no row"))
         if reason := discovery.fallback_reason:
             instead = "searched" if discovery.path == "search" else "listed"
             self._emit(Warned("fell_back_to_listing", f"{reason}; {instead} instead"))
@@ -217,7 +220,7 @@ class _Run(PreparationHooks):
                         collector.writer,
                         collector.status.failures,
                         collector.superseded(prepared.selected),
-                        prepared.remaining if succeeded and self._job.prune else None,
+                        prepared.remaining if succeeded and self._prunes else None,
                     )
                 finally:
                     self._emit(events.Committed(collector.writer.rows))
@@ -239,7 +242,8 @@ class _Run(PreparationHooks):
         if not windows or collector.writer.touched.any() or job.shard[1] > 1:
             return None
         opened = collector.untouched_grid
-        if output.loses_every_window or (opened and not job.selection.allow_empty):
+        loses_all = output.loses_every_window and not collector.withdrawn
+        if loses_all or (opened and not job.selection.allow_empty):
             return nothing_touches(windows, opened or "the area of the earlier results")
         return None
 
@@ -256,7 +260,7 @@ class _Run(PreparationHooks):
             self._emit(Warned("untouched_fields", message))
 
     def _report_unselected(self, unselected: Unselected, collector: Collector) -> None:
-        pruned = self._job.prune and not collector.status.has_failed
+        pruned = self._prunes and not collector.status.has_failed
         self._emit(
             events.UnselectedCounted(
                 objects=unselected.objects,

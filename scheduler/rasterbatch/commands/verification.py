@@ -30,11 +30,13 @@ async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
 async def with_changed_sources(store: Store, work: WorkList, history: History) -> Hashes:
     """Return the keys of the units whose other sources, such as a VRT's, have changed.
 
+    The objects of a unit that a run has only begun count as such sources too.
     This costs one HEAD for each source that supplied pixels and is not in the catalog.
     """
     if "sources" not in history.table.column_names:
         return work.keys[:0]
-    entries = history.find(work.keys[work.window_counts > 0], history.complete)
+    keys = work.keys[work.window_counts > 0]
+    entries = np.append(history.find(keys, history.complete), history.find(keys, history.partial))
     entries = entries[entries >= 0]
     column = history.take(entries)["sources"].combine_chunks()
     sources = column.flatten()

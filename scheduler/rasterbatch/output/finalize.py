@@ -46,7 +46,7 @@ async def finalize(folder: Folder, state: State, shard: Shard, files: OutputFile
     ):
         return
     entries = [*(each.entries for each in ours), *state.unsaved]
-    schema = schemas.unify(head.schema, *distinct_schemas(ours))
+    schema = schemas.widen(head.schema, *distinct_schemas(ours))
     await _Rewriter(folder, state, idle, ours, files).rewrite_all(entries, schema)
     log = state.log.after_removal(_touched(entries))
     if log is not state.log or (head.format_version == 1 and len(log)):
@@ -155,7 +155,7 @@ class _Rewriter:
         if (stored := await self._folder.read_table(part.name)) is None:
             return
         # The file of a shard that has not finished may have more columns than the others.
-        schema = schemas.unify(schema, stored.schema)
+        schema = schemas.widen(schema, stored.schema)
         changed, dropped_files = stored.schema != schema, set()
 
         def kept(stored: StoredTable) -> Iterator[pa.Table]:

@@ -35,6 +35,7 @@ class Journal:
         self._unread = remaining.unread
         self._ready = [remaining.renamed] if len(remaining.renamed) else []
         self._finished_windows: dict[int, WindowSet] = {}
+        self._etags: dict[int, list[str | None]] = {}
 
     @property
     def has_backlog(self) -> bool:
@@ -56,6 +57,8 @@ class Journal:
         self._entries.stale[update] |= not self._entries.note_versions(
             rows.tolist(), result.versions
         )
+        if result.output and result.output.more:
+            self._etags[int(update)] = [each and each.etag for each in result.versions]
         if result.output and result.output.extent:
             self._entries.extents[update] = result.output.extent
         return not self._entries.stale[update]
@@ -75,6 +78,7 @@ class Journal:
         dropped = {update: self._dropped(update, None) for update in resumed}
         for update in complete:
             self._finished_windows.pop(update, None)
+            self._etags.pop(update, None)
         return [*self._take_ready(), *partial, *self._complete(complete, dropped)]
 
     def _with_rows(self, finished: Sequence[Finished]) -> set[int]:
@@ -98,7 +102,9 @@ class Journal:
     def _partial_entry(self, update: int) -> pa.Table:
         finished = self._finished_windows[update].difference(self._windows.with_shared_ids)
         so_far = finished.union(self._resumed(update) or NO_WINDOWS)
-        return self._entries.partial(update, so_far.encode(), self._dropped(update, finished))
+        return self._entries.partial(
+            update, so_far.encode(), self._dropped(update, finished), self._etags[update]
+        )
 
     def _resumed(self, update: int) -> WindowSet | None:
         """Return the windows of a unit that an interrupted run has committed."""

@@ -26,6 +26,7 @@ from rasterbatch.planning.updates import Updates
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.raster import Version
+from rasterbatch_workers.core.redaction import redact
 
 
 class EntryBuilder:
@@ -68,7 +69,6 @@ class EntryBuilder:
             self._fresh[numbers],
         )
         objects, mixed = self._objects(units, np.where(fresh, -1, earlier))
-        mixed |= self._read_anew_since_begun(numbers)
         owners = objects["owner"].to_numpy()
         extents = self._extents(numbers, units)
         about = {
@@ -104,18 +104,32 @@ class EntryBuilder:
             **{name: pc.take(column, in_first_rows) for name, column in about.items()},
         )
 
-    def partial(self, number: int, finished: bytes, dropped: bytes | None) -> pa.Table:
-        """Return the entry of a unit that has committed only the windows in `finished`."""
+    def partial(
+        self, number: int, finished: bytes, dropped: bytes | None, etags: Sequence[str | None]
+    ) -> pa.Table:
+        """Return the entry of a unit that has committed only the windows in `finished`.
+
+        `etags` are those of its objects, which the next run checks before it goes on.
+        """
         numbers, units = np.array([number]), self._updates.units
+        rows = units.sources[number].tolist()
+        uris = units.catalog.objects["uri"].take(rows).to_pylist()
+        read = [
+            {"uri": uri, "etag": etag}
+            for uri, etag in zip(uris, etags, strict=True)
+            if uri == redact(uri)
+        ]
+        # The sources of a VRT differ from slice to slice, so such a unit starts again.
+        can_resume = self._sources.keys().isdisjoint(rows)
         return with_columns(
             pa.table({"uri": units.names(numbers)}),
             **self._about(numbers, {number: dropped}),
             first=True,
             commit=0,
             kind=Kind.PARTIAL,
-            target=self._updates.target(number),
+            target=self._updates.target(number) if can_resume else None,
             finished=finished,
-            etag_read=self._read_together(numbers),
+            sources=pa.array([read], OBJECT_COLUMNS["sources"]),
         )
 
     def _about(self, numbers: Ints, dropped: Mapping[int, bytes | None]) -> dict[str, Any]:
@@ -140,7 +154,8 @@ class EntryBuilder:
             events = {
                 "dropped": sets,
                 "dropped_bands": [
-                    each and json.dumps(names) for each, names in zip(sets, bands, strict=True)
+                    each and names and json.dumps(names)
+                    for each, names in zip(sets, bands, strict=True)
                 ],
                 "dropped_from": [each and ids for each, ids in zip(sets, before, strict=True)],
             }
@@ -198,19 +213,6 @@ class EntryBuilder:
             shapes = footprints.take(units.sources.firsts[unknown]).to_numpy()
             extents[unknown] = shapely.bounds(shapely.from_wkb(shapes))
         return extents
-
-    def _read_together(self, numbers: Ints) -> Hashes:
-        sources = self._updates.units.sources.take(numbers)
-        return sources.reduce(np.add, self._etags[sources.flat()])
-
-    def _read_anew_since_begun(self, numbers: Ints) -> Flags:
-        """Return which resumed units have been read in another version than at first."""
-        updates = self._updates
-        resumed = self._resumed(numbers)
-        if not resumed.any():
-            return resumed
-        at_first = self._history.numbers("etag_read", updates.begun[numbers])
-        return np.asarray(resumed & (at_first != self._read_together(numbers)))
 
     def _objects(self, units: WorkList, earlier: Ints) -> tuple[pa.Table, Flags]:
         """Return the units' objects with their `owner`, and which units have rows of two versions.

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.catalog.model import RESULT_COLUMNS
 from rasterbatch.inputs.columns import flags
 from rasterbatch.output.folder import RESULTS, STATE, WINDOW_LOG, Folder, StoredTable
 from rasterbatch.output.head import Head
@@ -24,7 +25,7 @@ from rasterbatch.planning import hashing
 from rasterbatch.planning.coverage import Coverage, Step
 from rasterbatch.planning.hashing import UNKNOWN
 from rasterbatch.planning.history import EXTENT, LABEL, Kind, concatenate, with_columns
-from rasterbatch.planning.versions import WindowDigests, real_paths
+from rasterbatch.planning.versions import real_paths
 from rasterbatch.planning.window_log import EVERY_WINDOW, Intervals, WindowLog, WindowSet
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.arrays import Ints, group_starts
@@ -122,10 +123,9 @@ def _labels(results: StoredTable, job: Identity) -> pa.Table | None:
         names = [name for name in names if name in ("uri", "scene")]
     elif job.get("windows") != "whole rasters":
         names.remove("id")
-    renamed = [
-        name.removeprefix("manifest_") if name.removeprefix("manifest_") in own else name
-        for name in names
-    ]
+    # The results put this prefix before a label that is named like one of the task's columns.
+    prefixed = {f"manifest_{name}": name for name in own if name not in RESULT_COLUMNS}
+    renamed = [prefixed.get(name, name) for name in names]
     firsts = []
     for batch in results.batches():
         rows = pc.index_in(batch["uri"].unique(), batch["uri"])
@@ -148,13 +148,13 @@ async def _window_log(
     sets: dict[int, tuple[WindowSet, WindowSet]] = {}
     for name in names:  # The newest comes first, and gives each window its present outline.
         if stored := await folder.read_table(f"{_WINDOW_SETS}/{name:016x}.parquet"):
-            digests = WindowDigests(*(column.to_numpy() for column in stored.read().columns))
-            distinct, firsts = np.unique(digests.keys, return_index=True)
+            own_keys, own_prints = (column.to_numpy() for column in stored.read().columns)
+            distinct, firsts = np.unique(own_keys, return_index=True)
             new = firsts[hashing.positions(distinct, keys) < 0]
-            keys = np.append(keys, digests.keys[new])
-            fingerprints = np.append(fingerprints, digests.fingerprints[new])
-            numbers = hashing.positions(digests.keys, keys)
-            differs = fingerprints[numbers] != digests.fingerprints
+            keys = np.append(keys, own_keys[new])
+            fingerprints = np.append(fingerprints, own_prints[new])
+            numbers = hashing.positions(own_keys, keys)
+            differs = fingerprints[numbers] != own_prints
             sets[name] = WindowSet.of(numbers), WindowSet.of(numbers[differs])
     # Sets of similar size are mostly alike, so this order gives each window few intervals.
     epochs = {
@@ -179,6 +179,7 @@ async def _window_log(
         epoch=len(epochs),
         keys=keys,
         fingerprints=fingerprints,
+        objects=np.zeros_like(keys),
         redrawn=redrawn,
         touched=np.isin(fingerprints, found),
         outdated=np.zeros(len(keys), bool),
@@ -218,9 +219,11 @@ def _entries(
     coverages, unsure = zip(
         *(known[set_names[a:b].tobytes()] for a, b in zip(starts, stops, strict=True)), strict=True
     )
-    base = old.take(starts)
+    base, labelled = old.take(starts), _labelled(keys[firsts], labels, job)
+    # Format 1 did not note the sources of a VRT, so their changes could never be noticed.
+    is_vrt = flags(pc.ends_with(labelled["uri"], ".vrt", ignore_case=True))
     table = with_columns(
-        _labelled(keys[firsts], labels, job),
+        labelled,
         key=keys[firsts],
         first=True,
         commit=old["part"].to_numpy()[stops - 1],
@@ -229,7 +232,10 @@ def _entries(
         commits=pa.ListArray.from_arrays(np.append(firsts, len(keys)).astype(np.int32), commits),
         restarted=True,
         migrated=True,
-        stale=(last_fresh < firsts) | np.array(unsure) | np.logical_or.reduceat(differs, firsts),
+        stale=is_vrt
+        | (last_fresh < firsts)
+        | np.array(unsure)
+        | np.logical_or.reduceat(differs, firsts),
         size=base["size_listed"],
         **{
             name: base[name]

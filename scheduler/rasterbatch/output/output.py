@@ -179,9 +179,11 @@ class Output:
             )
             if self._is_sharded:
                 self._state = await load_state(folder, self._state)
-            if pruned:
-                await self._store_log(self._state.log.pruned(self._state.next_commit))
             await self._finalize()
+            if pruned:
+                # The log can hold one removal at a time, and that of redrawn fields came first.
+                await self._store_log(self._state.log.pruned(self._state.next_commit))
+                await self._finalize()
 
     async def publish(self) -> None:
         """Write the manifest of the outputs, which says that a run has completed."""

@@ -125,6 +125,6 @@ class PeriodJournal(Journal):
             "stale": bool(period.stale or lacks_more),
             "pending": None if left.is_empty else left.encode(),
             "dropped": dropped.encode() if has_event else None,
-            "dropped_bands": json.dumps(period.bands) if has_event else None,
+            "dropped_bands": json.dumps(period.bands) if has_event and period.bands else None,
             "dropped_from": commits if has_event else None,
         }

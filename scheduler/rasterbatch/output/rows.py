@@ -14,7 +14,7 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import NO_WINDOW
-from rasterbatch_workers.tasks.schemas import conform, unify
+from rasterbatch_workers.tasks.schemas import conform, fitted, unify, widen
 
 
 class RowBuilder:
@@ -37,8 +37,12 @@ class RowBuilder:
                     for name, column in requested.kept.items()
                 }
             )
-            self._metadata(np.arange(len(work)) if earlier else np.arange(0))
-            self.schema = unify(earlier, self._build([], []).schema)
+            if earlier:
+                # Whether a column fits an earlier type depends on all of its values.
+                labels = self._metadata(np.arange(len(work))) | self._kept_of_scenes()
+                today = pa.schema({name: column.type for name, column in labels.items()})
+                self._earlier_types = {field.name: field.type for field in widen(earlier, today)}
+            self.schema = widen(earlier, self._build([], []).schema)
         except (TypeError, pa.ArrowException) as error:
             raise column_conflict(error) from error
 
@@ -110,26 +114,23 @@ class RowBuilder:
             sizes.append(supplied.sizes)
         flat, offsets = np.concatenate(scenes), np.concatenate([[0], *sizes]).cumsum()
         best = pa.array(np.append(flat, 0)[offsets[:-1]], mask=np.diff(offsets) == 0)
-        kept = {
-            f"manifest_{name}" if name in self._task.columns else name: column.take(best)
-            for name, column in mosaics.table.kept.items()
-        }
+        kept = {name: column.take(best) for name, column in self._kept_of_scenes().items()}
         names = pa.ListArray.from_arrays(offsets.astype(np.int32), mosaics.table.names.take(flat))
-        return self._in_earlier_types(kept) | {"scenes": names}
+        return kept | {"scenes": names}
 
     def _metadata(self, numbers: Ints) -> dict[str, pa.ChunkedArray]:
-        columns = {
-            f"manifest_{name}" if name in self._task.columns else name: column
-            for name, column in self._work.metadata(numbers).items()
-        }
-        return self._in_earlier_types(columns)
+        return self._as_columns(self._work.metadata(numbers))
+
+    def _kept_of_scenes(self) -> dict[str, pa.ChunkedArray]:
+        return self._as_columns(self._work.mosaics.table.kept if self._work.mosaics else {})
+
+    def _as_columns(self, labels: dict[str, pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
+        own = self._task.columns
+        return self._in_earlier_types(
+            {f"manifest_{name}" if name in own else name: each for name, each in labels.items()}
+        )
 
     def _in_earlier_types(self, columns: dict[str, Any]) -> dict[str, Any]:
         """Return the columns, with those whose types clash with earlier results converted."""
-        for name, column in columns.items():
-            if (earlier := self._earlier_types.get(name, pa.null())) != pa.null():
-                try:
-                    unify(pa.schema({name: earlier}), pa.schema({name: column.type}))
-                except TypeError:
-                    columns[name] = column.cast(earlier)
-        return columns
+        types = self._earlier_types
+        return {name: fitted(each, types.get(name, pa.null())) for name, each in columns.items()}

@@ -57,7 +57,7 @@ class State:
 
     @property
     def schema(self) -> pa.Schema:
-        return schemas.unify(self.head.schema, *distinct_schemas(self.ledgers))
+        return schemas.widen(self.head.schema, *distinct_schemas(self.ledgers))
 
     def history(self) -> History:
         tables = [*self.entry_files.values(), *(each.entries for each in self.ledgers)]

@@ -13,7 +13,8 @@ from rasterbatch.planning.window_log import Intervals, WindowLog
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.storage.backend import ABSENT
 
-_ARRAYS = ("keys", "fingerprints", "redrawn", "touched", "outdated")
+_NUMBERS = ("epoch", "outdated_before", "removal_epoch")
+_ARRAYS = ("keys", "fingerprints", "objects", "redrawn", "touched", "outdated")
 
 
 class StoredLog(NamedTuple):
@@ -36,8 +37,7 @@ def decode_log(stored: StoredTable) -> StoredLog:
         *(pc.list_flatten(table[name]).to_numpy() for name in ("starts", "stops")),
     )
     log = WindowLog(
-        epoch=stored.header["epoch"],
-        outdated_before=stored.header["outdated_before"],
+        **{name: stored.header[name] for name in _NUMBERS},
         intervals=intervals,
         **{name: table[name].to_numpy() for name in _ARRAYS},
     )
@@ -59,7 +59,7 @@ def _encode_log(log: WindowLog) -> bytes:
             "stops": pa.ListArray.from_arrays(offsets, intervals.stop),
         }
     )
-    header = {"epoch": log.epoch, "outdated_before": log.outdated_before}
+    header = {name: getattr(log, name) for name in _NUMBERS}
     return encode([table], table.schema, header, compression="zstd")
 
 

@@ -35,8 +35,12 @@ class Coverage(NamedTuple):
         return json.dumps(self.steps, separators=(",", ":"))
 
     @property
+    def latest_epoch(self) -> int:
+        return max((step.epoch for step in self.steps), default=NO_EPOCH)
+
+    @property
     def is_empty(self) -> bool:
-        return all(step.epoch == NO_EPOCH for step in self.steps)
+        return self.latest_epoch == NO_EPOCH
 
     def after(self, step: Step) -> "Coverage":
         return Coverage((*self.steps, step))

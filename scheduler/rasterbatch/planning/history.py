@@ -23,6 +23,7 @@ from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.worklist import UnitLabels, WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints, ragged_range
 from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.tasks import schemas
 
 
 class Kind(IntEnum):
@@ -61,7 +62,7 @@ UNIT_COLUMNS: dict[str, pa.DataType] = {
     # The ids of the commits that hold rows of the unit.
     "commits": pa.list_(pa.int64()),
     **dict.fromkeys(EXTENT, pa.float64()),
-    # True if rows of an earlier version may remain, for windows or bands not asked for since.
+    # True if rows of an earlier version may remain, for windows not asked for since.
     "restarted": pa.bool_(),
     # True if the unit is to be computed from scratch when a run next selects it.
     "stale": pa.bool_(),
@@ -90,7 +91,7 @@ _REQUIRED = pa.schema({name: TYPES[name] for name in ("first", "key", "commit", 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
     """Return one table of entries. Each table leaves out the columns that it has no value in."""
-    return pa.concat_tables([_REQUIRED.empty_table(), *tables], promote_options="permissive")
+    return schemas.concatenate([_REQUIRED.empty_table(), *tables])
 
 
 def with_columns(table: pa.Table, **values: Any) -> pa.Table:

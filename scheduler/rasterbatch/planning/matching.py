@@ -7,15 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.catalog.acquisition import DATE_COLUMNS
 from rasterbatch.catalog.model import Catalog
-from rasterbatch.inputs.columns import flags
+from rasterbatch.inputs.columns import find_column, flags
 from rasterbatch.planning import hashing, versions
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.history import History
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.tasks.schemas import unify
+from rasterbatch_workers.tasks.schemas import fitted, widen
 
 VALUE_COLUMNS = ("scale", "offset", "nodata", "band_names")
 """What a catalog says of an object that changes the values of its pixels."""
@@ -34,10 +35,10 @@ def with_remembered_types(units: WorkList, history: History) -> WorkList:
     """Return the units with each label in the type that the folder has for it, where they clash."""
     columns = dict(units.labels.columns)
     for name, earlier in history.units(history.complete[:0]).labels.columns.items():
-        if name in columns and _common_type(columns[name].type, earlier.type) is None:
+        if name in columns:
             try:
-                columns[name] = columns[name].cast(earlier.type)
-            except pa.ArrowException as error:
+                columns[name] = fitted(columns[name], earlier.type)
+            except (TypeError, pa.ArrowException) as error:
                 raise column_conflict(error) from error
     return replace(units, labels=units.labels._replace(columns=columns))
 
@@ -89,11 +90,15 @@ def _aliases(ours: WorkList, theirs: WorkList, are_scenes: bool) -> list[tuple[_
         catalog = units.catalog.take(units.sources.flat())
         firsts = np.cumsum(units.sources.sizes) - units.sources.sizes
         scene = _values(catalog, "scene")
-        role = UNKNOWN if are_scenes else _values(catalog, "asset")[firsts]
+        assets = _values(catalog, "asset")[firsts]
         located = _both(scene, hashing.of_column(hashing.redact_uris(catalog.objects["uri"])))
         paths.append((_both(_real_paths(catalog)[firsts], labels), each))
         # Daily manifests may use the same scene names, so the date must be the same as well.
-        scenes.append((_both(scene[firsts], labels + role), each))
+        is_dated = _values(catalog, "time")[firsts] != UNKNOWN
+        if name := find_column(units.labels.columns, *DATE_COLUMNS):
+            is_dated |= flags(units.metadata(slice(None))[name].is_valid())
+        dated = np.where(is_dated & (assets != UNKNOWN), scene[firsts], UNKNOWN)
+        scenes.append((_both(dated, labels if are_scenes else labels + assets), each))
         names.append((located[firsts], each))
         objects.append((located, owners))
     return [
@@ -199,11 +204,8 @@ def _label_digests(ours: WorkList, theirs: WorkList) -> tuple[Hashes, Hashes]:
     return digests
 
 
-def _common_type(*types: pa.DataType) -> pa.DataType | None:
-    try:
-        return unify(*(pa.schema({"": kind}) for kind in types)).types[0]
-    except TypeError:
-        return None
+def _common_type(*types: pa.DataType) -> pa.DataType:
+    return widen(*(pa.schema({"": kind}) for kind in types)).types[0]
 
 
 def _real_paths(catalog: Catalog) -> Hashes:

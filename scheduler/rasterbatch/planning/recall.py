@@ -23,12 +23,12 @@ class Matched(NamedTuple):
 
     history: History
     renamed: pa.Table
-    """The entries that have been added to the history for that."""
+    """The entries that have been added to the history, and are yet to be committed."""
     unselected: Ints
     """This shard's complete and partial entries that no selected unit of any shard matches."""
 
 
-def match(job: Job, selected: WorkList, history: History) -> Matched:
+def match(job: Job, selected: WorkList, history: History, *, windows_name_objects: bool) -> Matched:
     """Find the entries of the selected units, which are those of all shards."""
     entries = np.union1d(history.complete, history.partial)
     if not len(entries):
@@ -42,25 +42,38 @@ def match(job: Job, selected: WorkList, history: History) -> Matched:
     keys = history.keys[entries]
     claimed = np.isin(keys, np.append(selected.keys, history.keys[former[former >= 0]]))
     unselected = entries[~claimed & in_shard(keys, job.shard)]
-    ours = (former >= 0) & in_shard(selected.keys, job.shard)
-    if not ours.any():
-        return Matched(history, concatenate([]), unselected)
-    renamed = _renamed(selected.take(ours), former[ours], history)
+    # A unit that was only begun cannot be recognised under another name, so its rows must go.
+    begun = unselected[history.find(history.keys[unselected], history.complete) < 0]
+    tables = [removals(history, history.keys[begun], with_rows=True)]
+    if (ours := (former >= 0) & in_shard(selected.keys, job.shard)).any():
+        # Windows that name their object are other windows once the object has another name.
+        tables.append(
+            removals(history, history.keys[former[ours]], with_rows=True)
+            if windows_name_objects
+            else _renamed(selected.take(ours), former[ours], history)
+        )
+    if not len(added := concatenate(tables)):
+        return Matched(history, added, unselected)
     # These entries are not committed yet, and must count as newer than all that are.
-    newest = with_columns(renamed, commit=int(history.numbers("commit").max()) + 1)
-    return Matched(History(concatenate([history.table, newest])), renamed, unselected)
+    newest = with_columns(added, commit=int(history.numbers("commit").max()) + 1)
+    history = History(concatenate([history.table, newest]))
+    return Matched(history, added, np.setdiff1d(unselected, begun))
 
 
 def _renamed(units: WorkList, entries: Ints, history: History) -> pa.Table:
     """Return copies of the entries under the names of the units, and removals of the old names."""
     owners = history.objects.take(entries).owners()
     scenes = units.metadata(slice(None)).get("scene")
+    newest = history.find(history.keys[entries], history.newest)
+    commits = history.column("commits", newest[owners])
     copies = with_columns(
         history.take(entries),
         key=units.keys[owners],
         name=units.names().take(owners),
         former_key=history.keys[entries][owners],
-        dropped_from=history.column("commits", entries[owners]),
+        commits=commits,
+        dropped_from=commits,
+        stale=(history.numbers("stale", entries) | (newest != entries))[owners],
         dropped=None,
         **({} if scenes is None else {f"{LABEL}scene": scenes.take(owners)}),
     )

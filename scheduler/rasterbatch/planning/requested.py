@@ -37,8 +37,6 @@ class RequestedWork:
         numbered = (
             bool(windows)
             and job.windows.id_column is None
-            # A table that names its objects may be about other objects each day.
-            and windows.uris is None
             and np.array_equal(windows.ids.to_numpy(zero_copy_only=False), np.arange(len(windows)))
         )
         kept, digests = kept_columns(job, windows), None

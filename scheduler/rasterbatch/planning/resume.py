@@ -45,6 +45,7 @@ def remaining(
         units = joined(selected.followed_by(history.units(recalled)), requested.windows)
     decisions = _Decisions(units, np.append(earlier, recalled), len(selected), history, state)
     decisions.decide(np.append(unchanged, np.ones(len(recalled), bool)), np.flatnonzero(outdated))
+    decisions.resume_within_units(changed_keys)
     updates, work, update_of = decisions.result()
     work, order = shuffled(work, job.seed)
     skipped = selected.take(~decisions.reads[: len(selected)] & (selected.window_counts > 0))
@@ -122,12 +123,13 @@ class _Decisions:
         for coverage, group in recall.by_coverage(history, self._earlier[outdated]):
             units = outdated[group]
             self._record(units[unchanged[units]], Change(coverage.text))
+        if not requested.divisible:
+            unchanged &= ~self._redo_after_removal(np.flatnonzero(unchanged & ~self.recalled))
         groups = self._groups(np.flatnonzero(unchanged))
         nearness = self._nearness(windows_of(gap for group in groups for gap in group.gaps))
         for each in groups:
             self._fill_gaps(each, nearness)
         self._clear_unneeded(groups)
-        self._resume_within_units()
 
     def result(self) -> tuple[Updates, WorkList, Ints]:
         """Return the updates, the units to read, and each of those units' row in the updates."""
@@ -169,7 +171,16 @@ class _Decisions:
         needed = self._needed[units]
         for chosen, epoch, scope in (needed, self._state.epoch, Scope()), (~needed, NO_EPOCH, None):
             coverage = Coverage((Step(epoch, bands),)).text
-            self._record(units[chosen], Change(coverage, True, dropped, bands, dropped), scope)
+            self._record(units[chosen], Change(coverage, True, dropped, None, dropped), scope)
+
+    def _redo_after_removal(self, units: Ints) -> Flags:
+        """Start the units afresh whose function saw a window that is gone, and return them."""
+        redone = np.zeros(len(self._units), bool)
+        for coverage, group in recall.by_coverage(self._history, self._earlier[units]):
+            redone[units[group]] = 0 < coverage.latest_epoch < self._state.log.removal_epoch
+        redone &= self._needed
+        self._start_afresh(np.flatnonzero(redone))
+        return redone
 
     def _groups(self, units: Ints) -> list[_Group]:
         groups, restarted = [], self._history.numbers("restarted", self._earlier)
@@ -253,10 +264,11 @@ class _Decisions:
             present = self._state.present
             self._start_afresh(units[self._near(units, present, self._nearness(present))])
 
-    def _resume_within_units(self) -> None:
+    def resume_within_units(self, changed_keys: Hashes) -> None:
         """Keep the windows that an interrupted run committed, if they are still what is wanted."""
         begun, history = np.flatnonzero(self._begun >= 0), self._history
         updates, targets = self._updates(begun), history.numbers("target", self._begun[begun])
+        targets = np.where(np.isin(updates.units.keys, changed_keys), UNKNOWN, targets)
         for position, unit in enumerate(begun.tolist()):
             if not self.reads[unit] or updates.target(position) != targets[position]:
                 if not self.recalled[unit]:

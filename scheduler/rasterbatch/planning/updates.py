@@ -25,8 +25,8 @@ class Change(NamedTuple):
     """Whether the unit starts from scratch, so that nothing of its earlier entry holds."""
     dropped: bytes | None = None
     """The encoded WindowSet whose earlier rows are replaced."""
-    bands: tuple[str, ...] = ()
-    """The bands whose earlier rows are replaced."""
+    bands: tuple[str, ...] | None = None
+    """The bands whose earlier rows are replaced; None also drops those that are not asked for."""
     computed: bytes = NO_WINDOWS.encode()
     """The encoded WindowSet that is computed."""
     stale: bool = False
@@ -82,7 +82,8 @@ class PeriodUpdate(NamedTuple):
     earlier: int
     """The period's entry, or -1."""
     coverage: str
-    bands: tuple[str, ...]
+    bands: tuple[str, ...] | None
+    """As in `Change`."""
     replaced: bytes
     """The encoded WindowSet whose earlier rows are replaced."""
     pending: bytes

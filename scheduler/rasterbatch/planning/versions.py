@@ -49,10 +49,10 @@ def listed(catalog: Catalog) -> Listed:
 
 
 def digests(catalog: Catalog, name: str) -> Hashes:
-    """Return a column of whole numbers, with UNKNOWN for null."""
+    """Return a column of whole numbers, times or flags, with UNKNOWN for null."""
     if (column := catalog.column(name)) is None:
         return np.zeros(len(catalog), np.uint64)
-    numbers = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
+    numbers = column.cast(pa.int64()) if column.type != pa.uint64() else column
     return np.asarray(numbers.fill_null(0).to_numpy().astype(np.uint64))
 
 
@@ -86,6 +86,8 @@ class WindowDigests(NamedTuple):
     """The hash of the id, and also of the URI if every window has one."""
     fingerprints: Hashes
     """The hash of the key and of everything about the window that the results depend on."""
+    objects: Hashes
+    """The hash of the URI if every window has one, and otherwise UNKNOWN."""
 
 
 def keyed_by_uri(windows: Windows) -> bool:
@@ -133,7 +135,10 @@ def window_set(
     distinct, group = np.unique(keys, return_inverse=True)
     summed = np.zeros(len(distinct), np.uint64)
     np.add.at(summed, group, content)
-    return WindowDigests(keys, hashing.mix(keys, summed[group]))
+    objects = np.zeros(len(keys), np.uint64)
+    if keyed_by_uri(windows):
+        objects = hashing.of_column(hashing.redact_uris(windows.uris))
+    return WindowDigests(keys, hashing.mix(keys, summed[group]), objects)
 
 
 def _crs_digest(crs: str | None) -> int:

@@ -100,6 +100,7 @@ class WindowLog:
     keys: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
     """As in WindowDigests. The key is UNKNOWN once a window has been pruned."""
     fingerprints: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
+    objects: Hashes = field(default_factory=lambda: np.zeros(0, np.uint64))
     redrawn: Flags = field(default_factory=_no_flags)
     """Whether the window has had another outline, so that remembered scenes need the new one."""
     touched: Flags = field(default_factory=_no_flags)
@@ -107,6 +108,8 @@ class WindowLog:
     outdated: Flags = field(default_factory=_no_flags)
     """Whether the window's rows in the commits before `outdated_before` are yet to be removed."""
     outdated_before: int = 0
+    removal_epoch: int = 0
+    """The latest epoch that lacks a window of the one before."""
     intervals: Intervals = field(default_factory=lambda: Intervals(*np.zeros((3, 0), np.int64)))
 
     def __len__(self) -> int:
@@ -136,14 +139,15 @@ class WindowLog:
         numbers, fingerprints = self.numbers(keys), windows.fingerprints[firsts]
         is_new = numbers < 0
         numbers[is_new] = len(self) + np.arange(is_new.sum())
-        log = self._extended(
-            keys[is_new], fingerprints[is_new], redrawn=numbered and self.epoch > 0
-        )
+        has_shifted = numbered and self.epoch > 0 and not windows.objects.any()
+        log = self._extended(keys[is_new], fingerprints[is_new], redrawn=has_shifted)
         given = log._flags(numbers)
         changed = log._flags(numbers[log.fingerprints[numbers] != fingerprints])
         if not changed.any() and (given == log.present).all():
             return self
-        log.fingerprints[numbers] = fingerprints
+        log.fingerprints[numbers], log.objects[numbers] = fingerprints, windows.objects[firsts]
+        if (log.present & ~given).any():
+            log = replace(log, removal_epoch=epoch)
         log = replace(log._without_rows(changed, epoch), redrawn=log.redrawn | changed)
         window, start, stop = log.intervals
         opened = np.flatnonzero(given & ~log.present)
@@ -155,11 +159,12 @@ class WindowLog:
             ),
         )
         log = replace(log, epoch=epoch, intervals=intervals)
-        return log.pruned(epoch) if numbered else log
+        # A table that names its objects may be about other objects each day.
+        return log.pruned(epoch, np.isin(log.objects, windows.objects)) if numbered else log
 
-    def pruned(self, next_commit: int) -> "WindowLog":
+    def pruned(self, next_commit: int, among: Flags | bool = True) -> "WindowLog":
         """Return the log in which the rows of all absent windows are to be removed."""
-        absent = ~self.present & (self.keys != UNKNOWN)
+        absent = ~self.present & (self.keys != UNKNOWN) & among
         return self._without_rows(absent, next_commit) if absent.any() else self
 
     def after_removal(self, touched: WindowSet) -> "WindowLog":
@@ -218,6 +223,7 @@ class WindowLog:
             self,
             keys=np.append(self.keys, keys),
             fingerprints=np.append(self.fingerprints, fingerprints),
+            objects=np.append(self.objects, np.zeros_like(keys)),
             redrawn=np.append(self.redrawn, unset | redrawn),
             touched=np.append(self.touched, unset),
             outdated=np.append(self.outdated, unset),

@@ -22,6 +22,7 @@ from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
+from rasterbatch_workers.tasks import schemas
 
 _ASSET_COLUMNS = (
     *("uri", "asset", "size", "etag", "sidecars", "layout"),
@@ -100,7 +101,7 @@ class WorkList:
             return self
         both = self, other
         objects, labels = (
-            pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+            schemas.concatenate(tables).combine_chunks()
             for tables in (
                 [each.catalog.objects for each in both],
                 [pa.table({**each.labels.columns, "uri": each.labels.names}) for each in both],

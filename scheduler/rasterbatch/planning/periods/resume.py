@@ -35,7 +35,8 @@ class _Wanted(NamedTuple):
 
     entry: int
     windows: WindowSet
-    bands: tuple[str, ...]
+    bands: tuple[str, ...] | None
+    """None for all, when scenes have changed."""
     coverage: Coverage
     must_record: bool
     """Whether the period needs a new entry even if no field is computed."""
@@ -159,9 +160,9 @@ def _for_selected(
     gaps = state.gaps(coverage, bands, only_redrawn=False)
     windows = windows_of(gaps)
     if changed is not None:
-        # Fields and bands that this run does not ask for may be out of date from now on.
+        # Fields and bands that this run does not ask for will have to be computed again.
         windows = windows.union(changed).intersection(state.present)
-        return _Wanted(entry, windows, bands, Coverage((Step(state.epoch, bands),)), True, True)
+        return _Wanted(entry, windows, None, Coverage((Step(state.epoch, bands),)), True, True)
     bands = tuple(band for band in bands if any(band in gap.bands for gap in gaps))
     may_have_rows = not windows.intersection(WindowSet(state.log.reappeared)).is_empty
     return _Wanted(
