@@ -11,7 +11,7 @@ from pathlib import Path
 import rasterio
 
 from tests.benchmarks.contest import Outcome
-from tests.benchmarks.measurement import SECONDS
+from tests.benchmarks.measurement import SECONDS, Figures
 
 _PACKAGES = ("rasterbatch", "rasterio", "async-geotiff", "exactextract", "rasterstats", "s3fs")
 
@@ -36,10 +36,10 @@ def markdown(outcome: Outcome) -> str:
         best, *rest = speeds.items()
         speeds = dict([(f"{best[0]} (best)", best[1]), *rest])
     columns = [name for name in next(iter(rows.values()), {}) if name != SECONDS]
-    table = [["", "Runs", SECONDS, *speeds, *columns], ["---"]]
-    table[1] += ["---:"] * (len(table[0]) - 1)
+    cells = [["", "Runs", SECONDS, *speeds, *columns], ["---"]]
+    cells[1] += ["---:"] * (len(cells[0]) - 1)
     for name, figures in rows.items():
-        table.append(
+        cells.append(
             [
                 name,
                 str(len(outcome.runs[name])),
@@ -50,17 +50,28 @@ def markdown(outcome: Outcome) -> str:
         )
     blocks = [
         f"### {outcome.title}",
-        "\n".join(f"| {' | '.join(cells)} |" for cells in table) if rows else "",
+        _lines(cells) if rows else "",
         *outcome.notes,
         *(f"**FAILED, {name}:**\n```\n{text}\n```" for name, text in outcome.problems.items()),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def table(rows: Mapping[str, Figures]) -> str:
+    """Return a table with one row of figures for each name."""
+    columns = list(next(iter(rows.values())))
+    body = [[name, *(_number(row[column]) for column in columns)] for name, row in rows.items()]
+    return _lines([["", *columns], ["---", *["---:"] * len(columns)], *body])
+
+
 def save_json(path: Path, settings: Mapping[str, object], outcomes: Sequence[Outcome]) -> None:
     contests = [asdict(outcome) | {"medians": outcome.medians()} for outcome in outcomes]
     document = {"machine": machine(), "settings": settings, "contests": contests}
     path.write_text(json.dumps(document, indent=2, default=str) + "\n")
+
+
+def _lines(cells: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
 def _number(value: float) -> str:
