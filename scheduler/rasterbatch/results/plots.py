@@ -16,12 +16,10 @@ from rasterbatch.results.series import (
     THIN_BELOW,
     Observations,
     Selection,
+    Summary,
     check_panels,
-    summarise,
 )
 
-_MOST_SEPARATE_FIELDS = 12
-_MOST_PANELS_UNASKED = 24
 _LABEL_CHARACTERS = 40
 _BLUE, _ORANGE, _GREY = "#1f6fa8", "#d9730d", "#8a8a8a"
 _THIN = f"thin: under {THIN_BELOW:.0%} of the field valid"
@@ -57,14 +55,12 @@ def draw(path: Path, selection: Selection) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         labels = _Labels(any_glyph=path.suffix == ".svg")
         figure = Figure(layout="constrained")
-        fields, quantities = len(selection.ids), len(selection.quantities)
-        few = fields <= _MOST_SEPARATE_FIELDS and fields * quantities <= _MOST_PANELS_UNASKED
-        if not selection.dated:
-            _draw_undated(figure, selection, labels)
-        elif selection.chosen or few or fields == 1:
+        if selection.summaries:
+            _draw_summaries(figure, selection, labels)
+        elif selection.dated:
             _draw_each_field(figure, selection, labels)
         else:
-            _draw_summaries(figure, selection, labels)
+            _draw_undated(figure, selection, labels)
         entries = {
             label: handle
             for axes in figure.axes
@@ -106,6 +102,7 @@ def _columns_for(count: int) -> int:
 def _set_dates(panels: list[Axes], selection: Selection) -> None:
     """Give every panel the same span of dates."""
     spans = [each.date[~np.isnat(each.date)] for each in selection.quantities.values()]
+    spans += [each.date for each in selection.summaries.values() if each]
     ends = [end for span in spans if len(span) for end in (span.min(), span.max())]
     first, last = dates.date2num([min(ends), max(ends)]) if ends else (0, 0)  # type: ignore[no-untyped-call]
     margin_days = 0.03 * (last - first) or 3
@@ -160,27 +157,26 @@ def _mark_gaps(axes: Axes, when: Any) -> None:
 
 def _draw_summaries(figure: Figure, selection: Selection, labels: _Labels) -> None:
     """Draw each quantity over all fields, above the share of the fields that were seen."""
-    count, fields = len(selection.quantities), len(selection.ids)
+    count, fields = len(selection.summaries), len(selection.ids)
     columns = 1 if count <= 2 else max(2, _columns_for(count))
     rows = math.ceil(count / columns)
     figure.set_size_inches(max(9, 4.8 * columns), max(5, 3.2 * rows + 0.6))
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[4, 1] * rows)
-    for number, (title, observations) in enumerate(selection.quantities.items()):
+    for number, (title, summary) in enumerate(selection.summaries.items()):
         row, column = divmod(number, columns)
         axes, below = (figure.add_subplot(grid[2 * row + n, column]) for n in (0, 1))
         axes.set(title=f"{fields:,} fields", ylabel=labels(title))
         axes.tick_params(labelbottom=False)
         below.set(ylabel="fields seen", ylim=(0, 1), yticks=(0, 1))
         below.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-        if (dated := ~np.isnat(observations.date)).any():
-            _draw_summary(axes, below, observations.where(dated), fields)
+        if summary:
+            _draw_summary(axes, below, summary)
     _set_dates(figure.axes, selection)
     for axes in figure.axes[::2]:
         axes.xaxis.get_offset_text().set_visible(False)
 
 
-def _draw_summary(axes: Axes, below: Axes, observations: Observations, fields: int) -> None:
-    summary = summarise(observations, fields)
+def _draw_summary(axes: Axes, below: Axes, summary: Summary) -> None:
     known = ~np.isnan(summary.mean)
     good, thin = known & ~summary.thin, known & summary.thin
     if good.any():

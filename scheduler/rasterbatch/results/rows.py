@@ -50,7 +50,7 @@ class Rows:
                 f"--stats names {unknown[0]!r}, which these results lack; "
                 f"they have {', '.join(computed) or 'no statistics'}"
             )
-        if min_valid and names != ["id"] and not _has_valid_fraction(schema):
+        if min_valid and names != ["id"] and not has_valid_fraction(schema):
             raise InputError(
                 "--min-valid needs numbers in the column valid_fraction, which these results "
                 "lack; have your function return them"
@@ -82,7 +82,7 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
-def _has_valid_fraction(schema: pa.Schema) -> bool:
+def has_valid_fraction(schema: pa.Schema) -> bool:
     return "valid_fraction" in schema.names and is_number(schema.field("valid_fraction").type)
 
 
@@ -151,4 +151,10 @@ def _parsed(text_of: _Dates, stored: Iterable[pa.Table]) -> _Dates | None:
 
 def distinct(columns: Iterable[pa.ChunkedArray], kind: pa.DataType) -> pa.Array:
     """Return the distinct values of many columns in ascending order, with any null last."""
-    return pa.chunked_array([column.unique() for column in columns], kind).unique().sort()
+    held = [pa.array([], kind)]
+    for column in columns:
+        held.append(column.unique())
+        # Merging whenever the values have doubled keeps both time and memory in proportion.
+        if sum(map(len, held)) > 2 * len(held[0]):
+            held = [pa.chunked_array(held, kind).unique()]
+    return pa.chunked_array(held, kind).unique().sort()

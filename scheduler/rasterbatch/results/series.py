@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rasterbatch import parsing
-from rasterbatch.inputs.columns import flags
+from rasterbatch.results.groups import in_groups
 from rasterbatch.results.rows import COUNTS, Rows, distinct, is_number
 from rasterbatch_workers.core.arrays import Flags, Floats, Ints
 from rasterbatch_workers.core.errors import InputError
@@ -19,6 +19,8 @@ THIN_BELOW = 0.8
 """An observation is thin if its `valid_fraction` is lower."""
 MAX_IDS = 48
 MAX_PANELS = 96
+_MOST_SEPARATE_FIELDS = 12
+_MOST_PANELS_UNASKED = 24
 PERCENTILES = (10, 25, 75, 90)
 
 
@@ -44,11 +46,11 @@ class Observations(NamedTuple):
 class Selection:
     ids: list[str]
     """The label of each field."""
-    chosen: bool
-    """Whether the user named the fields."""
     dated: bool
     quantities: dict[str, Observations]
-    """The observations under their titles, such as "ndvi mean"."""
+    """The observations under their titles, such as "ndvi mean". Empty if there are summaries."""
+    summaries: "dict[str, Summary | None]"
+    """These replace the series of more fields than can be drawn. None stands for no dated row."""
 
 
 def select(rows: Rows, ids: object, stats: Sequence[str]) -> Selection:
@@ -63,24 +65,60 @@ def select(rows: Rows, ids: object, stats: Sequence[str]) -> Selection:
     key = "uri" if unnamed and not dated and "uri" in rows.schema.names else "id"
     known = distinct((table[key] for table in rows), rows.schema.field(key).type)
     shown = known if ids is None else _named(known, ids)
-    parts: dict[tuple[int, Any], list[Observations]] = {}
-    for table in rows:
-        table = table.filter(pc.is_in(table[key], shown))
-        for band, part in _by_band(table, "band" in rows.keys):
-            fields = pc.index_in(part[key], shown).to_numpy()
-            for number, name in enumerate(names):
-                parts.setdefault((number, band), []).append(_observations(part, fields, name))
-            check_panels(len(parts))
-    quantities = {
-        f"{band} {names[number]}".strip(): Observations(
-            *map(np.concatenate, zip(*parts.pop((number, band)), strict=True))
-        )
-        for number, band in sorted(parts)
-    }
+    bands = pa.array([""])
+    if "band" in rows.keys:
+        own = rows if ids is None else (t.filter(pc.is_in(t[key], shown)) for t in rows)
+        bands = distinct(map(_bands, own), pa.string())
+    check_panels(len(names) * len(bands))
+    titles = [f"{band} {name}".strip() for name in names for band in bands.to_pylist()]
     labels = shown.cast(pa.string()).fill_null("whole raster").to_pylist()
     if key == "uri":
         labels = [uri.rpartition("/")[2] for uri in labels]
-    return Selection(labels, ids is not None, dated, quantities)
+    parts = _parts(rows, key, shown, names, bands)
+    few = len(shown) <= _MOST_SEPARATE_FIELDS and len(shown) * len(titles) <= _MOST_PANELS_UNASKED
+    if dated and ids is None and not few and len(shown) > 1:
+        found = _summaries(parts, len(shown))
+        return Selection(labels, dated, {}, {t: found.get(n) for n, t in enumerate(titles)})
+    held: list[list[Observations]] = [[] for _ in titles]
+    for number, observations in parts:
+        held[number].append(observations)
+    quantities = {
+        title: Observations(*map(np.concatenate, zip(*held.pop(0), strict=True)))
+        for title in titles
+    }
+    return Selection(labels, dated, quantities, {})
+
+
+def _parts(
+    rows: Rows, key: str, shown: pa.Array, names: Sequence[str], bands: pa.Array
+) -> Iterator[tuple[int, Observations]]:
+    """Yield the observations in pieces, each with the number of its statistic and band."""
+    for table in rows:
+        fields = pc.index_in(table[key], shown)
+        table, fields = table.filter(fields.is_valid()), fields.drop_null().to_numpy()
+        of_row = np.zeros(len(table), np.int32)
+        if "band" in rows.keys:
+            of_row = pc.index_in(_bands(table), bands).to_numpy()
+        for band in np.unique(of_row).tolist():
+            part, own = table.filter(of_row == band), fields[of_row == band]
+            for number, name in enumerate(names):
+                yield number * len(bands) + band, _observations(part, own, name)
+
+
+def _summaries(parts: Iterable[tuple[int, Observations]], fields: int) -> "dict[int, Summary]":
+    """Return the summary of each quantity that has dates, holding one day of it at a time."""
+
+    def tables() -> Iterator[pa.Table]:
+        for number, observations in parts:
+            dated = observations.where(~np.isnat(observations.date))
+            columns = dated._replace(date=dated.date.astype("datetime64[D]"))._asdict()
+            yield pa.table({"quantity": np.full(len(dated.date), number, np.int8), **columns})
+
+    days: dict[int, list[Summary]] = {}
+    for table in in_groups(tables(), ["quantity", "date"]):
+        day = Observations(*(table[name].to_numpy() for name in Observations._fields))
+        days.setdefault(table["quantity"][0].as_py(), []).append(summarise(day, fields))
+    return {n: Summary(*map(np.concatenate, zip(*each, strict=True))) for n, each in days.items()}
 
 
 def check_panels(count: int) -> None:
@@ -124,13 +162,8 @@ def _named(known: pa.Array, ids: object) -> pa.Array:
     return known.take(places)
 
 
-def _by_band(table: pa.Table, has_bands: bool) -> Iterator[tuple[str, pa.Table]]:
-    if not has_bands:
-        yield "", table
-        return
-    bands = table["band"].cast(pa.string()).fill_null("")
-    for band in bands.unique().to_pylist():
-        yield band, table.filter(flags(pc.equal(bands, band)))
+def _bands(table: pa.Table) -> pa.ChunkedArray:
+    return table["band"].cast(pa.string()).fill_null("")
 
 
 def _observations(table: pa.Table, fields: Ints, name: str) -> Observations:
