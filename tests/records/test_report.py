@@ -2,11 +2,13 @@ import os
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
 import rasterbatch
-from tests.support.rasters import geotiff, noise
+from tests.results.folders import day, folder_of
+from tests.support.rasters import fields, geotiff, noise, square
 
 MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)<'
 
@@ -76,3 +78,77 @@ def test_a_report_is_written_to_a_store_in_one_put(bucket, golden):
 
     assert [request.kind for request in bucket.log()] == ["put"]
     assert bucket.get("report.html").decode() == page
+
+
+def cloudy_folder(tmp_path, shards=1, **job):
+    """Run on two dates. On the second, half of the field `half` is nodata."""
+    (tmp_path / "in").mkdir()
+    for name, hidden_columns in (("2025-04-01", 4), ("2025-04-06", 10)):
+        pixels = noise()
+        pixels[..., :hidden_columns] = 0
+        (tmp_path / f"in/{name}.tif").write_bytes(geotiff(pixels, nodata=0))
+    shapes = {f"dark{MARKUP}": square(0, 0, 4), "half": square(8, 0, 4), "far": square(900, 0, 4)}
+    job = {"template": "{date}.tif", "out": tmp_path / "out", **fields(**shapes), **job}
+    for index in range(shards):
+        rasterbatch.run(tmp_path / "in", shard=f"{index}/{shards}", processes=0, **job)
+    return tmp_path / "out"
+
+
+def share_of(window):
+    return {"valid_fraction": 1 - window.pixels.mask.mean()}
+
+
+@pytest.mark.parametrize("job", [{}, {"task": "chips"}, {"task": share_of}, {"shards": 2}])
+def test_a_report_shows_the_clear_share_by_date_and_the_fields_with_no_value(tmp_path, job):
+    page = Page(rasterbatch.run_report(cloudy_folder(tmp_path, **job)))
+
+    assert "2025-04-01: 50%" in page.text
+    assert "2025-04-06: 25%" in page.text
+    assert f"no valid pixel on any date: 1\ndark{MARKUP}" in page.text
+    assert "touch no raster: 1\nfar" in page.text
+    assert not {"script", "img"} & set(page.tags)
+
+
+def test_undated_rows_have_fields_with_no_value_but_no_dates(tmp_path):
+    text = Page(rasterbatch.run_report(cloudy_folder(tmp_path, template=None) / "_runs")).text
+
+    assert "no valid pixel on any date: 1" in text
+    assert "by date" not in text
+
+
+def test_a_function_without_valid_fraction_has_an_unknown_clear_share(tmp_path):
+    text = Page(rasterbatch.run_report(cloudy_folder(tmp_path, task=lambda _: {"a": 1}))).text
+
+    assert "clear share is unknown" in text
+    assert "touch no raster: 1" in text
+
+
+def test_a_field_counts_once_a_day_with_its_best_row(store_record, tmp_path):
+    rows = {"id": [1, 1, 2, 3], "date": [day(0), day(0), day(0), None], "band": ["b1"] * 4}
+    folder_of(tmp_path, [rows | {"valid_fraction": [0, 1, 0.5, None]}])
+    store_record(tmp_path)
+
+    text = Page(rasterbatch.run_report(tmp_path)).text
+
+    assert "2025-04-01: 75%" in text
+    assert "on any date: 1\n3" in text
+
+
+def test_a_folder_of_format_1_has_its_quality_reported(store_record, tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "output/golden/output-v1", tmp_path / "out")
+    store_record(out)
+
+    text = Page(rasterbatch.run_report(out)).text
+
+    assert "has 4 rows" in text
+    assert "no valid pixel on any date: 0" in text
+
+
+def test_damaged_results_are_named_beside_the_record(tmp_path):
+    out = cloudy_folder(tmp_path)
+    next(out.glob("results/*.parquet")).write_bytes(b"damaged")
+
+    text = Page(rasterbatch.run_report(out)).text
+
+    assert "The results could not be read" in text
+    assert "Requests and cost" in text

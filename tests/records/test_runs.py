@@ -186,3 +186,42 @@ def test_a_record_replays_options_given_as_numpy_values_or_none(source, invoke, 
 
     assert again.exit_code == 0
     assert json.loads(again.stdout)["objects"]["skipped"] == 12
+
+
+@pytest.mark.parametrize(
+    ("paths", "days"),
+    [
+        (["manifest", "manifest", "manifest"], "23"),
+        (["listing", "search", "search"], "23"),
+        (["listing", "manifest", "manifest"], "13"),
+        (["manifest", "search", "search"], "31"),
+    ],
+)
+def test_one_folder_compares_its_pair_or_else_its_last_two_runs(
+    store_record, tmp_path, paths, days
+):
+    for day, path in enumerate(paths, 1):
+        store_record(tmp_path, f"2026-06-0{day}T12:00:00+00:00", path)
+
+    comparison = rasterbatch.compare_runs(tmp_path)
+
+    assert comparison["before"]["run_id"][9] + comparison["after"]["run_id"][9] == days
+
+
+def test_different_shards_are_not_compared_with_each_other(store_record, tmp_path):
+    for index in range(2):
+        store_record(tmp_path, f"2026-06-0{index + 1}T12:00:00+00:00", shard=[index, 2])
+
+    with pytest.raises(rasterbatch.InputError, match="does not hold two runs"):
+        rasterbatch.compare_runs(tmp_path)
+
+
+def test_the_unselected_objects_of_shards_add_up_but_their_windows_do_not(store_record, tmp_path):
+    each = {"objects": 3, "windows": 2, "recomputed_objects": 1, "pruned": True}
+    for index in range(2):
+        started_at = f"2026-06-0{index + 1}T12:00:00+00:00"
+        store_record(tmp_path, started_at, shard=[index, 2], unselected=each)
+
+    total = rasterbatch.show_run(tmp_path)["unselected"]
+
+    assert total == each | {"objects": 6, "recomputed_objects": 2}

@@ -68,7 +68,8 @@ def compare(s3: "S3Options", before: str, after: str | None, as_json: bool) -> N
     """Say what the run AFTER saved over the run BEFORE, in requests, cost and time.
 
     Each is an output folder or a record. Given one folder, this compares its latest run by listing
-    with its latest by manifest. Totals are compared only if both runs did the same work.
+    or search with its latest by manifest, or else its last two runs. Totals are compared only if
+    both runs did the same work.
     """
     report(lambda: rasterbatch.compare_runs(before, after, s3=s3), as_json, _of_comparison)
 
@@ -80,7 +81,8 @@ def compare(s3: "S3Options", before: str, after: str | None, as_json: bool) -> N
 def report_(s3: "S3Options", location: str, out: str, as_json: bool) -> None:
     """Write a run as one HTML page that needs no script and no network.
 
-    LOCATION is a record or an output folder, whose latest run or shards are taken.
+    LOCATION is a record or an output folder, whose latest run or shards are taken. For a folder,
+    the page also shows the clear share by date and the fields with no value.
     """
 
     def write() -> dict[str, str]:

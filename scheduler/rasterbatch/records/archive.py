@@ -13,6 +13,10 @@ from rasterbatch_workers.core.uris import join
 from rasterbatch_workers.storage.store import Store, unless_missing
 
 
+def names_record(location: str) -> bool:
+    return location.partition("?")[0].endswith(".json")
+
+
 @dataclass(frozen=True, slots=True)
 class Archive:
     """Reads run records from a store.
@@ -57,8 +61,7 @@ class Archive:
         return [found[index] for index in sorted(found)], count > 1
 
     async def _single(self, location: str) -> RunRecord | None:
-        named = location.partition("?")[0].endswith(".json")
-        return await unless_missing(self._read(location)) if named else None
+        return await unless_missing(self._read(location)) if names_record(location) else None
 
     async def _read(self, uri: str) -> RunRecord:
         return decode(uri, (await self.store.read(uri)).data)

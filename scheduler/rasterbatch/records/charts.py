@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, timedelta
 from typing import Literal
 
 from rasterbatch.records import formatting
@@ -12,6 +13,7 @@ from rasterbatch.records.record import TimelinePoint
 Points = Sequence[tuple[float, float]]
 _MAX_STEPS = 60
 _TICKS = (0, 0.5, 1)
+_NARROWEST_BAR, _WIDEST_BAR = 0.1, 4.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,29 @@ class Chart:
     """The `points` of an SVG polyline, by the line's name."""
     x_labels: list[str]
     y_labels: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Calendar:
+    """An axis of dates."""
+
+    places: list[tuple[float, float]]
+    """The left edge and the width of each date's bar."""
+    labels: list[date]
+
+
+def calendar(dates: Sequence[date]) -> Calendar:
+    """Return an axis for distinct, ascending dates, on which gaps in time show as gaps."""
+    if len(dates) < 2:
+        return Calendar([(50 - _WIDEST_BAR / 2, _WIDEST_BAR)] * len(dates), list(dates))
+    offsets = [(day - dates[0]).days for day in dates]
+    span = offsets[-1]
+    step = min(later - earlier for earlier, later in itertools.pairwise(offsets))
+    width = min(_WIDEST_BAR, max(_NARROWEST_BAR, 80 * step / (span + step)))
+    return Calendar(
+        [(round((100 - width) * offset / span, 3), round(width, 3)) for offset in offsets],
+        sorted({dates[0] + timedelta(round(span * tick)) for tick in _TICKS}),
+    )
 
 
 def over_time(timeline: Sequence[TimelinePoint]) -> list[Chart]:

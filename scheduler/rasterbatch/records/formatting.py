@@ -18,6 +18,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def percent(share: float) -> str:
+    """Return a share in whole percent, which is 0% or 100% only if it is exactly so."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
 def duration(seconds: float) -> str:
     for unit, length_s in (("h", 3600), ("min", 60)):
         if abs(seconds) >= 2 * length_s:

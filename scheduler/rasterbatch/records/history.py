@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import date
-from typing import TypeVar, cast, get_args
+from typing import TYPE_CHECKING, TypeVar, cast, get_args
 
 from rasterbatch import parsing
 from rasterbatch.blocking import block_on
 from rasterbatch.options import Location
+from rasterbatch.output.folder import RUNS, Folder
 from rasterbatch.records import metrics
-from rasterbatch.records.archive import Archive
+from rasterbatch.records.archive import Archive, names_record
 from rasterbatch.records.comparison import Comparison, compare
 from rasterbatch.records.decoding import started_at
 from rasterbatch.records.record import RunRecord, Status
@@ -20,6 +21,9 @@ from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.uris import normalise
 from rasterbatch_workers.storage.s3.access import AccessResolver, S3Options
 from rasterbatch_workers.storage.store import Connections, Store
+
+if TYPE_CHECKING:
+    from rasterbatch.results.quality import Quality
 
 T = TypeVar("T")
 
@@ -74,27 +78,37 @@ def compare_runs(
 ) -> Comparison:
     """Return what `after` saved over `before`, each taken as `show_run` takes it.
 
-    Given one folder, compare its latest run by listing with its latest by manifest.
+    Given one folder, compare its latest run by listing or search with its latest by manifest. If
+    it has no such pair, compare its last two runs.
     """
     if after is not None:
         runs = _for_each([before, after], _total, s3)
         return compare(runs[normalise(before)], runs[normalise(after)])
-    latest = {record["discovery"]["path"]: record for record in list_runs(before, s3=s3)}
-    if not {"listing", "manifest"} <= latest.keys():
+    records = list_runs(before, s3=s3)
+    # Different shards do different work, so only the runs of the latest one's shard are paired.
+    records = [record for record in records if record["shard"] == records[-1]["shard"]]
+    without = [each for each in records if each["discovery"]["path"] in ("listing", "search")]
+    by_manifest = [each for each in records if each["discovery"]["path"] == "manifest"]
+    if without and by_manifest:
+        return compare(without[-1], by_manifest[-1])
+    if len(records) < 2:
         raise InputError(
-            f"{redact(normalise(before))} does not hold both a run by listing and one by manifest; "
+            f"{redact(normalise(before))} does not hold two runs of one job or shard; "
             "give two folders or records"
         )
-    return compare(latest["listing"], latest["manifest"])
+    return compare(*records[-2:])
 
 
 def run_report(
     location: Location, *, out: Location | None = None, s3: S3Options | None = None
 ) -> str:
-    """Return the run at `location` as a self-contained HTML page, and write it to any `out`."""
+    """Return the run at `location` as a self-contained HTML page, and write it to any `out`.
+
+    For an output folder, this reads all its rows, to describe their quality.
+    """
     from rasterbatch.records.report import render
 
-    page = render(show_run(location, s3=s3))
+    page = render(show_run(location, s3=s3), _quality(location, s3))
 
     async def write(archive: Archive, uri: str) -> None:
         try:
@@ -116,6 +130,26 @@ def run_samples(*locations: Location, s3: S3Options | None = None) -> list[metri
     """Return the gauges of `run_metrics` as data."""
     runs = _for_each(locations, _total, s3)
     return metrics.samples({redact(uri): run for uri, run in runs.items()})
+
+
+def _quality(location: Location, s3: S3Options | None) -> "Quality | str | None":
+    """Return the quality of a folder's rows, or why they cannot be read; None for a record."""
+    from rasterbatch.results import quality
+    from rasterbatch.results.spill import Spill
+
+    async def read(archive: Archive, uri: str) -> quality.Stored | None:
+        root = uri.rstrip("/").removesuffix(f"/{RUNS}")
+        return await quality.read(Folder(root, archive.store), spill)
+
+    if names_record(normalise(location)):
+        return None
+    with Spill() as spill:
+        try:
+            [stored] = _for_each([location], read, s3).values()
+            return stored and quality.measure(stored)
+        except InputError as error:
+            # The record of a run is most needed when its folder is damaged.
+            return redact(str(error))
 
 
 async def _total(archive: Archive, location: str) -> Total:

@@ -66,6 +66,12 @@ def add_up(records: Sequence[RunRecord]) -> Total:
     total["failures"] = [failure for record in records for failure in record["failures"]]
     total["stale"] = [uri for record in records for uri in record["stale"]]
     total["warnings"] = list(dict.fromkeys(text for r in records for text in r["warnings"]))
+    if unselected := [record["unselected"] for record in records if "unselected" in record]:
+        # Each shard counts its own objects, but all of them count the same windows.
+        total["unselected"] = _sums(unselected) | {
+            "windows": max(each["windows"] for each in unselected),
+            "pruned": all(each["pruned"] for each in unselected),
+        }
     runs = [ShardRun(index=r["shard"][0], run_id=r["run_id"], status=r["status"]) for r in records]
     total["shards"] = Shards(count=count, absent=absent, runs=runs)
     return total
