@@ -5,6 +5,7 @@ import pytest
 
 import rasterbatch
 from rasterbatch_workers.core.meter import Prices
+from tests.support.fixtures import invoke  # noqa: F401
 from tests.support.rasters import TILED, cli, fields, geotiff, large, noise, square
 
 CORNERS = np.random.default_rng(0).integers(0, 980, (6, 2))
@@ -130,3 +131,29 @@ def test_local_files_cost_nothing(tmp_path):
     plan = rasterbatch.plan(tmp_path)
 
     assert (plan["windows"], plan["bytes_read"], plan["cost_usd"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("job", [{}, fields(a=square(1, 1, 3))])
+def test_a_plan_counts_the_output_folder_of_a_first_a_daily_and_an_idle_run(bucket, job):
+    job = {"out": bucket.uri("out"), "processes": 0, **job}
+    for name in ("first", "second", None):
+        if name:
+            bucket.put(f"in/{name}.tif", geotiff(noise()))
+        plan = rasterbatch.plan(bucket.uri("in"), **job)
+        bucket.clear_log()
+
+        rasterbatch.run(bucket.uri("in"), **job)
+
+        assert plan["requests"] == bucket.counts()
+
+
+def test_a_plan_tells_its_own_cost_from_that_of_the_run(bucket, invoke):  # noqa: F811
+    bucket.put_many([f"{number}.tif" for number in range(9)], geotiff(noise()))
+
+    text = invoke("plan", bucket.uri(), "--sample", 1, "--processes", 0).stdout
+
+    _, forecast, own = text.split("\n\n")
+    assert forecast.startswith("The run would take:")
+    assert "9 GET" in forecast
+    assert own.startswith("Making this plan has cost")
+    assert f"{bucket.counts()['get']} GET" in own

@@ -4,6 +4,8 @@ import tomllib
 import pytest
 
 import rasterbatch
+from rasterbatch.commands.trials import doubt_about
+from tests.support.fixtures import invoke  # noqa: F401
 from tests.support.rasters import cli, geotiff, noise
 
 
@@ -59,3 +61,23 @@ def test_saving_keeps_the_rest_of_the_job_file(source, tmp_path):
     assert tomllib.loads(job.read_text()) == {"source": source, **recommended}
     assert recommended.keys() == {"processes", "concurrency"}
     assert job.read_text().startswith("# Ours.")
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [(["--sample", 3], "--sample 100"), (["--glob", "0/1*.tif"], "keep the default settings")],
+)
+def test_a_sample_that_is_too_small_is_named_with_a_remedy(source, invoke, options, remedy):  # noqa: F811
+    text = invoke("tune", source, "--processes", 0, *options).stdout
+
+    assert "the sample was too small" in text
+    assert remedy in text
+
+
+def test_only_long_trials_that_found_the_limit_are_trusted():
+    steady = {"processes": 1, "concurrency": 8, "units": 400, "units_per_s": 200}
+    steady |= {"requests": 400, "throttles": 0}
+
+    assert doubt_about([steady], cut_short={2}) is None
+    assert "ran out" in doubt_about([steady], cut_short={1})
+    assert "too short" in doubt_about([steady | {"units": 20}], cut_short=())

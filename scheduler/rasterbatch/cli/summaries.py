@@ -17,7 +17,7 @@ _BASES = {
 }
 _ADVICE = {
     "cpu": "CPU: more cores or shards will help, more concurrency will not",
-    "latency": "latency: throughput still rose with concurrency; try a larger --sample",
+    "latency": "latency: throughput still rose with concurrency",
     "bandwidth": "bandwidth: the cores were idle, yet more requests brought no more bytes",
     "throttling": "throttling: the store sent SlowDown; spread keys over more prefixes",
 }
@@ -82,16 +82,21 @@ def of_plan(plan: "Plan") -> str:
         ("work", "{units:,} units, {objects:,} objects, {windows:,} windows".format_map(plan)),
         ("left out", any(left_out.values()) and counts(left_out)),
         ("prefixes", f"{len(loads)}, with {spread} units each"),
-        ("requests", _requests(plan["requests"])),
-        ("bytes read", size(plan["bytes_read"])),
-        ("cost", dollars(plan["cost_usd"])),
-        ("based on", _BASES[plan["basis"]].format_map(plan)),
         ("would fail", _sampled_failures(plan)),
         ("warning", untouched and "no window touches a sampled raster; check their place and CRS"),
-        ("default GDAL", f"{_spending(plan['default_gdal'])} for one open per window"),
-        ("this plan", _spending(plan["spent"])),
     ]
-    return table(row for row in rows if row[1])
+    forecast = [
+        ("  requests", _requests(plan["requests"])),
+        ("  bytes read", size(plan["bytes_read"])),
+        ("  cost", dollars(plan["cost_usd"])),
+        ("  based on", _BASES[plan["basis"]].format_map(plan)),
+        ("  default GDAL", f"{_spending(plan['default_gdal'])} for one open per window"),
+    ]
+    return (
+        f"{table(row for row in rows if row[1])}\n\n"
+        f"The run would take:\n{table(forecast)}\n\n"
+        f"Making this plan has cost {_spending(plan['spent'])}, which is not counted above."
+    )
 
 
 def _sampled_failures(plan: "Plan") -> str | None:
@@ -120,6 +125,7 @@ def of_tuning(tuning: "Tuning") -> str:
         ("bottleneck", _ADVICE[tuning["bottleneck"]]),
         ("recommended", " ".join(flags)),
         ("this tuning", f"{tuning['sampled_units']:,} units, {_spending(tuning)}"),
+        *(("warning", warning) for warning in tuning["warnings"]),
     ]
     return f"{table([_TRIAL_HEADER, *trials])}\n\n{table(conclusion)}"
 

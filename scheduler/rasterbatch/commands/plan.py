@@ -6,8 +6,7 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from rasterbatch import parsing
-from rasterbatch.catalog.model import Discovery
-from rasterbatch.commands.preparation import prepare
+from rasterbatch.commands.preparation import Prepared, prepare
 from rasterbatch.execution.context import Context, connected
 from rasterbatch.job import Job
 from rasterbatch.options import Options
@@ -21,9 +20,14 @@ from rasterbatch_workers.tasks.estimate import EstimateTask
 
 _DEFAULT_SAMPLE = 64
 _LISTED_AT_ONCE = 2**16
-# The requests that a short run spends on the lock, record, ledger and side tables of a remote
-# output folder.
-_OUTPUT_FOLDER_USAGE = Usage.of(list=6, head=1, get=4, put=9, delete=2)
+# What every run sends to a remote output folder for its lock, record and side tables.
+_FOLDER_USAGE = Usage.of(list=2, head=1, get=3, put=5, delete=2)
+# What a short run adds to commit its results, and to replace the file of finished units.
+_COMMIT_USAGE = Usage.of(get=1, put=4, delete=2)
+_NOTE = (
+    "requests, bytes_read and cost_usd are the forecast for the run; "
+    "spent is what making this plan has cost, and is not part of that forecast"
+)
 
 
 class Cost(TypedDict):
@@ -41,6 +45,8 @@ class PlannedDiscovery(TypedDict):
 class Plan(Cost):
     """What a run would do. The inherited `Cost` fields are the forecast for that run."""
 
+    note: str
+    """Says which figures are the run's and which are the plan's own, for a reader of the JSON."""
     discovery: PlannedDiscovery
     objects: int
     units: int
@@ -94,6 +100,7 @@ async def plan(options: Options) -> Plan:
     indexed = uses_index and has_layouts(work).all()
     units_by_prefix = np.bincount(work.prefix_groups, minlength=len(work.prefix_names)).tolist()
     return Plan(
+        note=_NOTE,
         discovery=PlannedDiscovery(
             path=discovery.path,
             fallback_reason=discovery.fallback_reason,
@@ -109,22 +116,38 @@ async def plan(options: Options) -> Plan:
         basis="none" if sample.unrepresented.any() else "index" if indexed else "sample",
         sampled_units=len(units),
         failures=[failure_of(error) for error in forecast.errors],
-        **_cost(_usage_of_run(context, discovery, forecast), job.prices),
+        **_cost(_usage_of_run(context, prepared, forecast), job.prices),
         default_gdal=_cost(forecast.default_gdal(), job.prices),
         spent=_cost(context.budget.total(), job.prices),
     )
 
 
-def _usage_of_run(context: Context, discovery: Discovery, forecast: Forecast) -> Usage:
+def _usage_of_run(context: Context, prepared: Prepared, forecast: Forecast) -> Usage:
     """Return the forecast for reading, plus the usage of preparing a run and writing its output."""
     job, usage = context.job, forecast.reading()
     for phase in ("inputs", "discovery", "checks"):
         usage.add(context.budget.usage(phase))
     if job.out and scheme(job.out):
-        usage.add(_OUTPUT_FOLDER_USAGE)
-        saved_listings = 0 if discovery.path == "manifest" else 1
-        files = forecast.frames if job.task.files else 0
-        usage.requests["put"] += saved_listings + files
+        # The run loads the folder's state just as this plan has done.
+        usage.add(context.budget.usage("output"))
+        usage.add(_writing(prepared))
+        usage.requests["put"] += forecast.frames if job.task.files else 0
+    return usage
+
+
+def _writing(prepared: Prepared) -> Usage:
+    """Return what a short run sends to a remote output folder once it has loaded its state."""
+    assert prepared.output
+    usage, windows = Usage.of(put=int(prepared.discovery.path != "manifest")), prepared.windows
+    usage.add(_FOLDER_USAGE)
+    if len(prepared.work):
+        usage.add(_COMMIT_USAGE)
+    if windows:
+        usage.requests["delete"] += 1  # The table of untouched fields.
+    if len(prepared.work) and not len(prepared.output.history):
+        # A first run stores its job, its outlines, and the log of its windows before and after.
+        usage.requests["put"] += 1 + windows.are_fields + 2 * bool(windows)
+        usage.requests["delete"] -= 1  # It has no file of finished units to replace.
     return usage
 
 

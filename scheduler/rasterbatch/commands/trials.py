@@ -1,6 +1,6 @@
 """Comparing the trials of `tune`: their throughput, the best trial, and the bottleneck."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from statistics import fmean
 from typing import Literal, TypedDict
 
@@ -10,6 +10,7 @@ _CLEAR_GAIN = 1.2
 _NEAR_BEST = 0.92
 _THROTTLED_SHARE = 0.01
 _BUSY_SHARE = 0.8
+_LEAST_TRIAL_S = 0.2
 
 
 class Trial(TypedDict):
@@ -69,6 +70,21 @@ def bottleneck_of(trials: Sequence[Trial]) -> Bottleneck:
         return "latency"
     # More concurrency no longer helps, so the limit is either the CPU or the network.
     return "cpu" if series[-1]["machine_cpu_share"] >= _BUSY_SHARE else "bandwidth"
+
+
+def doubt_about(trials: Sequence[Trial], cut_short: Container[int]) -> str | None:
+    """Return why the trials are too few or too small to rely on, if they are.
+
+    `cut_short` has the process counts whose units ran out while more trials were called for.
+    """
+    best = best_of(trials)
+    if best["processes"] in cut_short:
+        return "it ran out before higher concurrency could be tried"
+    if best["units"] < 2 * best["concurrency"] or (
+        best["units"] < _LEAST_TRIAL_S * best["units_per_s"]
+    ):
+        return f"the best trial, of {best['units']:,} unit(s), was too short to reach a steady rate"
+    return None
 
 
 def _throttled(trial: Trial) -> bool:

@@ -41,6 +41,9 @@ class Tuning(TypedDict):
     bottleneck: Bottleneck
     recommended: dict[str, int]
     sampled_units: int
+    sample_too_small: bool
+    """Whether the bottleneck and the recommendation are guesses. `warnings` then says why."""
+    warnings: list[str]
     requests: Requests
     cost_usd: float
 
@@ -62,14 +65,28 @@ async def tune(options: Options) -> Tuning:
         raise RunFailed(f"no object of the sample could be read, such as {tuner.error}")
     best, usage = trials.best_of(tuner.trials), context.budget.total()
     processes_used = {"processes": best["processes"]} if job.capacity.dask is None else {}
+    doubt = trials.doubt_about(tuner.trials, tuner.cut_short)
     return Tuning(
         trials=tuner.trials,
         bottleneck=trials.bottleneck_of(tuner.trials),
         recommended={**processes_used, "concurrency": best["concurrency"]},
         sampled_units=tuner.used,
+        sample_too_small=doubt is not None,
+        warnings=[_too_small(doubt, most_units, len(prepared.work))] if doubt else [],
         requests=requests_of(usage),
         cost_usd=usage.cost_usd(job.prices),
     )
+
+
+def _too_small(doubt: str, sample: int, units: int) -> str:
+    larger = min(units, max(_DEFAULT_SAMPLE, 4 * sample))
+    remedy = (
+        f"tune again with --sample {larger}"
+        if larger > sample
+        else f"the job has only {units:,} unit(s) to do, so keep the default settings, "
+        "or tune on a larger job of the same kind"
+    )
+    return f"the sample was too small to trust this result: {doubt}; {remedy}"
 
 
 def _process_counts(capacity: Capacity) -> list[int]:
@@ -110,6 +127,8 @@ class _Tuner:
         self._context, self._prepared, self._sample = context, prepared, sample
         self.trials: list[Trial] = []
         self.used = 0
+        self.cut_short: set[int] = set()
+        """The process counts whose units ran out while doubling the concurrency still helped."""
         self.error: BatchError | None = None
 
     async def sweep(self, processes: int, *, share: float) -> None:
@@ -139,7 +158,10 @@ class _Tuner:
             concurrency *= 2
             enough_units = stop - self.used >= _LEAST_WAVES * concurrency
             enough_memory = concurrency <= pool.resources.objects_each * pool.expected
-            if not (enough_units and enough_memory and trials.worth_doubling(series)):
+            if not (enough_memory and trials.worth_doubling(series)):
+                break
+            if not enough_units:
+                self.cut_short.add(trial["processes"])
                 break
         return series
 
