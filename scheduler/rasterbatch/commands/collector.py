@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rasterbatch.commands.advice import EmptyResults
+from rasterbatch.commands.repeats import Repeats
 from rasterbatch.commands.status import RunStatus
 from rasterbatch.output.writer import PartWriter
 from rasterbatch.planning.hashing import redact_uris
@@ -32,6 +33,7 @@ class Collector:
         self.withdrawn: set[str] = set()
         """The objects that were recalled from the output folder, and are gone."""
         self.empty_results = EmptyResults()
+        self.repeats: Repeats | None = None
         self.commit_due = asyncio.Event()
         self.untouched_grid: str | None = None
         """The extent of one raster that no window touches, as text for an error message."""
@@ -63,6 +65,8 @@ class Collector:
             self._rejected[unit.number] = ObjectError(unit.name, Reason.TASK_ERROR, detail)
         else:
             self.empty_results.add(result.output)
+            if self.repeats:
+                self.repeats.add(unit.number, result.output)
 
     def _finish(self, unit: Unit, result: UnitResult) -> None:
         if not isinstance(error := result.error, ObjectError):

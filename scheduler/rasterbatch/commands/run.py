@@ -9,7 +9,7 @@ from typing import Literal
 
 from rasterbatch import logs
 from rasterbatch.catalog.model import Discovery
-from rasterbatch.commands import advice
+from rasterbatch.commands import advice, repeats
 from rasterbatch.commands.collector import Collector
 from rasterbatch.commands.preparation import PreparationHooks, Prepared, prepare
 from rasterbatch.commands.reading import Observer, ReadingStage
@@ -118,6 +118,7 @@ class _Run(PreparationHooks):
         status = RunStatus(self._job.max_missing, done=remaining.skipped)
         writer = output.writer(remaining, window_state)
         collector = Collector(prepared.work, writer, status, self._emit)
+        collector.repeats = repeats.watch(self._job, prepared.work, prepared.windows)
         for incomplete in prepared.incomplete_scenes:
             collector.fail(incomplete)
         async with self._committing(prepared, output, collector, lock):
@@ -286,6 +287,8 @@ class _Run(PreparationHooks):
     def _advise(self, collector: Collector, windows: Windows, state: WindowState) -> None:
         for message in advice.of_empty_results(collector.empty_results, self._job):
             self._emit(Warned("mostly_empty", message))
+        for message in collector.repeats.advice() if collector.repeats else ():
+            self._emit(Warned("repeated_rows", message))
         if windows:
             for message in advice.of_ids(windows, state.numbers):
                 self._emit(Warned("repeated_ids", message))
