@@ -19,7 +19,9 @@ from rasterbatch.catalog.patterns.pattern import Pattern
 from rasterbatch.catalog.provenance import with_provenance
 from rasterbatch.catalog.scene_assets import with_assets
 from rasterbatch.catalog.selection import Selection
+from rasterbatch.catalog.variables import are_variable_files, may_select_variable_files
 from rasterbatch.inputs.columns import flags
+from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.uris import is_cloud, is_web, join, scheme, split_bucket
@@ -71,9 +73,11 @@ async def _by_search(store: Store, pattern: Pattern, fallback_reason: str | None
 
 async def _by_listing(store: Store, pattern: Pattern, fallback_reason: str | None) -> Discovery:
     context = f"{fallback_reason}, and " if fallback_reason else ""
-    if _needs_date_column(pattern):
+    if _needs_date_column(pattern) and not may_select_variable_files(pattern.selection):
         raise InputError(context + NO_DATES)
     selection, listed = pattern.selection, await list_catalog(store, pattern)
+    if _needs_date_column(pattern) and not are_variable_files(listed).all():
+        raise InputError(context + NO_DATES)
     if not len(listed) and not (selection.allow_empty and await _exists(store, selection.source)):
         fix = "check SOURCE, or choose objects with --glob"
         if "*" in pattern.root:
@@ -124,7 +128,7 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         )
     matching = catalog
     if len(catalog) and _needs_date_column(pattern):
-        catalog = catalog.filter(in_time_range(catalog, pattern.selection))
+        catalog = catalog.filter(_may_be_in_time_range(catalog, pattern.selection))
     catalog = _by_properties(catalog, pattern.selection)
     shared = _shared(matching, catalog)
     if len(catalog) and pattern.selection.assets:
@@ -142,6 +146,16 @@ def _by_manifest(manifest: Manifest, pattern: Pattern) -> Discovery:
         shared=shared,
         kept=_added(matching, catalog),
     )
+
+
+def _may_be_in_time_range(catalog: Catalog, selection: Selection) -> Flags:
+    """As `in_time_range`, but keep the undated files of variables, whose steps have the dates."""
+    keep = np.array(are_variable_files(catalog))
+    if (times := catalog.column("time")) is not None:
+        keep &= flags(times.is_null())
+    if not keep.all():
+        keep[~keep] = in_time_range(catalog.filter(~keep), selection)
+    return keep
 
 
 def _added(before: Catalog, after: Catalog) -> tuple[str, ...]:

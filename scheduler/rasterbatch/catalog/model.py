@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.inputs.locations import redacted
 from rasterbatch_workers.core.arrays import Flags
+from rasterbatch_workers.core.errors import ObjectError
 
 KeyReading = Literal["uri", "bucket/key", "key", "relative"]
 SIDECAR = pa.struct([("uri", pa.string()), ("etag", pa.string())])
@@ -119,6 +120,8 @@ class Discovery:
     """The URIs of objects that also belong to scenes that the time range or filter left out."""
     kept: tuple[str, ...] = ()
     """The extra columns that are there only because of `--keep`."""
+    failures: tuple[ObjectError, ...] = ()
+    """An error for each file of variables whose steps could not be read."""
 
     def to_save(self) -> Catalog:
         """Return the catalog as a manifest for later jobs, which may keep other columns."""

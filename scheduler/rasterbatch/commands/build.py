@@ -14,6 +14,7 @@ from rasterbatch.catalog.manifests.reader import ManifestMissing, read_manifest
 from rasterbatch.catalog.model import COLUMNS, Catalog, Discovery
 from rasterbatch.catalog.reconcile import refresh
 from rasterbatch.catalog.selection import Selection
+from rasterbatch.catalog.variables import are_variable_files
 from rasterbatch.commands import preparation
 from rasterbatch.commands.reconcile import write_manifest
 from rasterbatch.commands.verification import verified
@@ -153,7 +154,9 @@ def _unit_per_object(job: Job, catalog: Catalog) -> WorkList:
     """Return a unit for every object, whatever scene it belongs to."""
     job = replace(job, selection=replace(job.selection, assets=()))
     work = plan_work(job, _without(catalog, "asset", "offset_doubt"), Windows())
-    return work.take(~missing_assets(catalog)[work.sources.firsts])
+    # Each run opens the files of variables itself, since their steps may have changed.
+    skipped = missing_assets(catalog) | are_variable_files(catalog)
+    return work.take(~skipped[work.sources.firsts])
 
 
 async def _previous_manifest(context: Context, level: Level) -> Catalog | None:

@@ -13,6 +13,7 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.steps import file_of
 from rasterbatch_workers.storage.store import Store
 
 _HEADS_AT_ONCE = 128
@@ -60,4 +61,8 @@ async def _etags(store: Store, uris: list[str]) -> list[str | None]:
             # This matches no stored ETag, so the unit is read again and its failure is reported.
             return error.reason.value
 
-    return await concurrently(map(etag_of, uris), at_once=_HEADS_AT_ONCE)
+    # The steps of one file share its version.
+    files = dict.fromkeys(map(file_of, uris))
+    etags = await concurrently(map(etag_of, files), at_once=_HEADS_AT_ONCE)
+    files.update(zip(list(files), etags, strict=True))
+    return [files[file_of(uri)] for uri in uris]

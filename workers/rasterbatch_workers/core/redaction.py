@@ -10,6 +10,8 @@ Output folders identify an object by its redacted URI, so changing these rules w
 import hashlib
 import re
 
+from rasterbatch_workers.core.steps import file_of
+
 _LOGIN = r"[^/\s:@]+:[^/\s@]+@"
 _PASSWORD = re.compile(rf"(?<=://){_LOGIN}")
 # A query ends at a space, at punctuation before a space, or at the quote that opened the URL.
@@ -62,7 +64,7 @@ def _without_credentials(url: re.Match[str]) -> str:
     location, suffix = _location(url), url["suffix"] or ""
     query = suffix.removeprefix("?")
     if _STORE_SIGNATURE.search(query) or (
-        _CREDENTIAL.search(query) and _FILE_NAME.search(location)
+        _CREDENTIAL.search(query) and _FILE_NAME.search(file_of(location))
     ):
         return location
     return location + suffix

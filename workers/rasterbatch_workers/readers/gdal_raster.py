@@ -64,7 +64,7 @@ class NeedsCopy(Exception):
     """
 
 
-class _DatasetWithoutCrs(DatasetReader):  # type: ignore[misc]
+class DatasetWithoutCrs(DatasetReader):  # type: ignore[misc]
     """A dataset that skips parsing the CRS, for when it is not needed or is already cached."""
 
     def read_crs(self) -> None:
@@ -135,7 +135,7 @@ class GdalRaster:
         self._version = Version(0, None)
         self.header: Header | None = None
         self._cached_crs: str | None = None
-        self.info = self.call(lambda dataset: _describe(asset.uri, dataset, self._cached_crs))
+        self.info = self.call(lambda dataset: describe(asset.uri, dataset, self._cached_crs))
         # Cache the CRS only after `call` has returned, which shows that no request failed, and
         # after checking that the file has not changed since its header was read.
         if self._header_cache and self.header and self.info.grid.crs != self._cached_crs:
@@ -346,7 +346,7 @@ class GdalRaster:
             if self._header_cache:
                 self.header, self._cached_crs = header, self._header_cache.crs(header)
         reader = (
-            _RecordingDataset if self._with_crs and self._cached_crs is None else _DatasetWithoutCrs
+            _RecordingDataset if self._with_crs and self._cached_crs is None else DatasetWithoutCrs
         )
         self._dataset = dataset = reader(path, driver="GTiff" if is_tiff else None)
         self._files.callback(dataset.close)
@@ -411,8 +411,11 @@ def _without_query(error: ObjectError, uri: str) -> ObjectError:
     return error
 
 
-def _describe(uri: str, dataset: Any, cached_crs: str | None) -> RasterMetadata:
+def describe(uri: str, dataset: Any, cached_crs: str | None) -> RasterMetadata:
     dtypes = set(dataset.dtypes)
+    if not dtypes and dataset.subdatasets:
+        detail = "it holds several variables; name a NetCDF or HDF5 file's variables with --assets"
+        raise ObjectError(uri, Reason.UNSUITABLE, detail)
     if len(dtypes) != 1 or any("complex" in dtype for dtype in dtypes):
         found = ", ".join(sorted(dtypes)) or "no bands"
         raise ObjectError(uri, Reason.UNSUITABLE, f"bands must share one real type; found {found}")

@@ -1,11 +1,14 @@
 """Opening the objects of a job: `fetch` on the event loop, then `open` on the unit's thread."""
 
 import contextlib
+import threading
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.raster import Raster
 from rasterbatch_workers.core.read_options import ReadOptions
+from rasterbatch_workers.core.steps import Step
 from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
@@ -21,6 +24,9 @@ from rasterbatch_workers.storage import sidecars
 from rasterbatch_workers.storage.local import read_if_small
 from rasterbatch_workers.storage.store import Store
 from rasterbatch_workers.storage.unit_io import UnitIO
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.readers.variables.reader import StepReader
 
 
 class Opener:
@@ -48,6 +54,8 @@ class Opener:
         )
         self._has_probed: bool | None = None if read_options.sidecars == "unmasked" else False
         """Whether any object needed a sidecar probe after opening; None before the first open."""
+        self._steps: StepReader | None = None
+        self._steps_lock = threading.Lock()
         self._cache: Any = None
         if read_options.cache:
             from rasterbatch_workers.readers.cache import open_cache
@@ -55,10 +63,14 @@ class Opener:
             self._cache = open_cache(read_options.cache, read_options.cache_bytes)
 
     def close(self) -> None:
+        if self._steps is not None:
+            self._steps.close()
         if self._cache is not None:
             self._cache.close()
 
     async def fetch(self, asset: Asset, store: Store, *, by_gdal: bool) -> Fetched:
+        if Step.parse(asset.uri):
+            return Fetched(asset, {})
         return await self._fetcher.fetch(asset, store, by_gdal=by_gdal)
 
     def in_memory(self, fetched: Fetched) -> bool:
@@ -69,9 +81,21 @@ class Opener:
         self, fetched: Fetched, unit_io: UnitIO, files: contextlib.ExitStack, *, by_gdal: bool
     ) -> Raster:
         """Return the raster, which stays usable until `files` closes."""
+        if step := Step.parse(fetched.asset.uri):
+            return self._open_step(step, unit_io, files)
         raster = self._open_through_cache(fetched, unit_io, files, by_gdal)
         probed = self._probe(fetched, raster, unit_io, by_gdal)
         return self._open_through_cache(probed, unit_io, files, by_gdal) if probed else raster
+
+    def _open_step(self, step: Step, unit_io: UnitIO, files: contextlib.ExitStack) -> Raster:
+        from rasterbatch_workers.readers.variables.reader import StepReader
+
+        if self._context.exposes_dataset:
+            detail = "a step of a variable is no rasterio dataset; write a function of one window"
+            raise ObjectError(step.uri, Reason.UNSUITABLE, detail)
+        with self._steps_lock:
+            self._steps = self._steps or StepReader(self._read_options)
+        return self._steps.open(step, unit_io, files)
 
     def _probe(
         self, fetched: Fetched, raster: Raster, unit_io: UnitIO, by_gdal: bool

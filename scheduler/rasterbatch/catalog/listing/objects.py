@@ -13,10 +13,11 @@ from rasterbatch.catalog.sidecars import are_sidecars, attach_sidecars
 from rasterbatch.inputs.files import path_of
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.steps import FILE_NAME
 from rasterbatch_workers.core.uris import is_web, scheme, split_bucket
 from rasterbatch_workers.storage.backend import Entry
 from rasterbatch_workers.storage.sidecars import candidates, existing
-from rasterbatch_workers.storage.store import Store
+from rasterbatch_workers.storage.store import Store, unless_missing
 
 _BATCH_ENTRIES = 20_000
 _EXTENSION = re.compile(r"[^/]\.\w+$")
@@ -35,8 +36,11 @@ async def list_catalog(store: Store, pattern: Pattern) -> Catalog:
     assert source, "only a selection with a source can be listed"
     if is_web(source) and _TABLE_NAME.search(path_of(source)):
         raise _not_a_raster(source)
-    if is_web(source) and has_raster_extension(path_of(source)):
+    has_variables = re.search(FILE_NAME, source) is not None
+    if is_web(source) and (has_variables or has_raster_extension(path_of(source))):
         return await _probe_object(store, pattern, source)
+    if has_variables and scheme(source) and (entry := await unless_missing(store.stat(source))):
+        return await _probe_object(store, pattern, source, entry)
     key = split_bucket(source)[1] if scheme(source) else source
     if has_raster_extension(key) and len(found := await _list_object(store, pattern, source)):
         return found
@@ -73,10 +77,12 @@ async def _list_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
     return await _probe_object(store, pattern, uri)
 
 
-async def _probe_object(store: Store, pattern: Pattern, uri: str) -> Catalog:
+async def _probe_object(
+    store: Store, pattern: Pattern, uri: str, entry: Entry | None = None
+) -> Catalog:
     listing_filter = _ListingFilter(pattern)
-    uris = [uri, *await existing(store, candidates(uri))]
-    listing_filter.add([Entry(found, None, None, None) for found in uris])
+    sidecars = [Entry(found, None, None, None) for found in await existing(store, candidates(uri))]
+    listing_filter.add([entry or Entry(uri, None, None, None), *sidecars])
     return listing_filter.catalog()
 
 
