@@ -1,5 +1,6 @@
 """NetCDF, HDF5 and GRIB files, read by variable and step."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -18,6 +19,7 @@ from rasterio.transform import from_origin
 import rasterbatch
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.steps import Step
+from rasterbatch_workers.readers.variables.chunk_cache import ChunkCache
 from tests.support.rasters import cli, fields, rows, square
 
 with warnings.catch_warnings():
@@ -357,6 +359,16 @@ def test_grib_messages_are_variables_and_steps(run, bucket, tmp_path):
 
     assert expected(7 * cube()[1:]) == means(found)
     assert run.record["requests"] == bucket.counts()
+
+
+def test_chunks_beyond_the_memory_are_still_kept():
+    cache, chunks = ChunkCache(memory_bytes=3000), [cube(seed=n) for n in range(4)]
+    with contextlib.closing(cache):
+        for key, chunk in enumerate(chunks):
+            cache.put(key, chunk)
+
+        for key, chunk in enumerate(chunks):
+            np.testing.assert_array_equal(cache.plane(key, (2,)), chunk[2])
 
 
 def test_the_steps_of_a_signed_url_stay_distinct_without_the_signature():

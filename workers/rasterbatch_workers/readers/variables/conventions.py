@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -254,8 +253,7 @@ def _steps(time: Array, values: NDArray[Any]) -> dict[str, int]:
     if units.startswith("nanoseconds"):
         units, values = units.replace("nano", "micro", 1), values // 1000
     try:
-        with warnings.catch_warnings(action="ignore"):
-            moments = cftime.num2date(values, units, calendar) if len(values) else []
+        moments = cftime.num2date(values, units, calendar) if len(values) else []
     except (ValueError, OverflowError, TypeError) as error:
         raise Unsuitable(
             f"its times in {units!r} cannot be read ({error}); store them as days or hours since "

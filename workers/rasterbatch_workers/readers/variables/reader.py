@@ -22,9 +22,9 @@ from rasterbatch_workers.readers.variables.files import VariableFile
 from rasterbatch_workers.readers.variables.stored import holding
 from rasterbatch_workers.storage.unit_io import UnitIO
 
-_MAX_IDLE_FILES = 64
+# About what an open file holds: its first bytes, some pages and the metadata that HDF5 caches.
+_OPEN_FILE_BYTES = 2**20
 _BATCH_BYTES = 2**24
-_file_numbers = itertools.count()
 Block = tuple[int, int, int]
 """A band, and the row and the column of a chunk as the file stores them."""
 
@@ -37,7 +37,6 @@ class _Shared:
     users: int = 0
     is_outdated: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
-    number: int = field(default_factory=lambda: next(_file_numbers))
 
 
 class StepReader:
@@ -46,6 +45,7 @@ class StepReader:
     def __init__(self, read_options: ReadOptions) -> None:
         self.memory_bytes = read_options.memory_bytes
         self.chunks = ChunkCache(read_options.block_cache_bytes)
+        self._max_files = max(16, read_options.memory_bytes // 8 // _OPEN_FILE_BYTES)
         self._files: dict[str, _Shared] = {}
         self._lock = threading.Lock()
 
@@ -74,8 +74,9 @@ class StepReader:
             has_changed = isinstance(error, ObjectError) and error.reason is Reason.CHANGED
             if has_changed and self._files.get(uri) is shared:
                 self._files.pop(uri).is_outdated = True
-            idle = [name for name, each in self._files.items() if not each.users]
-            unused = [self._files.pop(name) for name in idle[:-_MAX_IDLE_FILES]]
+            idle = (name for name, each in self._files.items() if not each.users)
+            oldest = list(itertools.islice(idle, max(0, len(self._files) - self._max_files)))
+            unused = [self._files.pop(name) for name in oldest]
             if shared.is_outdated and not shared.users:
                 unused.append(shared)
         for each in unused:
@@ -176,7 +177,8 @@ class StepRaster:
         if self._planes_per_chunk == 1:
             chunks = self._load([cell for cell, _ in places.values()])
             return {block: chunks[cell][index] for block, (cell, index) in places.items()}
-        cache, owner = self._reader.chunks, (self._shared.number, self._variable.array.name)
+        cache = self._reader.chunks
+        owner = self._file.stored.uri, self.version, self._variable.array.name
         found = {}
         # Other steps wait here for the chunks that they share, and do not fetch them again.
         with holding(self._shared.lock, self._unit_io):
