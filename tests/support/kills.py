@@ -8,7 +8,7 @@ import pytest
 from rasterbatch_workers.storage.store import Store
 
 
-class Killed(BaseException):
+class Killed(Exception):
     """Once this is raised, nothing more is written."""
 
 

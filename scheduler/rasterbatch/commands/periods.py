@@ -44,6 +44,10 @@ class PeriodPlanner:
         """Return the placements of all shards, or raise InputError if no field needs any."""
         job, history = self._job, self._output.history if self._output else History(concatenate([]))
         placements.refuse_undated(scenes, self._periods)
+        scenes = placements.with_exact_times(scenes, job)
+        if any(error.reason is not Reason.MISSING for error in self._discovery.failures):
+            # A file that cannot be read may have steps in any period.
+            return placements.placed(scenes.take(slice(0)), np.zeros((0, 2)), self._periods, job)
         if job.verify and self._discovery.path != "listing":
             is_known = remembered.entries_by_name(scenes, history) >= 0
             scenes = await verified(

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rasterbatch.catalog.discover import discover
 from rasterbatch.catalog.model import Discovery
+from rasterbatch.commands.variables import with_steps
 from rasterbatch.commands.verification import verified, with_changed_sources
 from rasterbatch.execution.context import Context
 from rasterbatch.execution.launch import Workers, start_workers
@@ -95,9 +96,14 @@ async def prepare(
     with hooks.stage("discovery"):
         discovery = await find_objects(context, windows)
         await hooks.on_discovery(discovery)
+        discovery = await with_steps(
+            context, discovery, windows, output.history if output else None
+        )
     with hooks.stage("planning"):
         catalog = discovery.catalog
         units, gaps = await asyncio.to_thread(select_units, job, catalog, windows, discovery.shared)
+        index, count = job.shard
+        gaps += [e for e in discovery.failures if hashing.of_text(e.uri) % count == index]
         if output:
             _refuse_unredacted_results(job, output, catalog.objects["uri"])
         prepared = Prepared(

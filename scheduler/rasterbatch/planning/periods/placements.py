@@ -1,6 +1,7 @@
 """Placing scenes in periods, by the local solar day."""
 
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from rasterbatch.planning.worklist import UnitLabels, WorkList
 from rasterbatch_workers.core.arrays import Floats, Ints
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.core.steps import Step
 
 PERIOD, WEST, EAST, _DIGEST = OWN_LABELS = ("_period", "_west", "_east", "_digest")
 """The labels that say where a scene is placed. They do not reach the results."""
@@ -37,6 +39,28 @@ def of_scenes(scenes: WorkList, name: str) -> pa.ChunkedArray:
 
 def times_of(scenes: WorkList) -> Times:
     return np.asarray(of_scenes(scenes, "time").to_numpy(), "datetime64[us]")
+
+
+def with_exact_times(scenes: WorkList, job: Job) -> WorkList:
+    """Return the scenes with a time of midnight moved by a microsecond, where it is no mere date.
+
+    Keys and the steps of a file say whether they have a time of day, and other catalogues do not.
+    """
+    catalog, times = scenes.catalog, scenes.catalog.column("time")
+    dates = (
+        catalog.extra_columns.get("date") if "{date}" in (job.selection.template or "") else None
+    )
+    if times is None or not len(scenes):
+        return scenes
+    is_of_steps = (
+        Step.parse(scenes.names(slice(1))[0].as_py()) and "datetime" in catalog.extra_columns
+    )
+    if not is_of_steps and (dates is None or not pa.types.is_timestamp(dates.type)):
+        return scenes
+    moved = pc.if_else(
+        has_time_of_day(times.to_numpy()), times, pc.add(times, timedelta(microseconds=1))
+    )
+    return replace(scenes, catalog=catalog.with_columns(time=moved))
 
 
 def refuse_undated(scenes: WorkList, periods: Periods) -> None:
