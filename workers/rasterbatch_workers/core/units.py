@@ -15,6 +15,8 @@ from rasterbatch_workers.core.windows import Rows
 
 R = TypeVar("R")
 STORED_BANDS = ""
+OPEN_OBJECTS = 24
+"""How many local files a unit under `--per` keeps open, however many it has."""
 
 
 class Asset(NamedTuple):

@@ -132,6 +132,11 @@ def _map_width(crs: str) -> float | None:
     return None if edges is None else edges[1] - edges[0]
 
 
+def repeat_width(crs: str | None) -> float | None:
+    """Return the distance in x after which places repeat, or None if they never do."""
+    return None if crs is None else axes(crs).turn or _map_width(crs)
+
+
 def period(grid: GeoBox) -> float | None:
     """Return the distance in x after which places repeat, if that can matter on this grid.
 

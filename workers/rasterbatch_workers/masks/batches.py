@@ -84,10 +84,13 @@ def batch_whole(grid: GeoBox, block_shape: tuple[int, int], max_pixels: int) -> 
     return Batching(patches, [Batch([Gather(n)], _FIRST, _FIRST) for n in range(len(patches))], 0)
 
 
-def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Batching:
+def batch_runs(
+    runs: Runs, block_shape: tuple[int, int], max_pixels: int, by_patch: bool = False
+) -> Batching:
     """Return patches that cover the runs, and the batches that gather the runs from them.
 
-    A patch has at most `max_pixels` pixels, and a batch about a quarter as many.
+    A patch has at most `max_pixels` pixels, and a batch about a quarter as many. With `by_patch`,
+    each patch is one batch instead.
     """
     if not len(runs.row):
         return Batching([], [], 0)
@@ -111,7 +114,8 @@ def batch_runs(runs: Runs, block_shape: tuple[int, int], max_pixels: int) -> Bat
     offsets = np.cumsum(lengths) - lengths
     batches = []
     # A quarter of a patch keeps the float64 copies of a batch in the processor's cache.
-    for part in _slices(group_starts(offsets // (max_pixels // 4)), 0, len(lengths)):
+    starts = firsts if by_patch else group_starts(offsets // (max_pixels // 4))
+    for part in _slices(starts, 0, len(lengths)):
         gathers = [
             Gather(int(patch[piece.start]), flat_starts[piece], lengths[piece])
             for piece in _slices(group_starts(patch[part]), part.start, part.stop)

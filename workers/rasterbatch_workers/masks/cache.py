@@ -7,7 +7,9 @@ from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.memory import too_large
 from rasterbatch_workers.core.units import Unit
@@ -168,23 +170,70 @@ class WindowMaskCache:
 
         return self._cached((self._shape(grid), rows.tobytes()), make)
 
+    def check(self, uri: str, grid: GeoBox) -> None:
+        """Raise an error that names the object if fields cannot be placed on its grid."""
+
+        def make() -> tuple[None, int]:
+            self._fields.check(uri, grid)
+            return None, 0
+
+        self._cached(("checked", grid), make)
+
+    def boxes(self, uri: str, grid: GeoBox, rows: Rows) -> Floats:
+        """Return a box in pixels around each field, on or off the grid; NaN if it has no place."""
+        self.check(uri, grid)
+        return self._of_rows(("boxes", grid), rows, partial(self._fields.boxes, grid))
+
+    def footprint_box(self, footprint: bytes, grid: GeoBox) -> Floats:
+        """Return a box in pixels around a footprint, which is WKB in degrees."""
+        box = partial(self._fields.footprint_box, footprint, grid)
+        return self._cached(("box", footprint, grid), lambda: (box(), len(footprint)))
+
+    def reached(self, footprint: bytes, rows: Rows, reach_m: float) -> Flags:
+        """Return which fields a footprint reaches."""
+        test = partial(self._fields.reached, footprint, reach_m)
+        return self._of_rows(("reached", footprint, reach_m), rows, test)
+
+    def held(self, footprint: bytes, rows: Rows, reach_m: float) -> Flags:
+        """Return which fields lie wholly within a footprint."""
+        return self._of_rows(
+            ("held", footprint), rows, partial(self._fields.held, footprint, reach_m)
+        )
+
+    def longitudes(self, rows: Rows, reach_m: float) -> Floats:
+        """Return the longitude at which the local day of each field is taken."""
+        return self._of_rows("longitudes", rows, partial(self._fields.longitudes, reach_m))
+
+    def _of_rows(
+        self, key: Hashable, rows: Rows, make: Callable[[Rows], NDArray[Any]]
+    ) -> NDArray[Any]:
+        return self._cached(
+            (key, rows.tobytes()), lambda: (made := make(rows), made.nbytes + rows.nbytes)
+        )
+
     def batchings(
-        self, window_masks: WindowMasks, grid: GeoBox, block_shape: tuple[int, int], max_pixels: int
+        self,
+        window_masks: WindowMasks,
+        grid: GeoBox,
+        block_shape: tuple[int, int],
+        max_pixels: int,
+        *,
+        by_patch: bool = False,
     ) -> Iterator[Batching]:
         """Yield the patches and batches for the masks, from the top of the grid down.
 
         There is usually one Batching, which is kept for reuse. Wide windows are cut into so many
         runs that they get one for each stripe of the grid instead.
         """
-        key = block_shape, max_pixels
+        key = block_shape, max_pixels, by_patch
         with self._lock:
             if key not in window_masks.batching:
                 if self._windows.are_whole_rasters:
-                    window_masks.batching[key] = batches.batch_whole(grid, *key)
+                    window_masks.batching[key] = batches.batch_whole(grid, block_shape, max_pixels)
                 else:
                     runs = window_masks.pixels(grid)
                     most_runs = self._cache_bytes // 2 // slicing.RUN_BYTES
-                    stripes = batches.stripes(runs, *key, most_runs)
+                    stripes = batches.stripes(runs, block_shape, max_pixels, most_runs)
                     if len(stripes) == 1:
                         window_masks.batching[key] = batches.batch_runs(runs, *key)
         if key in window_masks.batching:

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from rasterbatch_workers.core.arrays import Floats, Ints
+from rasterbatch_workers.core.arrays import Flags, Floats, Ints
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.packed import PARSED_BYTES
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Rule, Windows
-from rasterbatch_workers.geometry import antimeridian, projection
-from rasterbatch_workers.geometry.antimeridian import TURN_DEGREES
+from rasterbatch_workers.geometry import antimeridian, lattice, projection
+from rasterbatch_workers.geometry.antimeridian import LONLAT, TURN_DEGREES
 from rasterbatch_workers.geometry.field_index import FieldIndex
+from rasterbatch_workers.geometry.footprints import FieldFootprints
 from rasterbatch_workers.geometry.projection import BoxIndex
-from rasterbatch_workers.geometry.shapes import Extent, Geometries, is_multipart
+from rasterbatch_workers.geometry.shapes import Extent, Geometries, diagonals, is_multipart
 from rasterbatch_workers.masks import irregular, rasterize
 from rasterbatch_workers.masks.mesh import mesh_of
 from rasterbatch_workers.masks.runs import Runs
@@ -28,6 +29,8 @@ from rasterbatch_workers.masks.window_masks import WindowMasks, clip_rects
 _COMPACT_PIXELS = 2**18
 # A field is held as given, in the grid's CRS, and in pixels.
 _COPIES_WHILE_PLACED = 3
+# Up to this size, the corners of a field's box show where the field lies in another CRS.
+_SMALL_FIELD_M = 100_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +55,7 @@ class Fields:
         # pyproj rebuilds each transformation in every thread that uses it, which takes tens of
         # milliseconds. All reprojection therefore runs on one thread.
         self._projector = ThreadPoolExecutor(1, "projection")
+        self._footprints = functools.cache(functools.partial(FieldFootprints, windows))
 
     def close(self, *, wait: bool) -> None:
         self._projector.shutdown(wait, cancel_futures=True)
@@ -95,6 +99,40 @@ class Fields:
         pixels = self._projector.submit(convert, corners).result()
         boxes = np.hstack([pixels.min(axis=1), pixels.max(axis=1)])
         return Outlines(boxes, _COPIES_WHILE_PLACED * self.parsed_bytes(rows))
+
+    def check(self, uri: str, grid: GeoBox) -> None:
+        """Raise an error that names the object if fields cannot be placed on its grid."""
+        self._projector.submit(self._check, uri, grid).result()
+
+    def boxes(self, grid: GeoBox, rows: Rows) -> Floats:
+        """Return a box in pixels that holds each field, on or off the grid."""
+
+        def find() -> Floats:
+            crs, bounds = self._windows.crs, self._bounds[rows]
+            large = diagonals(bounds) * projection.axes(crs or grid.crs).unit_m > _SMALL_FIELD_M
+            boxes = lattice.boxes_of_bounds(bounds, crs, grid)
+            boxes[large] = lattice.boxes_of_shapes(self._geometries[rows[large]], crs, grid)
+            return boxes
+
+        return self._projector.submit(find).result()
+
+    def footprint_box(self, footprint: bytes, grid: GeoBox) -> Floats:
+        outline = shapely.from_wkb([footprint])
+        boxes = self._projector.submit(lattice.boxes_of_shapes, outline, LONLAT, grid).result()
+        return np.asarray(boxes[0])
+
+    def reached(self, footprint: bytes, reach_m: float, rows: Rows) -> Flags:
+        return np.isin(rows, self._related(reach_m).reached(shapely.from_wkb(footprint), rows))
+
+    def held(self, footprint: bytes, reach_m: float, rows: Rows) -> Flags:
+        held = self._related(reach_m).held
+        return self._projector.submit(held, shapely.from_wkb(footprint), rows).result()
+
+    def longitudes(self, reach_m: float, rows: Rows) -> Floats:
+        return self._related(reach_m).longitudes(rows)
+
+    def _related(self, reach_m: float) -> FieldFootprints:
+        return self._projector.submit(self._footprints, reach_m).result()
 
     def parsed_bytes(self, rows: Rows) -> Floats:
         return PARSED_BYTES + 2.0 * self._geometries.wkb.sizes(rows)

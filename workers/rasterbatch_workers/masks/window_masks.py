@@ -33,7 +33,9 @@ class WindowMasks:
     geometries: NDArray[np.object_] | None = None
     """Each window in the grid's CRS."""
     extent: tuple[float, float, float, float] | None = None
-    batching: dict[tuple[tuple[int, int], int], Batching] = field(default_factory=dict)
+    has_margin: bool = False
+    """Whether the frames have been widened, so that tasks see the pixels outside the fields."""
+    batching: dict[tuple[tuple[int, int], int, bool], Batching] = field(default_factory=dict)
     """Batchings by block shape and patch size, stored here to be evicted with the masks."""
 
     @classmethod
@@ -72,6 +74,18 @@ class WindowMasks:
         inside = np.zeros(rect.area, bool)
         inside[ragged_range(firsts, runs.stop - runs.start)] = True
         return inside.reshape(rect.height, rect.width)
+
+    def visible(self, frame: int) -> Ints | None:
+        """Return the positions in a flattened frame of the pixels that tasks see; None for all."""
+        inside = None if self.has_margin else self.inside(frame)
+        return None if inside is None else np.flatnonzero(inside)
+
+    def visible_counts(self) -> Ints:
+        """Return how many pixels of each frame tasks see."""
+        if self.runs is None or self.has_margin:
+            return np.asarray(self.frames[:, 2:].prod(axis=1))
+        lengths = self.runs.stop - self.runs.start
+        return np.bincount(self.runs.owner, lengths, len(self.frames)).astype(np.int64)
 
     def rects(self, order: list[int], grid: GeoBox) -> list[PixelWindow]:
         """Return the part on the grid of each frame in `order`."""

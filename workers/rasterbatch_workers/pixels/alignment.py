@@ -12,7 +12,7 @@ from rasterbatch_workers.core.raster import Pixels, Raster
 from rasterbatch_workers.pixels.scaling import union_masks
 
 # A centre exactly on a pixel's edge goes to the next pixel, despite floating-point error.
-_EDGE_PIXELS = 1e-7
+EDGE_PIXELS = 1e-7
 
 
 def pixel_area(grid: GeoBox) -> float:
@@ -86,7 +86,7 @@ def _nearest(rows: Ints, cols: Ints, rect: PixelWindow, mapping: Affine) -> tupl
     y, x = rows[:, None] + rect.row_off + 0.5, cols[None, :] + rect.col_off + 0.5
     col = mapping.a * x + mapping.c + (mapping.b * y if mapping.b else 0)
     row = mapping.e * y + mapping.f + (mapping.d * x if mapping.d else 0)
-    row, col = np.floor(row + _EDGE_PIXELS), np.floor(col + _EDGE_PIXELS)
+    row, col = np.floor(row + EDGE_PIXELS), np.floor(col + EDGE_PIXELS)
     return row.astype(np.int64), col.astype(np.int64)
 
 

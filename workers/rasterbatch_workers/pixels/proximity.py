@@ -50,16 +50,25 @@ class Reach(NamedTuple):
 class Proximity:
     """Distances on the ground between the pixels of one grid."""
 
-    def __init__(self, uri: str, grid: GeoBox) -> None:
-        """Raises ObjectError if the grid has no georeferencing."""
+    def __init__(self, uri: str, grid: GeoBox, user: str = "near()") -> None:
+        """Raises ObjectError, which names the `user`, if the grid has no georeferencing."""
         if grid.transform is None or grid.crs is None:
-            detail = "near() measures metres, but the raster has no CRS or no geotransform"
+            detail = f"{user} measures metres, but the raster has no CRS or no geotransform"
             raise ObjectError(uri, Reason.UNSUITABLE, detail)
         self._uri, self._grid, self._cell_shape = uri, grid, _cell_shape(grid)
 
     def reach(self, rect: PixelWindow, metres: float) -> Reach:
         """Return how far around `rect` pixels can be within the distance of one of its pixels."""
         return self._reach(self._cells(rect)[1], metres)
+
+    def widened(self, rects: Ints, metres: float) -> Ints:
+        """Return rectangles widened on each side by a distance, rounded up to whole pixels."""
+        steps = _map_steps(self._grid)[None]
+        if self._cell_shape is not None:
+            steps = _ground_steps(self._grid, rects[:, :2] + rects[:, 2:] / 2)
+        pixels = np.linalg.norm(np.linalg.inv(steps), axis=2) * metres
+        added = np.ceil(pixels * (1 - _DISTANCE_TOLERANCE)).clip(max=2**24).astype(np.int64)
+        return np.asarray(rects + np.hstack([-added, 2 * added]))
 
     def within(
         self, passes: Flags, covered: PixelWindow, rect: PixelWindow, metres: float

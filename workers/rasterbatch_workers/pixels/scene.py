@@ -7,6 +7,7 @@ Stored values are the numbers in the file. Physical values have had nodata maske
 offset applied. The condition is the `--where` formula.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -16,16 +17,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.raster import Pixels, Raster, RasterMetadata, ReadCost
-from rasterbatch_workers.core.units import STORED_BANDS, Asset, Unit
+from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.pixels import alignment
-from rasterbatch_workers.pixels.binding import bind
 from rasterbatch_workers.pixels.formulas import Band, Formula, Near, Term
 from rasterbatch_workers.pixels.proximity import Proximity, Reach
-from rasterbatch_workers.pixels.scaling import Mask, ScaleOffsetNodata, alpha_band, union_masks
-from rasterbatch_workers.pixels.selection import BandSelection
+from rasterbatch_workers.pixels.scaling import Mask, ScaleOffsetNodata, union_masks
 
 GridMode = Literal["bands", "image", "assets"]
 # The test of a `near()` in float64, its masks, and the running counts of its rows.
@@ -49,113 +47,19 @@ class Layer(NamedTuple):
         """Return whether a formula uses a band of this layer."""
         return formula is not None and any(b.asset in (self.asset.name, "") for b in formula.bands)
 
-
-def scenes_of(
-    unit: Unit, rasters: Sequence[Raster], band_selection: BandSelection, grid_mode: GridMode
-) -> list["Scene"]:
-    """Return a unit's output bands, as one scene for each grid on which they are computed.
-
-    With the form "bands", each output band is computed on the finest grid of the assets that it
-    uses. With "image", all output bands share the finest of those grids. With "assets", there is
-    also one grid, and the bands of assets that are not output are read as well.
-
-    The condition is evaluated on each scene's grid, and does not affect the choice of grid. A unit
-    that specifies its own grid is always one scene.
-    """
-    band_selection = bind(band_selection, unit.assets, [raster.info for raster in rasters])
-    single = len(unit.assets) == 1
-    layers = [
-        _layer(asset, raster, band_selection, single=single, read_all_bands=grid_mode == "assets")
-        for asset, raster in zip(unit.assets, rasters, strict=True)
-    ]
-    uri, formulas, where = unit.name, band_selection.formulas, band_selection.where
-    if unit.bands is not None:
-        formulas = {name: formula for name, formula in formulas.items() if name in unit.bands}
-        if STORED_BANDS not in unit.bands:
-            layers = [layer._replace(names=()) for layer in layers]
-    if unit.grid:
-        return [Scene(uri, layers, formulas, where, _finest(layers)._replace(grid=unit.grid))]
-    if single:
-        return [Scene(uri, layers, formulas, where, rasters[0].info)]
-    if grid_mode == "assets":
-        wanted = [
-            layer for layer in layers if not band_selection.only_in_condition(layer.asset.name)
-        ]
-        return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
-    if grid_mode == "image":
-        wanted = [
-            each for each in layers if each.names or any(map(each.is_used_by, formulas.values()))
-        ]
-        return [Scene(uri, layers, formulas, where, _finest(wanted or layers))]
-    return _split_by_grid(uri, layers, formulas, where)
-
-
-def _split_by_grid(
-    uri: str, layers: list[Layer], all_formulas: Mapping[str, Formula], where: Formula | None
-) -> list["Scene"]:
-    targets = {
-        name: _finest([layer for layer in layers if layer.is_used_by(formula)])
-        for name, formula in all_formulas.items()
-    }
-    infos = [*(layer.raster.info for layer in layers if layer.names), *targets.values()]
-    by_grid: dict[GeoBox, RasterMetadata] = {}
-    for info in infos or [_finest(layers)]:
-        by_grid.setdefault(info.grid, info)
-    scenes = []
-    for grid, info in by_grid.items():
-        formulas = {name: f for name, f in all_formulas.items() if targets[name].grid == grid}
-        own = [
-            each if each.raster.info.grid == grid else each._replace(names=()) for each in layers
-        ]
-        needed = [
-            layer
-            for layer in own
-            if layer.names or any(map(layer.is_used_by, [*formulas.values(), where]))
-        ]
-        scenes.append(Scene(uri, needed, formulas, where, info))
-    return scenes
-
-
-def _finest(layers: Sequence[Layer]) -> RasterMetadata:
-    infos = (layer.raster.info for layer in layers)
-    return min(infos, key=lambda info: alignment.pixel_area(info.grid))
-
-
-def _is_output(name: str, band_selection: BandSelection, *, single: bool) -> bool:
-    if band_selection.formulas and not band_selection.bands:
-        return False
-    if single or band_selection.assets:
-        return single or name in band_selection.assets
-    return not (band_selection.where and name in band_selection.where.assets)
-
-
-def _layer(
-    asset: Asset,
-    raster: Raster,
-    band_selection: BandSelection,
-    *,
-    single: bool,
-    read_all_bands: bool,
-) -> Layer:
-    info, is_output = raster.info, _is_output(asset.name, band_selection, single=single)
-    every = range(1, info.bands + 1)
-    output_bands = (band_selection.bands or every) if is_output else every if read_all_bands else ()
-    bands = tuple(dict.fromkeys([*output_bands, *band_selection.named_bands(asset.name)])) or (1,)
-    if max(bands) > info.bands:
-        detail = f"it has {info.bands} band(s), so no b{max(bands)}"
-        raise ObjectError(asset.uri, Reason.UNSUITABLE, detail)
-    prefix = "" if single else f"{asset.name}."
-    names = tuple([f"{prefix}b{band}" for band in output_bands]) if is_output else ()
-    scaling = ScaleOffsetNodata.resolve(info, asset, band_selection, bands)
-    return Layer(
-        asset,
-        raster,
-        bands,
-        len(output_bands),
-        scaling,
-        names,
-        alpha_band(info, asset, band_selection),
-    )
+    def read(self, rects: Sequence[PixelWindow], grid: GeoBox | None = None) -> Iterator[Pixels]:
+        """Yield the stored values, masked by alpha, of rectangles of `grid` or of its own."""
+        alpha, count = self.alpha, len(self.bands)
+        bands = (*self.bands, alpha) if alpha and alpha not in self.bands else self.bands
+        grid = grid or self.raster.info.grid
+        for values, mask in alignment.read_aligned(self.raster, grid, rects, bands):
+            if alpha:
+                transparent = np.repeat(values[None, bands.index(alpha)] == 0, len(bands), axis=0)
+                transparent[bands.index(alpha)] = False
+                transparent = transparent if mask is None else transparent | mask
+                yield Pixels(values[:count], transparent[:count])
+            else:
+                yield Pixels(values, mask)
 
 
 class Scene:
@@ -179,12 +83,12 @@ class Scene:
         self._output_layers = [number for number, layer in enumerate(layers) if layer.names]
         self.names = (*[name for layer in layers for name in layer.names], *formulas)
         used = [*formulas.values(), *([where] if where else [])]
-        self._nears = tuple(dict.fromkeys(near for formula in used for near in formula.nears))
-        self._tested = [any(each.is_used_by(n.test) for n in self._nears) for each in layers]
+        self.nears = tuple(dict.fromkeys(near for formula in used for near in formula.nears))
+        self._tested = [any(each.is_used_by(n.test) for n in self.nears) for each in layers]
         """Whether a `near()` tests each layer, which is then read over wider rectangles."""
-        self.depth = len(formulas) + len(self._nears)
+        self.depth = len(formulas) + len(self.nears)
         """The number of values held in memory for each pixel, both read and computed."""
-        self.bytes_per_pixel = len(self._nears)
+        self.bytes_per_pixel = len(self.nears)
         """An upper estimate of the bytes decoded per pixel, including unselected bands."""
         for layer in layers:
             info = layer.raster.info
@@ -193,6 +97,20 @@ class Scene:
             self.depth += alignment.pixels_per_pixel(info.grid, self.grid) * len(layer.bands)
             self.bytes_per_pixel += self._decoded_bytes(layer)
 
+    def on_grid(self, grid: GeoBox) -> "Scene":
+        """Return the scene on another grid of the same lattice."""
+        moved = copy.copy(self)
+        moved.grid = grid
+        return moved
+
+    @functools.cached_property
+    def measured(self) -> list[bool]:
+        """Whether the outputs take values from each layer, rather than only test it."""
+        terms = (term for formula in self._formulas.values() for term in formula.terms)
+        named = {term.asset for term in terms if isinstance(term, Band)}
+        found = [bool(each.names or named & {each.asset.name, ""}) for each in self.layers]
+        return found if any(found) else [True] * len(found)
+
     def _decoded_bytes(self, layer: Layer) -> int:
         info = layer.raster.info
         finer = alignment.pixels_per_pixel(info.grid, self.grid)
@@ -200,7 +118,7 @@ class Scene:
 
     def near_bytes(self, pixels_read: int, pixels_held: int) -> int:
         """Return about how much more memory a read needs because of `near()`."""
-        if not self._nears:
+        if not self.nears:
             return 0
         reach = self._reach(PixelWindow(self.grid.width // 2, self.grid.height // 2, 1, 1))
         height, width = self.block_shape
@@ -230,22 +148,22 @@ class Scene:
         """Yield the stored values of every layer, for each rectangle in turn."""
         wide = self._widened(rects)
         layers = [
-            self._read_layer(layer, wide if tested else rects)
+            layer.read(wide if tested else rects, self.grid)
             for layer, tested in zip(self.layers, self._tested, strict=True)
         ]
         stored = zip(*layers, strict=True)
-        return map(self._with_nears, stored, rects, wide) if self._nears else stored
+        return map(self._with_nears, stored, rects, wide) if self.nears else stored
 
     @functools.cached_property
     def _proximity(self) -> Proximity:
         return Proximity(self.uri, self.grid)
 
     def _reach(self, rect: PixelWindow) -> Reach:
-        return self._proximity.reach(rect, max(near.metres for near in self._nears))
+        return self._proximity.reach(rect, max(near.metres for near in self.nears))
 
     def _widened(self, rects: Sequence[PixelWindow]) -> Sequence[PixelWindow]:
         """Return the rectangles that `near()` tests. Only here are they clipped to the grid."""
-        if not self._nears:
+        if not self.nears:
             return rects
         return [self._reach(rect).around(rect).intersection(self.grid.rect) for rect in rects]
 
@@ -253,27 +171,21 @@ class Scene:
         self, stored: Sequence[Pixels], rect: PixelWindow, wide: PixelWindow
     ) -> tuple[Pixels, ...]:
         """Return the layers within `rect`, and each `near()`. Tested layers cover `wide`."""
-        layers, physical, index = list(stored), list(stored), rect.within(wide)
+        layers, index = list(stored), rect.within(wide)
         for number in itertools.compress(range(len(layers)), self._tested):
-            scaling, (values, mask) = self.layers[number].scaling, stored[number]
-            physical[number] = scaling.rescale(scaling.mask(stored[number]))
+            values, mask = stored[number]
             layers[number] = Pixels(values[index], None if mask is None else mask[index])
-        for test, metres in self._nears:
-            passes = ~self._fails(test, physical)
-            layers.append(Pixels(self._proximity.within(passes, wide, rect, metres)[None]))
+        for near, passes in zip(self.nears, self.near_tests(stored), strict=True):
+            layers.append(Pixels(self._proximity.within(passes, wide, rect, near.metres)[None]))
         return tuple(layers)
 
-    def _read_layer(self, layer: Layer, rects: Sequence[PixelWindow]) -> Iterator[Pixels]:
-        alpha, count = layer.alpha, len(layer.bands)
-        bands = (*layer.bands, alpha) if alpha and alpha not in layer.bands else layer.bands
-        for values, mask in alignment.read_aligned(layer.raster, self.grid, rects, bands):
-            if alpha:
-                transparent = np.repeat(values[None, bands.index(alpha)] == 0, len(bands), axis=0)
-                transparent[bands.index(alpha)] = False
-                transparent = transparent if mask is None else transparent | mask
-                yield Pixels(values[:count], transparent[:count])
-            else:
-                yield Pixels(values, mask)
+    def near_tests(self, stored: Sequence[Pixels]) -> list[Mask]:
+        """Return which pixels pass the test of each `near()`."""
+        physical = [
+            layer.scaling.rescale(layer.scaling.mask(pixels)) if tested else pixels
+            for layer, pixels, tested in zip(self.layers, stored, self._tested, strict=True)
+        ]
+        return [~self._fails(near.test, physical) for near in self.nears]
 
     def physical(self, stored: Sequence[Pixels]) -> list[Pixels]:
         """Return each layer masked, then scaled."""
@@ -335,7 +247,7 @@ class Scene:
 
     def _locate(self, term: Term) -> tuple[int, int]:
         if isinstance(term, Near):
-            return len(self.layers) + self._nears.index(term), 0
+            return len(self.layers) + self.nears.index(term), 0
         number = next(
             n for n, layer in enumerate(self.layers) if term.asset in (layer.asset.name, "")
         )

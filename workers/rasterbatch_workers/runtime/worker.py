@@ -15,7 +15,7 @@ from rasterbatch_workers.core.aio import gather_all
 from rasterbatch_workers.core.cpus import allowed_cpus
 from rasterbatch_workers.core.errors import BatchError, InputError, ObjectError, Reason
 from rasterbatch_workers.core.meter import Meter
-from rasterbatch_workers.core.units import TaskOutput, Unit
+from rasterbatch_workers.core.units import OPEN_OBJECTS, TaskOutput, Unit
 from rasterbatch_workers.gdal.threads import GdalThreads
 from rasterbatch_workers.readers.fetching import Fetched
 from rasterbatch_workers.readers.opening import Opener
@@ -24,10 +24,13 @@ from rasterbatch_workers.runtime.messages import MAX_UNITS, UnitResult, WorkerCo
 from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.store import Connections, Store
 from rasterbatch_workers.storage.unit_io import Abandoned, UnitIO
+from rasterbatch_workers.tasks.period_files import PeriodFiles, withdrawn_by
 from rasterbatch_workers.tasks.unit import OpenUnit, Progress, Workspace
 
 _MAX_READS_OF_CHANGING_OBJECT = 4
 _THREAD_EXIT_S = 1.0
+# The scheduler allows for this much in each unit that has many objects.
+_MOST_OPEN_BYTES = OPEN_OBJECTS * 2**22
 
 
 class Worker:
@@ -112,13 +115,14 @@ class Worker:
                     unit.number, meter.usage, time.perf_counter() - started, error=error
                 )
             output = so_far
-        versions = progress.versions
+        versions = tuple(progress.versions)
         self._connections.reached |= meter.usage.bytes_read > 0
         for asset, version in zip(unit.assets, versions, strict=True):
             # A manifest may give the ETag of an object on GCS, whose version is its generation.
             comparable = asset.etag and (not asset.uri.startswith("gs://") or asset.etag.isdigit())
-            if asset.size not in (None, version.size) or (
-                comparable and asset.etag != version.etag
+            if version and (
+                asset.size not in (None, version.size)
+                or (comparable and asset.etag != version.etag)
             ):
                 unit_io.notes["stale", asset.uri] = asset.uri
         return UnitResult(
@@ -126,7 +130,7 @@ class Worker:
             meter.usage,
             time.perf_counter() - started,
             output,
-            versions=tuple(versions),
+            versions=versions,
             notes=tuple((topic, note) for (topic, _), note in unit_io.notes.copy().items()),
         )
 
@@ -145,10 +149,16 @@ class Worker:
         """Run the unit, starting again if an object changes or turns out to need GDAL."""
         config, assets = self._config, unit.assets
         by_gdal = config.read_options.reader == "gdal" or config.task.access == "dataset"
+        withdrawn: set[int] = set()
         for reads in itertools.count(1):
             unit_io.notes.clear()
             progress.narrow = None
             try:
+                if unit.scenes:
+                    current = unit._replace(assets=assets)
+                    return await self._io_threads.run(
+                        partial(self._run_period, current, withdrawn, unit_io, progress, by_gdal)
+                    )
                 fetches = [
                     self._opener.fetch(asset, unit_io.store, by_gdal=by_gdal) for asset in assets
                 ]
@@ -171,6 +181,9 @@ class Worker:
                 ):
                     # Retry through GDAL, which may have credentials in `GDAL_HTTP_HEADERS`.
                     by_gdal = True
+                elif gone := withdrawn_by(unit, error) - withdrawn:
+                    # With an index, an object's absence shows only when its pixels are read.
+                    withdrawn |= gone
                 else:
                     raise
             await unit_io.drain()
@@ -192,6 +205,22 @@ class Worker:
             output = task.run(OpenUnit(unit, rasters, unit_io, self._workspace, progress, files))
             progress.versions = [raster.version for raster in rasters]
             return output
+
+    def _run_period(
+        self, unit: Unit, withdrawn: set[int], unit_io: UnitIO, progress: Progress, by_gdal: bool
+    ) -> TaskOutput[Any]:
+        files = PeriodFiles(
+            unit,
+            self._opener,
+            unit_io,
+            by_gdal=by_gdal,
+            memory_bytes=min(self._workspace.memory_bytes // 8, _MOST_OPEN_BYTES),
+            withdrawn=withdrawn,
+        )
+        progress.versions = files.versions
+        with files:
+            opened = OpenUnit(unit, (), unit_io, self._workspace, progress, files, files)
+            return self._config.task.run(opened)
 
 
 def _finished_part(progress: Progress) -> TaskOutput[Any] | None:

@@ -15,20 +15,20 @@ from numpy.typing import ArrayLike
 
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.grid import PixelWindow
+from rasterbatch_workers.core.raster import ReadCost
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Labels, Rule
 from rasterbatch_workers.masks.slicing import RowCost
 from rasterbatch_workers.pixels.scene import GridMode, Scene
 from rasterbatch_workers.pixels.selection import BandSelection
-from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
+from rasterbatch_workers.tasks.composites import Composite as Composite
+from rasterbatch_workers.tasks.unit import OpenUnit, PixelOptions, SceneWindows
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _USUAL_ROW_BYTES = 200
 
-Composite = Literal["median", "mean", "min", "max", "sum", "first", "last"]
 R = TypeVar("R")
 """The type of a task's result for one unit, as it is sent to the scheduler."""
 
@@ -173,7 +173,13 @@ class WindowTask(Task[R]):
 
     def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         """Return the scenes that the next slice touches, and its TaskOutput without any rows."""
-        return unit.place(self.band_selection, self.grid_mode, self.row_cost)
+        return unit.place(self.pixel_options, self.row_cost)
+
+    @property
+    def pixel_options(self) -> PixelOptions:
+        return PixelOptions(
+            self.band_selection, self.grid_mode, self.margin_m, self.reach_m, self.composite
+        )
 
     def row_cost(self, scenes: Sequence[Scene]) -> RowCost | None:
         """Return the size of one window's rows, or None if a unit must not be cut into slices."""
@@ -182,13 +188,14 @@ class WindowTask(Task[R]):
     def run(self, unit: OpenUnit) -> TaskOutput[R]:
         placed, output = self.place(unit)
         if not placed:
-            return output
+            return unit.progress.with_scenes(output)
         rows, has_data = self.compute(unit, placed)
         if logged := unit.progress.so_far():
             return logged
         results = np.size(has_data)
         empty = results - int(np.count_nonzero(has_data))
-        return output._replace(rows=rows, results=results, results_without_data=empty)
+        output = output._replace(rows=rows, results=results, results_without_data=empty)
+        return unit.progress.with_scenes(output)
 
     @abstractmethod
     def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[R | None, ArrayLike]:
@@ -198,10 +205,13 @@ class WindowTask(Task[R]):
         `FrameLog` returns none here.
         """
 
-    def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:
-        """Return the rectangles that `compute` reads, in its order, so that `plan` can price it."""
+    def cost(self, unit: OpenUnit, placed: SceneWindows) -> ReadCost:
+        """Return what `compute` would fetch, so that `plan` can price it."""
         scene, window_masks = placed
-        return window_masks.rects(window_masks.in_block_order(scene.block_shape), scene.grid)
+        order = window_masks.in_block_order(scene.block_shape)
+        if reader := unit.period_reader(placed):
+            return reader.cost(reader.pieces_of_frames(order))
+        return scene.cost(window_masks.rects(order, scene.grid))
 
     @abstractmethod
     def tabulate(self, units: Sequence[R]) -> Columns:

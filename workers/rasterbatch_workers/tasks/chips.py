@@ -13,13 +13,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rasterbatch_workers.core.raster import Pixels
 from rasterbatch_workers.core.uris import join, scheme
-from rasterbatch_workers.pixels.scaling import ScaleOffsetNodata, union_masks
-from rasterbatch_workers.pixels.scene import Scene, apply_mask
+from rasterbatch_workers.pixels.scaling import ScaleOffsetNodata
+from rasterbatch_workers.pixels.scene import Scene
 from rasterbatch_workers.storage.local import write_file
 from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.base import OutputFiles
+from rasterbatch_workers.tasks.images import FrameValues
 from rasterbatch_workers.tasks.progress import FrameLog
 from rasterbatch_workers.tasks.rows import RowBatch, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
@@ -57,11 +57,14 @@ class ChipsTask(RowTask):
         log, repeats = FrameLog(unit, placed[0]), Counter[int]()
         writes: deque[Future[Any]] = deque()
         with unit.images(placed[0], log.has_enough) as images, unit.unit_io.computing():
-            for row, frame, stored in images:
-                data, valid = encode(frame, scene, stored)
-                name = chip_name(frame, unit.workspace.windows.repeat_of(row), repeats[row])
-                uri = join(self.files_uri or "", name)
+            for row, frame, values in images:
+                data, valid = encode(frame, scene, values)
+                # The frames of a period arrive in an order that depends on the other fields.
+                part = frame.part if self.composite else repeats[row]
+                repeat = unit.workspace.windows.repeat_of(row)
+                name = chip_name(frame, repeat, part, of_period=self.composite is not None)
                 repeats[row] += 1
+                uri = join(self.files_uri or "", name)
                 write = _store(uri, data, writes, unit.unit_io) if self.files_uri else None
                 whole = window_masks.sizes[np.searchsorted(window_masks.windows, row)]
                 counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
@@ -85,45 +88,42 @@ def _store(
     return write
 
 
-def chip_name(frame: Frame, repeat: int, part: int) -> str:
+def chip_name(frame: Frame, repeat: int, part: int, *, of_period: bool) -> str:
     """Return a file name that is safe on any store, and differs whenever the window does.
 
     `repeat` tells apart the windows that share an id, and `part` the frames of one window. Neither
     depends on which other windows are in the same slice.
     """
-    key = (frame.uri, frame.id, part, repeat) if repeat else (frame.uri, frame.id, part)
+    key: tuple[Any, ...] = frame.uri, frame.id, part, *([repeat] if repeat else [])
+    # One scene can give the grid of several periods, so its name does not tell them apart.
+    date = frame.metadata.get("date") if of_period else None
+    key += (str(date),) if of_period else ()
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
     stem = frame.uri.rpartition("/")[2].rpartition(".")[0]
     words = (
         _UNSAFE.sub("-", str(word))[:_READABLE_CHARACTERS].strip("-_")
-        for word in (frame.id, stem)
+        for word in (frame.id, date or stem)
         if word is not None
     )
     return "_".join([*filter(None, words), digest]) + ".tif"
 
 
-def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int]:
-    """Return a chip and its number of pixels that are valid in every band.
+def encode(frame: Frame, scene: Scene, frame_values: FrameValues) -> tuple[bytes, int]:
+    """Return a chip and the number of its window's pixels that are valid in every band.
 
     The bands of one asset keep their type, with scale and offset as tags. Anything else becomes
     float32 physical values with NaN for nodata.
     """
     from rasterbatch_workers.tasks import geotiffs
 
-    plain = scene.plain_layer()
-    physical = scene.physical(stored)
-    excluded = union_masks(~frame.inside, scene.excluded(physical))
     scaling: ScaleOffsetNodata | None = None
     nodata: float | None
-    if plain is None:
-        values, mask = scene.outputs(physical, excluded)
-        values, nodata = values.astype(np.float32), math.nan
-    else:
-        scaling = scene.layers[plain].scaling
-        values, mask = apply_mask(
-            scene.output_bands(plain, Pixels(stored[plain].values, physical[plain].mask)), excluded
-        )
+    if stored := frame_values.as_stored():
+        (values, mask), scaling = stored
         nodata = _shared_nodata(scaling, values.dtype)
+    else:
+        values, mask = frame_values.outputs()
+        values, nodata = values.astype(np.float32), math.nan
     assert mask is not None
     if values.dtype.kind == "f":
         mask = mask | np.isnan(values)
@@ -135,7 +135,7 @@ def encode(frame: Frame, scene: Scene, stored: list[Pixels]) -> tuple[bytes, int
         profile = profile._replace(scales=scaling.scales[:count], offsets=scaling.offsets[:count])
     mask_band = valid if nodata is None and not valid.all() else None
     data = geotiffs.encode(profile, frame.transform, values, mask_band)
-    return data, int(np.count_nonzero(valid))
+    return data, int(np.count_nonzero(valid & frame.inside))
 
 
 def _shared_nodata(scaling: ScaleOffsetNodata, dtype: np.dtype[Any]) -> float | None:

@@ -40,8 +40,8 @@ class EstimateTask(Task[Estimate]):
         return output._replace(rows=total)
 
     def _estimate(self, unit: OpenUnit, placed: SceneWindows) -> Estimate:
-        (scene, window_masks), rects = placed, self.priced.rects_to_read(unit, placed)
-        cost = scene.cost(rects)
+        (scene, window_masks), cost = placed, self.priced.cost(unit, placed)
+        passes = len({each.overflight for each in unit.unit.scenes}) or 1
         frames = clip_rects(window_masks.frames, scene.grid)
         # GDAL fetches a window's tiles row by row, and its strips in one go.
         height, width = scene.block_shape
@@ -51,5 +51,5 @@ class EstimateTask(Task[Estimate]):
             frames=len(frames),
             requests=cost.requests,
             size_bytes=cost.size_bytes,
-            default_gdal_reads=default_gdal_reads * len(scene.layers),
+            default_gdal_reads=default_gdal_reads * len(scene.layers) * passes,
         )

@@ -65,7 +65,7 @@ class FunctionTask(RowTask):
         log = FrameLog(unit, placed[0])
         with unit.windows(placed[0], log.has_enough) as windows:
             for row, window in windows:
-                has_data = not window.pixels.mask.all()
+                has_data = bool((window.inside & ~window.pixels.mask).any())
                 about = "" if window.id is None else f"window {window.id!r}: "
                 log.add(row, self._call(scene.uri, about, window), has_data=has_data)
         return None, []
@@ -99,7 +99,8 @@ class DatasetTask(FunctionTask):
 
     def place(self, unit: OpenUnit) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         # The function reads stored values itself, so conflicting scales must not fail the unit.
-        return unit.place(BandSelection(raw=True), self.grid_mode, self.row_cost)
+        options = self.pixel_options._replace(band_selection=BandSelection(raw=True))
+        return unit.place(options, self.row_cost)
 
     def row_cost(self, scenes: Sequence[Scene]) -> None:
         return None  # The function is promised all of an object's windows in one call.

@@ -5,13 +5,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from rasterbatch_workers.core.arrays import Floats, Ints, ragged_range
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.grid import PixelWindow
+from rasterbatch_workers.core.raster import Pixels, ReadCost
 from rasterbatch_workers.masks.batches import Batching
 from rasterbatch_workers.masks.slicing import RowCost
 from rasterbatch_workers.pixels.scene import Scene
@@ -20,6 +20,9 @@ from rasterbatch_workers.tasks.base import Columns, TaskOptions, WindowTask
 from rasterbatch_workers.tasks.distributions import Histograms
 from rasterbatch_workers.tasks.summary import Statistics, Summary
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
+
+if TYPE_CHECKING:
+    from rasterbatch_workers.tasks.period_reader import PeriodReader
 
 _PATCH_VALUES = 2**20
 _WORKING_BYTES_PER_VALUE = 40
@@ -73,8 +76,12 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         tables = [self._summarise(unit, each) for each in placed]
         return tables, np.concatenate([table.numbers[:, 0] for table in tables])
 
-    def rects_to_read(self, unit: OpenUnit, placed: SceneWindows) -> list[PixelWindow]:
-        return [patch for batching in _batchings(unit, placed) for patch in batching.patches]
+    def cost(self, unit: OpenUnit, placed: SceneWindows) -> ReadCost:
+        batchings = _batchings(unit, placed)
+        if reader := unit.period_reader(placed):
+            pieces = (reader.pieces_of_patches(each, keep_index=False) for each in batchings)
+            return ReadCost(*map(sum, zip(*map(reader.cost, pieces), strict=True)))
+        return placed.scene.cost([patch for batching in batchings for patch in batching.patches])
 
     def row_cost(self, scenes: Sequence[Scene]) -> RowCost:
         bands = sum(len(scene.names) for scene in scenes)
@@ -82,7 +89,7 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         if "histogram" not in self.statistics:
             return RowCost(fixed_bytes)
         most_values = math.inf
-        if not self.band_selection.formulas:
+        if not self.band_selection.formulas and not self.composite:
             types = (layer.raster.info.dtype for scene in scenes for layer in scene.layers)
             most_values = 256.0 ** max(np.dtype(each).itemsize for each in types)
         return RowCost(fixed_bytes, bands * _HISTOGRAM_ENTRY_BYTES, most_values)
@@ -106,6 +113,8 @@ class StatisticsTask(WindowTask[list[Statistics]]):
             groups = len(window_masks.windows) * len(scene.names)
             ranks = ranking.Ranking(scene.uri, names, groups, most, workspace.memory_bytes)
             unit.held.enter_context(contextlib.closing(ranks))
+        if reader := unit.period_reader(placed):
+            working_bytes += reader.working_bytes(pixels, max(areas))
         reading = unit.reading(
             scene,
             pixels_read=pixels if striped else sum(areas) + block * len(areas),
@@ -116,6 +125,9 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         with reading, unit.unit_io.computing(), np.errstate(all="ignore"):
             totals = Summary(window_masks, scene.grid, scene.names, self.statistics, ranks)
             for batching in itertools.chain([first], batchings):
+                if reader:
+                    _add_composites(totals, reader, batching, keep_index=keep_index)
+                    continue
                 for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
                     totals.add(batch, output)
             return totals.result()
@@ -152,6 +164,17 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         return Columns(np.array(counts, np.int64), np.repeat(windows, bands_of_window), columns)
 
 
+def _add_composites(
+    totals: Summary, reader: "PeriodReader", batching: Batching, *, keep_index: bool
+) -> None:
+    for number, pixels in reader.read(reader.pieces_of_patches(batching, keep_index=keep_index)):
+        assert pixels.images[0] is not None
+        values, mask = pixels.images[0]
+        # Scenes may differ in their types, and all the values of a field are ranked together.
+        as_floats = Pixels(values.astype(np.float64, copy=False), mask)
+        totals.add(batching.batches[number], as_floats, pixels.off)
+
+
 def _patch_values(unit: OpenUnit) -> int:
     return min(_PATCH_VALUES, unit.workspace.memory_bytes // 4 // _WORKING_BYTES_PER_VALUE)
 
@@ -160,7 +183,7 @@ def _batchings(unit: OpenUnit, placed: SceneWindows) -> Iterator[Batching]:
     scene, window_masks = placed
     max_pixels = max(2**10, _patch_values(unit) // scene.depth)
     return unit.workspace.mask_cache.batchings(
-        window_masks, scene.grid, scene.block_shape, max_pixels
+        window_masks, scene.grid, scene.block_shape, max_pixels, by_patch=bool(unit.unit.scenes)
     )
 
 

@@ -16,7 +16,8 @@ class StreamedWindow(NamedTuple):
     unit: int
     position: int
     """The window's index within its slice, which is the same in every attempt."""
-    versions: list[Version]
+    versions: list[Version | None]
+    """The version of each of the unit's assets; None if it has not been opened."""
     window: Window
 
 
@@ -31,8 +32,8 @@ class StreamTask(RowTask):
     labels: ClassVar = "attributes"
 
     def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[None, list[bool]]:
-        versions = [raster.version for raster in unit.rasters]
         with unit.windows(placed[0]) as windows:
             for position, (_, window) in enumerate(windows):
+                versions = list(unit.progress.versions)
                 self.deliver(StreamedWindow(unit.unit.number, position, versions, window))
         return None, []

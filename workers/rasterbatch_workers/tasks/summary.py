@@ -92,7 +92,8 @@ class Summary:
         if ranking:
             self._pixels_left = window_masks.pixel_counts(grid)
 
-    def add(self, batch: Batch, pixels: Pixels) -> None:
+    def add(self, batch: Batch, pixels: Pixels, off: Mask | None = None) -> None:
+        """Take a batch's values. `off` marks masked pixels that lie on no raster."""
         bands, size = pixels.values.shape
         groups, starts, lengths = batch.segments(bands, size)
         values = pixels.values.ravel()
@@ -104,7 +105,8 @@ class Summary:
         if is_nan is not None and not is_nan.any():
             is_nan = None
         if self._counts:
-            self._count("nodata", mask, weights, groups, starts)
+            hidden = mask if mask is None or off is None else mask & ~np.tile(off, bands)
+            self._count("nodata", hidden, weights, groups, starts)
             only_nan = is_nan if is_nan is None or mask is None else is_nan & ~mask
             self._count("nan", only_nan, weights, groups, starts)
         invalid = union_masks(mask, is_nan)

@@ -4,39 +4,59 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.memory import ByteBudget, too_large
-from rasterbatch_workers.core.raster import Pixels, Raster, Version
+from rasterbatch_workers.core.raster import Raster, Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.units import TaskOutput, Unit
 from rasterbatch_workers.core.windows import FieldJoin, Rows, Windows
 from rasterbatch_workers.masks.cache import WindowMaskCache
 from rasterbatch_workers.masks.slicing import RowCost, SliceLimits
-from rasterbatch_workers.masks.window_masks import WindowMasks
+from rasterbatch_workers.masks.window_masks import WindowMasks, clip_rects
 from rasterbatch_workers.pixels import scaling
-from rasterbatch_workers.pixels.scene import GridMode, Scene, scenes_of
+from rasterbatch_workers.pixels.layers import scenes_of
+from rasterbatch_workers.pixels.proximity import Proximity
+from rasterbatch_workers.pixels.scene import GridMode, Scene
 from rasterbatch_workers.pixels.selection import BandSelection
 from rasterbatch_workers.readers import ranges
 from rasterbatch_workers.storage.unit_io import UnitIO
+from rasterbatch_workers.tasks.composites import Composite
+from rasterbatch_workers.tasks.images import FrameValues
 from rasterbatch_workers.tasks.window import Frame, Window
 
 if TYPE_CHECKING:
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
+    from rasterbatch_workers.tasks.period import Period
+    from rasterbatch_workers.tasks.period_files import PeriodFiles
+    from rasterbatch_workers.tasks.period_reader import PeriodReader
 
 # Prefetching more than this saves no more waiting, and newly allocated memory is slow to touch.
 _USEFUL_BYTES_PER_CORE = 2**29
 _SLICE_BYTES = 2**29
 _SLICE_ROWS_BYTES = 2**24
+# What is noted for each window and each scene of a period, and the copies made to list them.
+_BYTES_PER_SCENE = 4
 _UNSLICED = SliceLimits(2.0**60, 2.0**60)
 
 
 def _never() -> bool:
     return False
+
+
+class PixelOptions(NamedTuple):
+    """The settings of a task that decide which pixels it gets."""
+
+    band_selection: BandSelection
+    grid_mode: GridMode
+    margin_m: float
+    reach_m: float
+    composite: Composite | None
 
 
 class SceneWindows(NamedTuple):
@@ -47,12 +67,12 @@ class SceneWindows(NamedTuple):
 
 
 class Image(NamedTuple):
-    """One frame of a window, with the stored values of each of the scene's layers."""
+    """One frame of a window, with its values."""
 
     window: int
     """The window's row in the job's table."""
     frame: Frame
-    stored: list[Pixels]
+    values: FrameValues
 
 
 class Workspace:
@@ -98,14 +118,21 @@ class Progress:
     started_at: float = field(default_factory=time.monotonic)
     waited_s: float = 0
     """The time spent waiting for memory."""
-    versions: Sequence[Version] = ()
+    versions: Sequence[Version | None] = ()
     placed: TaskOutput[Any] | None = None
     """The output of the whole slice, without rows."""
     narrow: Callable[[TaskOutput[Any]], TaskOutput[Any]] | None = None
     """Set by a task that can end early. It turns `placed` into the output so far."""
+    period: "Period | None" = None
 
     def so_far(self) -> TaskOutput[Any] | None:
-        return self.narrow(self.placed) if self.narrow and self.placed else None
+        return self.with_scenes(self.narrow(self.placed)) if self.narrow and self.placed else None
+
+    def with_scenes(self, output: TaskOutput[Any]) -> TaskOutput[Any]:
+        """Return an output with the scenes that have supplied its windows, if it is a period's."""
+        if self.period is None:
+            return output
+        return output._replace(scenes=self.period.suppliers(output.windows))
 
 
 class OpenUnit(NamedTuple):
@@ -118,6 +145,8 @@ class OpenUnit(NamedTuple):
     progress: Progress
     held: contextlib.ExitStack
     """What is released when the slice ends."""
+    period_files: "PeriodFiles | None" = None
+    """Under `--per`, this opens objects as they are needed, and `rasters` is empty."""
 
     @property
     def gdal_raster(self) -> "GdalRaster":
@@ -130,8 +159,7 @@ class OpenUnit(NamedTuple):
 
     def place(
         self,
-        band_selection: BandSelection,
-        grid_mode: GridMode,
+        options: PixelOptions,
         row_cost: Callable[[Sequence[Scene]], RowCost | None],
     ) -> tuple[list[SceneWindows], TaskOutput[Any]]:
         """Return the scenes that the next slice touches, and a TaskOutput that lists its windows.
@@ -139,26 +167,64 @@ class OpenUnit(NamedTuple):
         This waits for the memory that the slice needs. Without a cost, all windows are one slice.
         """
         workspace, mask_cache = self.workspace, self.workspace.mask_cache
-        scenes = scenes_of(self.unit, self.rasters, band_selection, grid_mode)
+        scenes, period = self._scenes(options), self.progress.period
+        if not scenes:
+            return [], TaskOutput(np.empty(0, np.int64), None)
         cost, grids = row_cost(scenes), [(each.grid, each.block_shape) for each in scenes]
         limits = workspace.slice_limits if cost else _UNSLICED
-        nearby, slicer = mask_cache.candidates(self.unit, grids, cost or RowCost(0), limits)
+        cost = cost or RowCost(0)
+        # Rounding lets periods with different numbers of scenes share their slices and masks.
+        noted_bytes = _BYTES_PER_SCENE * 64 * -(-len(self.unit.scenes) // 64)
+        cost = cost._replace(fixed_bytes=cost.fixed_bytes + noted_bytes)
+        nearby, slicer = mask_cache.candidates(self.unit, grids, cost, limits)
         reservation = self.held.enter_context(contextlib.ExitStack())
         for rows, size_bytes, more in slicer.slices(self.unit.finished):
             reservation.close()
             self._reserve(reservation, workspace.slice_budget, size_bytes)
-            placed = [
-                SceneWindows(scene, mask_cache.place(scene.grid, rows, near))
-                for scene, near in zip(scenes, nearby, strict=True)
+            wanted = period.choose(rows) if period else rows
+            masks = [
+                mask_cache.place(s.grid, wanted, n) for s, n in zip(scenes, nearby, strict=True)
             ]
-            output = _empty_output([each.window_masks for each in placed])._replace(more=more)
-            slicer.note_outside(rows, output.windows)
+            output = _empty_output(masks)._replace(more=more)
+            if not period:  # Other periods share the slicer, and have other rasters.
+                slicer.note_outside(rows, output.windows)
             if len(output.windows):
                 break
         if not len(output.windows) and self.unit.finished is None:
-            output = output._replace(grid=self._describe(scenes[0].grid))
+            output = output._replace(grid=self._describe(self._own_grid(scenes[0])))
         self.progress.placed = output
-        return [each for each in placed if len(each.window_masks.windows)], output
+        return [
+            SceneWindows(scene, self._with_margin(scene, each, options.margin_m))
+            for scene, each in zip(scenes, masks, strict=True)
+            if len(each.windows)
+        ], output
+
+    def _scenes(self, options: PixelOptions) -> list[Scene]:
+        if self.period_files is None:
+            return scenes_of(self.unit, self.rasters, options.band_selection, options.grid_mode)
+        from rasterbatch_workers.tasks.period import Period
+
+        period = Period(self.unit, self.period_files, self.unit_io, self.workspace, options)
+        self.progress.period = period
+        return period.scenes
+
+    def _own_grid(self, scene: Scene) -> GeoBox:
+        period = self.progress.period
+        return period.home_grid(scene) if period else scene.grid
+
+    def _with_margin(self, scene: Scene, window_masks: WindowMasks, metres: float) -> WindowMasks:
+        if not metres:
+            return window_masks
+        if period := self.progress.period:
+            frames = period.widened(scene, window_masks.frames, metres)
+        else:
+            proximity = Proximity(scene.uri, scene.grid, "--margin")
+            frames = clip_rects(proximity.widened(window_masks.frames, metres), scene.grid)
+        return replace(window_masks, frames=frames, has_margin=True)
+
+    def period_reader(self, placed: SceneWindows) -> "PeriodReader | None":
+        """Return what reads the composite of a period, or None if the unit is a single scene."""
+        return self.progress.period.reader(placed) if self.progress.period else None
 
     def _reserve(self, stack: contextlib.ExitStack, budget: ByteBudget, size_bytes: int) -> None:
         """Wait for memory, and for the scheduler to have room for the rows that will follow."""
@@ -208,17 +274,14 @@ class OpenUnit(NamedTuple):
             what = "decoding one block of its bands"
             raise too_large(scene.uri, what, needed, self.workspace.memory_bytes)
 
-    def frames(
-        self, placed: SceneWindows, order: list[int] | None = None
-    ) -> Iterator[tuple[int, Frame]]:
-        """Yield (window row, frame) pairs, by default all, in the order of the raster's blocks."""
-        from rasterbatch_workers.tasks.frames import frames_of
+    def frames(self, placed: SceneWindows) -> Iterator[tuple[int, Frame]]:
+        """Yield each (window row, frame) of a single scene, in the order of the raster's blocks."""
+        from rasterbatch_workers.tasks.frames import Frames
 
-        (scene, window_masks), windows = placed, self.workspace.windows
-        order = window_masks.in_block_order(scene.block_shape) if order is None else order
-        return frames_of(
-            scene.uri, scene.grid, window_masks, order, windows, self.unit.metadata or {}
-        )
+        scene, window_masks = placed
+        frames = Frames(scene.uri, scene.grid, window_masks, self.workspace.windows)
+        for number in window_masks.in_block_order(scene.block_shape):
+            yield frames.row(number), frames.frame(number, self.unit.metadata or {})
 
     @contextlib.contextmanager
     def windows(
@@ -231,7 +294,7 @@ class OpenUnit(NamedTuple):
         from rasterbatch_workers.tasks.frames import with_pixels
 
         with self.images(placed, has_enough) as images:
-            yield ((row, with_pixels(frame, placed.scene, stored)) for row, frame, stored in images)
+            yield ((row, with_pixels(frame, placed.scene, values)) for row, frame, values in images)
 
     @contextlib.contextmanager
     def images(
@@ -254,29 +317,33 @@ class OpenUnit(NamedTuple):
         # A block stays in memory until the last frame that overlaps it is read. Frames are read
         # from the top down, so the blocks held span at most one frame plus one block in height.
         held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
+        if reader := self.period_reader(placed):
+            needed += reader.working_bytes(float(areas.sum()), largest)
         with self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed):
-            yield self._read_until(placed, has_enough)
+            yield self._read_until(placed, reader, has_enough)
 
-    def _read_until(self, placed: SceneWindows, has_enough: Callable[[], bool]) -> Iterator[Image]:
-        order = placed.window_masks.in_block_order(placed.scene.block_shape)
-        for done, image in enumerate(self._read(placed, order)):
-            if has_enough():
-                owners = placed.window_masks.frame_owner[order]
-                begun = np.isin(owners[done:], owners[:done])
-                break
-            yield image
+    def _read_until(
+        self, placed: SceneWindows, reader: "PeriodReader | None", has_enough: Callable[[], bool]
+    ) -> Iterator[Image]:
+        from rasterbatch_workers.tasks import frames as framing
+
+        (scene, masks), metadata = placed, self.unit.metadata or {}
+        frames = framing.Frames(scene.uri, self._own_grid(scene), masks, self.workspace.windows)
+        if reader and self.progress.period:
+            read = partial(framing.of_period, frames, self.progress.period, reader, metadata)
         else:
-            return
-        if begun.any():
-            yield from self._read(placed, np.array(order[done:])[begun].tolist())
-
-    def _read(self, placed: SceneWindows, order: list[int]) -> Iterator[Image]:
-        from rasterbatch_workers.tasks.frames import read_frames
-
-        pixels = read_frames(*placed, order)
-        for (window, frame), stored in zip(self.frames(placed, order), pixels, strict=True):
+            read = partial(framing.of_scene, frames, scene, metadata)
+        order, done = masks.in_block_order(scene.block_shape), np.zeros(len(masks.frames), bool)
+        for number, frame, values in read(order):
             self.unit_io.check()
-            yield Image(window, frame, stored)
+            if has_enough():
+                break
+            yield Image(frames.row(number), frame, values)
+            done[number] = True
+        begun = ~done & np.isin(masks.frame_owner, masks.frame_owner[done])
+        for number, frame, values in read([n for n in order if begun[n]]) if begun.any() else ():
+            self.unit_io.check()
+            yield Image(frames.row(number), frame, values)
 
 
 def _empty_output(all_masks: Sequence[WindowMasks]) -> TaskOutput[Any]:

@@ -34,19 +34,22 @@ class Frame:
     attributes: Mapping[str, Any]
     """The field's, or the window's, other columns."""
     metadata: Mapping[str, Any]
-    """What the manifest or template says of the object, such as its date."""
+    """What the manifest or template says of the object, such as its date.
+
+    Under `per`, it has the period's `date`, and the names of the `scenes` that supplied pixels.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Window(Frame):
     """A frame with its pixels: physical values as bands x rows x columns.
 
-    A pixel is masked if it is nodata or NaN, lies outside the field or the raster, or fails
-    `where`.
+    A pixel is masked if it is nodata or NaN, lies outside the raster, or fails `where`. Without
+    a margin, the pixels outside the field are masked too.
     """
 
     pixels: np.ma.MaskedArray[Any, Any]
     bands: tuple[str, ...]
     """The names of the bands of `pixels`."""
     assets: Mapping[str, np.ma.MaskedArray[Any, Any]]
-    """Each asset of the scene by name, on the same grid."""
+    """Each asset of the scene by name, on the same grid. Under `per`, each is composited."""
