@@ -7,15 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rasterbatch.catalog.acquisition import DATE_COLUMNS
 from rasterbatch.catalog.model import Catalog
-from rasterbatch.inputs.columns import flags
+from rasterbatch.inputs.columns import find_column, flags
 from rasterbatch.planning import hashing, versions
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.history import History
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.tasks.schemas import unify
+from rasterbatch_workers.tasks.schemas import fitted, widen
 
 VALUE_COLUMNS = ("scale", "offset", "nodata", "band_names")
 """What a catalog says of an object that changes the values of its pixels."""
@@ -34,10 +35,10 @@ def with_remembered_types(units: WorkList, history: History) -> WorkList:
     """Return the units with each label in the type that the folder has for it, where they clash."""
     columns = dict(units.labels.columns)
     for name, earlier in history.units(history.complete[:0]).labels.columns.items():
-        if name in columns and _common_type(columns[name].type, earlier.type) is None:
+        if name in columns:
             try:
-                columns[name] = columns[name].cast(earlier.type)
-            except pa.ArrowException as error:
+                columns[name] = fitted(columns[name], earlier.type)
+            except (TypeError, pa.ArrowException) as error:
                 raise column_conflict(error) from error
     return replace(units, labels=units.labels._replace(columns=columns))
 
@@ -49,22 +50,22 @@ def column_conflict(error: Exception) -> InputError:
     )
 
 
-def former_entries(units: WorkList, history: History, *, are_scenes: bool) -> Ints:
-    """Return, for each unit that the folder knows only by another name, that entry; else -1.
+def former_entries(
+    units: WorkList, history: History, unselected: Ints, *, are_scenes: bool
+) -> Ints:
+    """Return, for units with no entry of their name, the one of `unselected` that is theirs, or -1.
 
     A unit is named by its first object. The name changes when an asset arrives late or is moved,
     when a formula needs one more asset, and when a folder is reached through a link. `are_scenes`
     says that a unit is a whole scene, and not one of its assets.
     """
-    entries, former = history.find(units.keys, history.complete), np.full(len(units), -1)
-    unknown = np.flatnonzero(entries < 0)
-    unselected = np.setdiff1d(history.complete, entries)
-    if not len(unknown) or not len(unselected):
+    former = np.full(len(units), -1)
+    if not len(units) or not len(unselected):
         return former
     has_scenes = units.catalog.column("scene") is not None
     if not has_scenes and not history.holding("real_path", unselected).any():
         return former
-    ours, theirs = units.take(unknown), history.units(unselected)
+    ours, theirs = units, history.units(unselected)
     found = np.full(len(ours), -1)
     for (our_hashes, our_units), (their_hashes, their_units) in _aliases(ours, theirs, are_scenes):
         match = hashing.positions(our_hashes, their_hashes)
@@ -73,7 +74,7 @@ def former_entries(units: WorkList, history: History, *, are_scenes: bool) -> In
     # An entry goes to one unit only.
     _, firsts = np.unique(found, return_index=True)
     firsts = firsts[found[firsts] >= 0]
-    former[unknown[firsts]] = unselected[found[firsts]]
+    former[firsts] = unselected[found[firsts]]
     return former
 
 
@@ -89,11 +90,15 @@ def _aliases(ours: WorkList, theirs: WorkList, are_scenes: bool) -> list[tuple[_
         catalog = units.catalog.take(units.sources.flat())
         firsts = np.cumsum(units.sources.sizes) - units.sources.sizes
         scene = _values(catalog, "scene")
-        role = UNKNOWN if are_scenes else _values(catalog, "asset")[firsts]
+        assets = _values(catalog, "asset")[firsts]
         located = _both(scene, hashing.of_column(hashing.redact_uris(catalog.objects["uri"])))
         paths.append((_both(_real_paths(catalog)[firsts], labels), each))
         # Daily manifests may use the same scene names, so the date must be the same as well.
-        scenes.append((_both(scene[firsts], labels + role), each))
+        is_dated = _values(catalog, "time")[firsts] != UNKNOWN
+        if name := find_column(units.labels.columns, *DATE_COLUMNS):
+            is_dated |= flags(units.metadata(slice(None))[name].is_valid())
+        dated = np.where(is_dated & (assets != UNKNOWN), scene[firsts], UNKNOWN)
+        scenes.append((_both(dated, labels if are_scenes else labels + assets), each))
         names.append((located[firsts], each))
         objects.append((located, owners))
     return [
@@ -105,11 +110,17 @@ def _aliases(ours: WorkList, theirs: WorkList, are_scenes: bool) -> list[tuple[_
 
 
 def compare(
-    units: WorkList, entries: Ints, history: History, *, assets_may_vary: bool
+    units: WorkList,
+    entries: Ints,
+    history: History,
+    *,
+    assets_may_vary: bool,
+    unread_may_change: bool = False,
 ) -> Comparison:
     """Compare each unit with its entry, which is -1 if it has none.
 
     `assets_may_vary` says that every band names its own assets, so that others do not affect it.
+    `unread_may_change` says that an object whose version was never seen has not affected any row.
     """
     unchanged, outdated = np.zeros((2, len(units)), bool)
     if not (known := entries >= 0).any():
@@ -124,7 +135,10 @@ def compare(
     if migrated.any():
         listed = versions.Listed(*(_summed(ours, each, migrated) for each in listed))
     moved = ~flags(pc.equal(hashing.redact_uris(now.objects["uri"]), before.objects["uri"]))
-    same = same_versions(listed, before) & (migrated[owners] | _same_meaning(now, before, moved))
+    same = same_versions(listed, before)
+    if unread_may_change:
+        same |= (versions.listed(before).etag | versions.digests(before, "etag_read")) == UNKNOWN
+    same &= migrated[owners] | _same_meaning(now, before, moved)
     same = np.where(rows < 0, assets_may_vary, same)
     same_count = assets_may_vary | migrated | (ours.sources.sizes == theirs.sources.sizes)
     # Format 1 kept labels only in the rows, so they are unknown for some migrated units.
@@ -190,11 +204,8 @@ def _label_digests(ours: WorkList, theirs: WorkList) -> tuple[Hashes, Hashes]:
     return digests
 
 
-def _common_type(*types: pa.DataType) -> pa.DataType | None:
-    try:
-        return unify(*(pa.schema({"": kind}) for kind in types)).types[0]
-    except TypeError:
-        return None
+def _common_type(*types: pa.DataType) -> pa.DataType:
+    return widen(*(pa.schema({"": kind}) for kind in types)).types[0]
 
 
 def _real_paths(catalog: Catalog) -> Hashes:

@@ -1,7 +1,5 @@
 """What is left to do, given what an output folder already holds."""
 
-import functools
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,10 +10,10 @@ from rasterbatch.planning import matching, recall, versions
 from rasterbatch.planning.coverage import NO_EPOCH, Coverage, Step
 from rasterbatch.planning.hashing import UNKNOWN, Hashes
 from rasterbatch.planning.history import History
-from rasterbatch.planning.missing import Gap, Nearness, WindowState
+from rasterbatch.planning.missing import Gap, Nearness, WindowState, windows_of
 from rasterbatch.planning.recall import Matched
 from rasterbatch.planning.updates import Change, Remaining, Unselected, Updates
-from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
+from rasterbatch.planning.window_log import WindowSet
 from rasterbatch.planning.worklist import Scope, WorkList, joined, shuffled
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.units import STORED_BANDS
@@ -47,6 +45,7 @@ def remaining(
         units = joined(selected.followed_by(history.units(recalled)), requested.windows)
     decisions = _Decisions(units, np.append(earlier, recalled), len(selected), history, state)
     decisions.decide(np.append(unchanged, np.ones(len(recalled), bool)), np.flatnonzero(outdated))
+    decisions.resume_within_units(changed_keys)
     updates, work, update_of = decisions.result()
     work, order = shuffled(work, job.seed)
     skipped = selected.take(~decisions.reads[: len(selected)] & (selected.window_counts > 0))
@@ -55,30 +54,28 @@ def remaining(
         work=work,
         updates=updates,
         update_of=update_of[order],
+        unread=np.setdiff1d(np.arange(len(updates.units)), update_of),
         renamed=matched.renamed,
         skipped=skipped.sources.total,
-        unchecked=_unchecked(skipped),
+        unchecked=count_unchecked(skipped),
+        unneeded=selected.sources.take(selected.window_counts == 0).total,
         unselected=Unselected(
             np.unique(history.keys[matched.unselected]),
             history.objects.take(with_rows).total,
-            int((state.log.touched & ~state.log.present).sum()),
+            state.removed_count,
             units.sources.take(decisions.reads & decisions.recalled).total,
             units.sources.take(decisions.unreadable).total,
         ),
     )
 
 
-def _unchecked(units: WorkList) -> int:
+def count_unchecked(units: WorkList) -> int:
     """Return the number of objects in the units whose version the catalog does not show."""
     if not len(units):
         return 0
     listed = versions.listed(units.catalog.take(units.sources.flat()))
     known = (listed.etag != UNKNOWN) | (listed.time != UNKNOWN)
     return units.sources.take(~units.sources.reduce(np.logical_and, known)).total
-
-
-def _windows_of(gaps: Iterable[Gap]) -> WindowSet:
-    return functools.reduce(WindowSet.union, (gap.windows for gap in gaps), NO_WINDOWS)
 
 
 class _Group(NamedTuple):
@@ -126,12 +123,13 @@ class _Decisions:
         for coverage, group in recall.by_coverage(history, self._earlier[outdated]):
             units = outdated[group]
             self._record(units[unchanged[units]], Change(coverage.text))
+        if not requested.divisible:
+            unchanged &= ~self._redo_after_removal(np.flatnonzero(unchanged & ~self.recalled))
         groups = self._groups(np.flatnonzero(unchanged))
-        nearness = self._nearness(_windows_of(gap for group in groups for gap in group.gaps))
+        nearness = self._nearness(windows_of(gap for group in groups for gap in group.gaps))
         for each in groups:
             self._fill_gaps(each, nearness)
         self._clear_unneeded(groups)
-        self._resume_within_units()
 
     def result(self) -> tuple[Updates, WorkList, Ints]:
         """Return the updates, the units to read, and each of those units' row in the updates."""
@@ -173,7 +171,16 @@ class _Decisions:
         needed = self._needed[units]
         for chosen, epoch, scope in (needed, self._state.epoch, Scope()), (~needed, NO_EPOCH, None):
             coverage = Coverage((Step(epoch, bands),)).text
-            self._record(units[chosen], Change(coverage, True, dropped, bands, dropped), scope)
+            self._record(units[chosen], Change(coverage, True, dropped, None, dropped), scope)
+
+    def _redo_after_removal(self, units: Ints) -> Flags:
+        """Start the units afresh whose function saw a window that is gone, and return them."""
+        redone = np.zeros(len(self._units), bool)
+        for coverage, group in recall.by_coverage(self._history, self._earlier[units]):
+            redone[units[group]] = 0 < coverage.latest_epoch < self._state.log.removal_epoch
+        redone &= self._needed
+        self._start_afresh(np.flatnonzero(redone))
+        return redone
 
     def _groups(self, units: Ints) -> list[_Group]:
         groups, restarted = [], self._history.numbers("restarted", self._earlier)
@@ -202,9 +209,9 @@ class _Decisions:
         near = np.array([self._near(units, gap.windows, nearness) for gap in group.gaps])
         if not self._requested.divisible:
             # The function saw all windows at once, so any of its rows may depend on an old outline.
-            near |= not _windows_of(group.gaps).intersection(WindowSet(log.redrawn)).is_empty
+            near |= not windows_of(group.gaps).intersection(WindowSet(log.redrawn)).is_empty
         near &= self._needed[units]
-        reappeared = _windows_of(group.gaps).intersection(WindowSet(log.reappeared))
+        reappeared = windows_of(group.gaps).intersection(WindowSet(log.reappeared))
         patterns, pattern_of = np.unique(near, axis=1, return_inverse=True)
         for number, pattern in enumerate(patterns.T):
             alike = group._replace(units=units[pattern_of.ravel() == number])
@@ -224,7 +231,7 @@ class _Decisions:
             self.unreadable[units[unreadable]], units = True, units[~unreadable]
         divisible = self._same_code[units] & self._requested.divisible
         self._start_afresh(units[~divisible])
-        windows = _windows_of(gaps)
+        windows = windows_of(gaps)
         subset = None
         if divisible.any() and not self._state.present.difference(windows).is_empty:
             subset = self._subsets.setdefault(windows.encode(), len(self._subsets))
@@ -235,7 +242,7 @@ class _Decisions:
         """Return the change of computing every band of the gaps for every window of the gaps."""
         named = {band for gap in gaps for band in gap.bands}
         bands = tuple(band for band in self._requested.bands if band in named)
-        windows = _windows_of(gaps)
+        windows = windows_of(gaps)
         # Other windows have no rows yet, and looking for them would mean reading results files.
         has_no_others = len(gaps) == 1 and not group.restarted
         dropped = (
@@ -257,10 +264,11 @@ class _Decisions:
             present = self._state.present
             self._start_afresh(units[self._near(units, present, self._nearness(present))])
 
-    def _resume_within_units(self) -> None:
+    def resume_within_units(self, changed_keys: Hashes) -> None:
         """Keep the windows that an interrupted run committed, if they are still what is wanted."""
         begun, history = np.flatnonzero(self._begun >= 0), self._history
         updates, targets = self._updates(begun), history.numbers("target", self._begun[begun])
+        targets = np.where(np.isin(updates.units.keys, changed_keys), UNKNOWN, targets)
         for position, unit in enumerate(begun.tolist()):
             if not self.reads[unit] or updates.target(position) != targets[position]:
                 if not self.recalled[unit]:

@@ -25,8 +25,8 @@ class Change(NamedTuple):
     """Whether the unit starts from scratch, so that nothing of its earlier entry holds."""
     dropped: bytes | None = None
     """The encoded WindowSet whose earlier rows are replaced."""
-    bands: tuple[str, ...] = ()
-    """The bands whose earlier rows are replaced."""
+    bands: tuple[str, ...] | None = None
+    """The bands whose earlier rows are replaced; None also drops those that are not asked for."""
     computed: bytes = NO_WINDOWS.encode()
     """The encoded WindowSet that is computed."""
     stale: bool = False
@@ -75,6 +75,25 @@ class Updates:
         return hashing.of_text(repr(parts))
 
 
+class PeriodUpdate(NamedTuple):
+    """How the entry of a period changes."""
+
+    period: int
+    earlier: int
+    """The period's entry, or -1."""
+    coverage: str
+    bands: tuple[str, ...] | None
+    """As in `Change`."""
+    replaced: bytes
+    """The encoded WindowSet whose earlier rows are replaced."""
+    pending: bytes
+    """Those of the replaced windows that some scene reaches, and that are therefore computed."""
+    stale: bool
+    is_selected: bool
+    scope: int
+    """The index in `WorkList.scopes` for the period's units."""
+
+
 class Unselected(NamedTuple):
     """What the folder holds beyond a run's selection."""
 
@@ -98,11 +117,16 @@ class Remaining:
     updates: Updates | None = None
     """None for a job without an output folder."""
     update_of: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The row in `updates` of each unit of `work`. Other rows are recorded without any reading."""
+    """For each unit of `work`: its row in `updates`, or under `--per` in `periods`."""
+    unread: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows of `updates` that are recorded without any reading."""
+    periods: tuple[PeriodUpdate, ...] = ()
     renamed: pa.Table = field(default_factory=lambda: concatenate([]))
-    """Entries that give remembered units their present names."""
+    """Entries that give remembered units their present names, or forget their former ones."""
     skipped: int = 0
     """The number of objects that need not be read again."""
     unchecked: int = 0
     """How many skipped objects have no ETag or modification time that could show a change."""
+    unneeded: int = 0
+    """The number of objects that no window can touch, and that are therefore not opened."""
     unselected: Unselected = field(default_factory=Unselected)
