@@ -18,7 +18,7 @@ from rasterbatch.execution.queue import UnitQueue
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.errors import BudgetSpent, ObjectError, Reason, RunFailed
 from rasterbatch_workers.core.meter import Kind, Usage
-from rasterbatch_workers.core.units import Unit
+from rasterbatch_workers.core.units import OPEN_OBJECTS, Unit
 from rasterbatch_workers.core.uris import split_bucket
 from rasterbatch_workers.core.windows import Rows
 from rasterbatch_workers.runtime.messages import UnitResult
@@ -94,7 +94,9 @@ class DispatchState(Generic[W]):
         self._prefix_of, self._config = work.prefix_groups, config
         self._queue = UnitQueue(work, with_metadata=config.with_metadata)
         self._allowances = Allowances(config.budget, config.costliest_kind)
-        self._most_per_worker = max(1, config.objects_per_worker // work.most_sources)
+        # A unit of a period opens its objects as it needs them, and closes others to make room.
+        open_at_once = min(work.most_sources, OPEN_OBJECTS) if work.mosaics else work.most_sources
+        self._most_per_worker = max(1, config.objects_per_worker // open_at_once)
         self._auto = Concurrency(_FIRST_UNITS_PER_WORKER, self._most_per_worker)
         self._in_flight: dict[int, _InFlight] = {}
         self._running: defaultdict[W, set[int]] = defaultdict(set)

@@ -16,7 +16,7 @@ from rasterbatch_workers.core.windows import Rows
 R = TypeVar("R")
 STORED_BANDS = ""
 OPEN_OBJECTS = 24
-"""How many local files a unit under `--per` keeps open, however many it has."""
+"""The most objects whose memory and descriptors a unit under `--per` is allowed at a time."""
 
 
 class Asset(NamedTuple):

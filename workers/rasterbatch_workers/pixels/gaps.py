@@ -170,7 +170,7 @@ def _levels(scene: Scene, stored: Sequence[Pixels], off: Flags | None) -> NDArra
 def _lacking(layer: Layer, stored: Pixels) -> Mask | None:
     """Return where each band of a layer, other than alpha, has no data."""
     asset = layer.asset
-    kind = _kind(asset.name, asset.uri, asset.band_names)
+    kind = next(iter(band_names.of_asset(asset.name, asset.uri, asset.band_names)), None)
     if kind == "udm2":  # Its 0 means cloud, and is often declared as nodata.
         return stored.mask
     values, mask = layer.scaling.mask(stored)
@@ -178,12 +178,6 @@ def _lacking(layer: Layer, stored: Pixels) -> Mask | None:
     if mask is not None and layer.alpha in layer.bands and len(layer.bands) > 1:
         return np.delete(mask, layer.bands.index(layer.alpha), axis=0)
     return mask
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(asset: str, uri: str, declared: band_names.BandNames | None) -> str | None:
-    names = band_names.of_asset(asset, uri, declared)
-    return names[0] if names else None
 
 
 def _fill(kind: str | None, values: NDArray[Any]) -> Mask | None:
