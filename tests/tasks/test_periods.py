@@ -188,7 +188,7 @@ def test_other_scenes_are_not_opened_without_a_gap_and_none_twice(tmp_path, buck
     for day, (name, left) in itertools.product((1, 2), {"west": 0, "east": 100}.items()):
         bucket.put(f"2024-05-0{day}_{name}.tif", tile(pixels, left, **TILED))
     manifest = tmp_path / "manifest.parquet"
-    rasterbatch.build_manifest(bucket.uri(), out=manifest, processes=0, **DATED)
+    rasterbatch.build_manifest(bucket.uri(), out=manifest, level="bounds", processes=0, **DATED)
     job = fields(**{f"f{n}": square(150 + 70 * n, 80 * n + 20, 40) for n in range(11)})
     logs = {}
     for per in ("scene", "month"):
@@ -198,7 +198,7 @@ def test_other_scenes_are_not_opened_without_a_gap_and_none_twice(tmp_path, buck
 
     assert sorted(logs["month"]) == sorted(each for each in logs["scene"] if "east" in each[0])
     planned = rasterbatch.plan(manifest=manifest, per="month", processes=0, **job)
-    assert planned["cost"]["requests"]["get"] == len(logs["month"])
+    assert planned["requests"]["get"] == len(logs["month"])
 
 
 def test_a_scene_that_is_needed_and_fails_is_never_a_gap(tmp_path):
@@ -268,3 +268,65 @@ def test_a_margin_is_in_metres_on_the_ground(tmp_path, crs, step, per):
 
     # At 60 degrees, these pixels are 11.2 m by 22.3 m, and 10.0 m by 10.0 m.
     assert window.inside.shape == ((21, 39) if crs == "EPSG:4326" else (43, 43))
+
+
+def test_a_unit_that_ends_early_still_gives_each_field_once_with_its_scenes(tmp_path, monkeypatch):
+    monkeypatch.setattr("rasterbatch_workers.tasks.progress.FrameLog.has_enough", after_two_frames)
+    pixels = noise(0, (1, 80, 80))
+    source = folder(tmp_path, a=tile(pixels, right=40), b=tile(pixels, left=40))
+    job = fields(**{f"f{n}": square(8 * n, 8 * n, 7 + n) for n in range(7)}) | {"per": "all"}
+
+    found = run(source, tmp_path / "out", task=lambda window: {"sum": window.pixels.sum()}, **job)
+
+    assert sorted((row["id"], row["sum"], len(row["scenes"])) for row in found) == [
+        (f"f{n}", pixels[0, 8 * n : 9 * n + 7, 8 * n : 9 * n + 7].sum(), 1 + (n == 4))
+        for n in range(7)
+    ]
+
+
+def after_two_frames(log):
+    return len(log._entries) >= 2
+
+
+def test_deliveries_for_one_field_prefer_the_raster_that_holds_it(tmp_path):
+    ones = np.ones((1, 40, 40), "uint16")
+    files = {"a": tile(ones, right=20), "b": tile(2 * ones), "c": tile(3 * ones, left=15)}
+    source = folder(tmp_path, **{f"one_2024-05-01_{name}": data for name, data in files.items()})
+    job = fields(one=square(10, 10, 20)) | {"template": "{id}_{date}_{strip}.tif", "per": "day"}
+
+    (row,) = run(source, tmp_path / "out", **job)
+
+    assert (row["min"], row["max"], len(row["scenes"])) == (2, 2, 1)
+
+
+def test_a_period_can_mix_sensors(tmp_path):
+    def bands(prefix, size, **values):
+        transform, shape = from_origin(WEST, NORTH, size, size), (1, 600 // size, 600 // size)
+        return {
+            f"{prefix}_{name}": geotiff(np.full(shape, value, "uint16"), transform=transform)
+            for name, value in values.items()
+        }
+
+    source = folder(
+        tmp_path,
+        **bands("2024-05-01_S2A_MSIL2A_20240501T100031_N0509", 10, B04=2000, B08=4000, SCL=4),
+        **bands("2024-05-02_LC08_L2SP_190028_20240502_02_T1", 30, SR_B4=1e4, SR_B5=2e4, QA_PIXEL=0),
+    )
+    job = {"template": "{date}_{product}_{asset}.tif", "expr": "ndvi", "where": "clear"}
+
+    (row,) = run(source, tmp_path / "out", per="week", **job, **fields(one=square(3, 3, 9)))
+
+    assert (row["mean"], len(row["scenes"])) == (pytest.approx((0.5 + 0.275 / 0.425) / 2), 2)
+
+
+def test_a_remembered_scene_that_is_gone_is_left_out(tmp_path):
+    ones = np.ones((1, 8, 8), "uint16")
+    source = folder(tmp_path, **{f"2024-05-0{day}_a": tile(day * ones) for day in (1, 2, 6)})
+    job = DATED | fields(one=square(1, 1, 4)) | {"per": "month", "composite": "sum"}
+    run(source, tmp_path / "out", end="2024-05-03", **job)
+    (source / "2024-05-01_a.tif").unlink()
+
+    with warnings.catch_warnings(action="ignore"):
+        (row,) = run(source, tmp_path / "out", start="2024-05-04", **job)
+
+    assert (row["mean"], len(row["scenes"])) == (8, 2)

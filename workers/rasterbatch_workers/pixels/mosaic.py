@@ -87,6 +87,10 @@ class _Part:
         lengths = self.work.piece.lengths
         return ragged_range((np.cumsum(lengths) - lengths)[self.segments], lengths[self.segments])
 
+    def wanted(self) -> PixelSet:
+        whole, positions = PixelSet(self.work.piece.rect, self.work.piece.flat()), self.positions()
+        return whole if positions is None else whole.subset(positions)
+
 
 class Mosaic:
     """Reads pieces of passes on the lattice of a target."""
@@ -189,7 +193,7 @@ class Mosaic:
     def _rect_of(self, part: _Part) -> PixelWindow:
         if part.filling and part.filling.missing:
             return part.filling.missing.rect
-        return self.around(part.work.piece.rect)
+        return self.around(part.work.piece.rect if part.segments is None else part.wanted().rect)
 
     def _regridding(self, layer: Layer) -> Regridding:
         grid = layer.raster.info.grid
@@ -215,14 +219,10 @@ class Mosaic:
         return sources
 
     def _begin(self, part: _Part) -> Filling:
-        piece, positions = part.work.piece, part.positions()
         if part.work not in self._begun:
-            self._begun[part.work] = self.bytes_of(piece)
+            self._begun[part.work] = self.bytes_of(part.work.piece)
             self._begun_bytes += self._begun[part.work]
-        flat = piece.flat()
-        if positions is not None:
-            flat = positions if flat is None else flat[positions]
-        part.filling = Filling(PixelSet(piece.rect, flat), self._surroundings)
+        part.filling = Filling(part.wanted(), self._surroundings)
         return part.filling
 
     def _stored(
@@ -292,21 +292,23 @@ class Mosaic:
             for number, layer in enumerate(scene.layers)
         }
         images: list[Pixels | None] = [scene.outputs(physical, excluded)]
-        for layer in self._assets:
+        plain = self._target.scene.plain_layer()
+        for number, layer in enumerate(self._assets):
             found = assets.get((layer.asset.name, layer.output_bands))
-            images.append(
-                None
-                if found is None
-                else apply_mask(scene.output_bands(found, physical[found]), excluded)
-            )
+            if number == plain:  # It is the output, whatever this scene calls it.
+                images.append(images[0])
+            elif found is None:
+                images.append(None)
+            else:
+                images.append(apply_mask(scene.output_bands(found, physical[found]), excluded))
         return images
 
     def cost(self, pieces: Sequence[Piece], choices: Sequence[Sequence[Choice]]) -> ReadCost:
         """Return what `read` would fetch if the scenes had no gaps within their rasters."""
         wanted: defaultdict[int, list[PixelWindow]] = defaultdict(list)
         for piece, chosen in zip(pieces, choices, strict=True):
-            rect = self.around(piece.rect)
             for choice in chosen:
+                rect = self._rect_of(_Part(_Work(0, piece), deque(), choice.segments))
                 for number in choice.scenes:
                     wanted[number].append(rect)
                     scene = self._scene_of(number)

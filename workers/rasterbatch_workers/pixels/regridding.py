@@ -17,6 +17,8 @@ from rasterbatch_workers.pixels.alignment import EDGE_PIXELS
 from rasterbatch_workers.pixels.scaling import union_masks
 
 _SAMPLES = 9
+_FAR = 2.0**40
+_IDENTITY = (1, 0, 0, 0, 1, 0)
 _NOWHERE = PixelWindow(0, 0, 0, 0)
 
 
@@ -38,8 +40,12 @@ class PixelSet(NamedTuple):
 
     def flat_in(self, outer: PixelWindow) -> Ints:
         """Return the position of each pixel in another flattened rectangle, which holds them."""
-        rows, cols = self.rows_and_cols()
-        return (rows - outer.row_off) * outer.width + (cols - outer.col_off)
+        rect, flat = self.rect, np.arange(self.rect.area) if self.flat is None else self.flat
+        moved = flat // rect.width
+        moved *= outer.width - rect.width
+        moved += flat
+        moved += (rect.row_off - outer.row_off) * outer.width + rect.col_off - outer.col_off
+        return moved
 
     def subset(self, chosen: Ints) -> "PixelSet":
         """Return the pixels at some positions, at least one, within their smallest rectangle."""
@@ -104,7 +110,7 @@ class Regridding:
         if self._is_separable:
             return self._lookup_axes(wanted, source)
         rows, cols = wanted.rows_and_cols()
-        cols, rows = self._pixels(np.stack([cols, rows], axis=-1) + 0.5).T
+        cols, rows = _containing(self._positions(np.stack([cols, rows], axis=-1) + 0.5)).T
         on = (rows >= 0) & (rows < self._grid.height) & (cols >= 0) & (cols < self._grid.width)
         flat = np.zeros(len(on), np.int64)
         if on.any():
@@ -117,33 +123,32 @@ class Regridding:
     def _lookup_axes(self, wanted: PixelSet, source: PixelWindow) -> Lookup:
         rows, cols = self._axes(wanted.rect)
         rows, cols = rows - source.row_off, cols - source.col_off
+        if (
+            (len(rows), len(cols)) == (source.height, source.width)
+            and _counts(rows)
+            and _counts(cols)
+        ):
+            return Lookup(source, None, wanted.flat, None)
         kept = rows.clip(0, source.height - 1), cols.clip(0, source.width - 1)
         off_rows, off_cols = rows != kept[0], cols != kept[1]
-        if off_rows.any() or off_cols.any():
-            off = (off_rows[:, None] | off_cols).ravel()
-            off = off if wanted.flat is None else off.take(wanted.flat)
-            return Lookup(source, kept, wanted.flat, off if off.any() else None)
-        is_shift = (np.diff(rows) == 1).all() and (np.diff(cols) == 1).all()
-        return Lookup(source, None if is_shift else kept, wanted.flat, None)
+        if not (off_rows.any() or off_cols.any()):
+            return Lookup(source, kept, wanted.flat, None)
+        off = (off_rows[:, None] | off_cols).ravel()
+        off = off if wanted.flat is None else off.take(wanted.flat)
+        return Lookup(source, kept, wanted.flat, off if off.any() else None)
 
     def _axes(self, rect: PixelWindow) -> tuple[Ints, Ints]:
         """Return the raster's row under each row of a rectangle, and its column under each one."""
-        rows = np.arange(rect.row_off, rect.row_off + rect.height)
-        cols = np.arange(rect.col_off, rect.col_off + rect.width)
-        centres = np.full((len(rows) + len(cols), 2), 0.5)
-        centres[: len(rows), 1] += rows
-        centres[len(rows) :, 0] += cols
-        pixels = self._pixels(centres)
-        return pixels[: len(rows), 1], pixels[len(rows) :, 0]
+        a, _, c, _, e, f = self._target.transform or _IDENTITY
+        own_a, _, own_c, _, own_e, own_f = self._grid.transform or _IDENTITY
+        y = e * np.arange(rect.row_off + 0.5, rect.row_off + rect.height) + f
+        x = a * np.arange(rect.col_off + 0.5, rect.col_off + rect.width) + c
+        x = lattice.near_grid(x, self._grid)
+        return _containing((y - own_f) / own_e), _containing((x - own_c) / own_a)
 
     def _positions(self, centres: Floats) -> Floats:
         points = projection.from_pixels(centres, self._target)
         return lattice.positions(points, self._target.crs, self._grid, checked=False)
-
-    def _pixels(self, centres: Floats) -> Ints:
-        """Return the column and row under each point, and a negative one where there is none."""
-        positions = np.fmax(self._positions(centres) + EDGE_PIXELS, -1).clip(max=2.0**40)
-        return np.asarray(np.floor(positions), np.int64)
 
     def _under(self, rect: PixelWindow) -> PixelWindow:
         if self._is_separable:
@@ -157,8 +162,18 @@ class Regridding:
         bends = [np.nan_to_num(np.abs(np.diff(samples, 2, axis))).max((0, 1)) for axis in (0, 1)]
         spare = np.maximum(*bends) + 1
         ends = [np.nanmin(samples, (0, 1)) - spare, np.nanmax(samples, (0, 1)) + spare]
-        cols, rows = np.floor(np.clip(ends, -1, 2.0**40)).astype(np.int64).T
+        cols, rows = np.floor(np.clip(ends, -1, _FAR)).astype(np.int64).T
         return _around(rows, cols)
+
+
+def _counts(numbers: Ints) -> bool:
+    """Return whether the numbers are 0, 1, 2 and so on."""
+    return bool((numbers == np.arange(len(numbers))).all())
+
+
+def _containing(positions: Floats) -> Ints:
+    """Return the column or row at each position, and -1 for any before the first or for NaN."""
+    return np.floor(np.minimum(np.fmax(positions + EDGE_PIXELS, -1), _FAR)).astype(np.int64)
 
 
 def _around(rows: Ints, cols: Ints) -> PixelWindow:
