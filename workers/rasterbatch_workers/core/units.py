@@ -15,6 +15,8 @@ from rasterbatch_workers.core.windows import Rows
 
 R = TypeVar("R")
 STORED_BANDS = ""
+OPEN_OBJECTS = 24
+"""The most objects whose memory and descriptors a unit under `--per` is allowed at a time."""
 
 
 class Asset(NamedTuple):
