@@ -117,8 +117,9 @@ def _checked(options: Options) -> Job:
     }
     options = replace(options, **located)
     rule = _rule(options)
+    statistics = parsing.items(options.stats)
     task = task_of(
-        options.task, TaskOptions(band_selection_of(options), parsing.items(options.stats), rule)
+        options.task, TaskOptions(band_selection_of(options), statistics, rule, _weights(options))
     )
     start = parsing.moment("start", options.start)
     periods = Periods.parse(options.per, start and start.date())
@@ -268,6 +269,15 @@ def _margin(options: Options, task: WindowTask[Any]) -> float:
     if margin_m > option_limits.MAX_MARGIN_M:
         raise InputError(f"--margin may be at most {option_limits.MAX_MARGIN_M:,} metres")
     return margin_m
+
+
+def _weights(options: Options) -> str | None:
+    weights = options.weights
+    if not isinstance(weights, str | os.PathLike | None) or weights == "":
+        raise InputError(f"--weights must be a path, a URL or the word area, not {weights!r}")
+    if weights is None:
+        return None
+    return "area" if str(weights).strip().lower() == "area" else normalise(weights)
 
 
 def _rule(options: Options) -> Rule:

@@ -126,6 +126,9 @@ class Options:
     margin: float = _option(
         0.0, "windows", "METRES", "Widen the windows of chips and functions by this much."
     )
+    size: int | None = _option(
+        None, "windows", "PIXELS", "Give chips and stacks this size, centred on the field."
+    )
     rule: Literal["centre", "all-touched", "coverage"] = _option(
         "centre",
         "windows",
@@ -183,6 +186,26 @@ class Options:
     )
     where: str | None = _option(
         None, "task", "CONDITION", "Keep only pixels where this holds, as in 'scl in (4, 5)'."
+    )
+    resolution: float | None = _option(
+        None,
+        "task",
+        "METRES",
+        "Work on pixels of this size, from the coarsest overview that is fine enough. Default: "
+        "each raster's own.",
+    )
+    resampling: str | None = _option(
+        None,
+        "task",
+        "METHOD",
+        "How pixels are brought to --resolution: nearest or average. Masks and classes always "
+        "take nearest.",
+    )
+    weights: Location | None = _option(
+        None,
+        "task",
+        "URI|area",
+        "Weights for weighted_mean and weighted_sum: a raster, or each pixel's ground area.",
     )
     nodata: PerAsset = _option(
         None, "task", "[ASSET=]VALUE", "Replace the declared nodata. Repeatable.", repeats=True

@@ -9,7 +9,7 @@ import rasterbatch
 from rasterbatch.catalog.discover import discover
 from rasterbatch.job import Job
 from rasterbatch.options import Options
-from rasterbatch.planning.worklist import plan_work
+from rasterbatch.planning.worklist import select_units
 from rasterbatch_workers.core.errors import InputError, ObjectError
 from rasterbatch_workers.core.windows import Windows
 from tests.inputs.loading import with_store
@@ -114,10 +114,10 @@ def test_one_job_mixes_products_by_their_own_names(tmp_path, by_manifest):
 def test_real_items_supply_the_right_assets(shared_data, name, expr, endings):
     job = Job.from_options(Options(manifest=shared_data / name, expr=expr, where="clear"))
 
-    planned = plan_work(job, with_store(discover, job.selection).catalog, Windows())
+    planned, incomplete = select_units(job, with_store(discover, job.selection).catalog, Windows())
 
     assert len(planned)
-    assert not planned.incomplete_scenes
+    assert not incomplete
     for unit in planned.units(np.arange(len(planned)), with_metadata=False):
         for asset, ending in zip(unit.assets, endings, strict=True):
             assert asset.uri.lower().endswith(f"{ending}.tif".lower())

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from rasterbatch import logs
@@ -14,6 +14,7 @@ from rasterbatch.job import Job
 from rasterbatch.options import Options
 from rasterbatch.planning.mismatch import nothing_touches
 from rasterbatch_workers.core.errors import InputError, ObjectError, Reason, failure_of
+from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.unit_io import Abandoned
@@ -30,7 +31,7 @@ class _WindowQueue:
         self._loop = asyncio.get_running_loop()
         self._free_slots = threading.Semaphore(_WINDOWS_AHEAD)
         self._closed = False
-        self._queued: dict[int, tuple[int, object]] = {}
+        self._queued: dict[int, tuple[int, Sequence[Version | None]]] = {}
         """By unit in progress: how many windows of its slice were queued, and their version."""
         self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
 
@@ -38,12 +39,14 @@ class _WindowQueue:
         """Queue a window, blocking while the queue is full; skip one that a retry repeats."""
         unit, position, version, window = streamed
         queued, queued_version = self._queued.get(unit, (0, version))
-        if version != queued_version:
+        # Under --per, an object has no version until it is needed, and a VRT's sources grow.
+        pairs = list(zip(version, queued_version, strict=True))
+        if any(now and then and now[:3] != then[:3] for now, then in pairs):
             detail = "it was overwritten after some of its windows had been yielded"
             raise ObjectError(window.uri, Reason.CHANGED, detail)
         if position < queued:
             return
-        self._queued[unit] = position + 1, version
+        self._queued[unit] = position + 1, [now or then for now, then in pairs]
         self._free_slots.acquire()
         if self._closed:
             self._free_slots.release()

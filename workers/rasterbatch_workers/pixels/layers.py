@@ -1,6 +1,7 @@
 """Choosing the layers of a unit's assets, and grouping its output bands into scenes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox
@@ -26,7 +27,7 @@ def scenes_of(
     The condition is evaluated on each scene's grid, and does not affect the choice of grid. A unit
     that specifies its own grid is always one scene.
     """
-    band_selection = bind(band_selection, unit.assets, [raster.info for raster in rasters])
+    band_selection = _bound(band_selection, unit, rasters)
     layers, formulas = _layers_and_formulas(unit, rasters, band_selection, grid_mode)
     uri, where = unit.name, band_selection.where
     if unit.grid:
@@ -57,7 +58,7 @@ def scene_like(
 
     Raises ObjectError if these assets do not give the same bands.
     """
-    band_selection = bind(band_selection, unit.assets, [raster.info for raster in rasters])
+    band_selection = _bound(band_selection, unit, rasters)
     layers, formulas = _layers_and_formulas(unit, rasters, band_selection, grid_mode)
     names = [name for layer in layers for name in layer.names]
     formulas = {name: formula for name, formula in formulas.items() if name in model.names}
@@ -79,6 +80,21 @@ def scene_like(
     return Scene(unit.name, layers, formulas, band_selection.where, _finest(outputs or layers))
 
 
+def _bound(selection: BandSelection, unit: Unit, rasters: Sequence[Raster]) -> BandSelection:
+    """Return the formulas that are asked of a unit, which may lack the assets of the others."""
+    if unit.bands is not None:
+        selection = replace(
+            selection,
+            formulas={
+                name: each for name, each in selection.formulas.items() if name in unit.bands
+            },
+            indices=type(selection.indices)(
+                name for name in selection.indices if name in unit.bands
+            ),
+        )
+    return bind(selection, unit.assets, [raster.info for raster in rasters])
+
+
 def _layers_and_formulas(
     unit: Unit, rasters: Sequence[Raster], band_selection: BandSelection, grid_mode: GridMode
 ) -> tuple[list[Layer], Mapping[str, Formula]]:
@@ -87,12 +103,9 @@ def _layers_and_formulas(
         _layer(asset, raster, band_selection, single=single, read_all_bands=grid_mode == "assets")
         for asset, raster in zip(unit.assets, rasters, strict=True)
     ]
-    formulas = band_selection.formulas
-    if unit.bands is not None:
-        formulas = {name: formula for name, formula in formulas.items() if name in unit.bands}
-        if STORED_BANDS not in unit.bands:
-            layers = [layer._replace(names=()) for layer in layers]
-    return layers, formulas
+    if unit.bands is not None and STORED_BANDS not in unit.bands:
+        layers = [layer._replace(names=()) for layer in layers]
+    return layers, band_selection.formulas
 
 
 def _needed(

@@ -18,6 +18,9 @@ class BandSelection:
     assets: tuple[str, ...] = ()
     """The assets whose bands are output; where empty, those that `where` does not use."""
     raw: bool = False
+    resolution_m: float | None = None
+    """The size of the pixels to work on; None for those of each raster."""
+    resampling: str | None = None
     scale: Mapping[str, float] = field(default_factory=dict)
     offset: Mapping[str, float] = field(default_factory=dict)
     nodata: Mapping[str, float] = field(default_factory=dict)

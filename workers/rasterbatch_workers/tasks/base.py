@@ -40,6 +40,8 @@ class TaskOptions(NamedTuple):
     statistics: tuple[str, ...]
     """As the user typed them."""
     rule: Rule
+    weights: str | None = None
+    """A full URI, or "area"."""
 
 
 class OutputFiles(NamedTuple):
@@ -161,6 +163,8 @@ class WindowTask(Task[R]):
             "raw": band_selection.raw,
             "composite": self.composite,
             "margin": self.margin_m,
+            "resolution": band_selection.resolution_m,
+            "resampling": band_selection.resampling,
             **{
                 name: {asset: repr(value) for asset, value in getattr(band_selection, name).items()}
                 for name in ("nodata", "scale", "offset")
@@ -232,3 +236,5 @@ def refuse_statistics(options: TaskOptions) -> None:
         raise InputError("--rule coverage weights pixels, which only --task stats can use")
     if options.statistics:
         raise InputError("--stats goes with --task stats")
+    if options.weights:
+        raise InputError("--weights goes with --task stats")
