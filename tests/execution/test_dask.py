@@ -92,3 +92,13 @@ def test_killing_a_worker_leaves_each_row_exactly_once(bucket, job, cluster):
 
     assert run.result()["status"] == "ok"
     assert is_complete(job)
+
+
+def test_a_mosaic_is_the_same_on_the_cluster(job, tmp_path):
+    job |= {"per": "all", "glob": "1*.tif"}
+
+    rasterbatch.run(**job)
+    rasterbatch.run(**job | {"dask": None, "out": tmp_path / "here"})
+
+    assert len(rows(job["out"])) == 1
+    assert rows(job["out"]) == rows(tmp_path / "here")

@@ -86,3 +86,36 @@ def test_every_run_leaves_a_clean_runs_rows_and_no_old_outline(tmp_path, seed):
         assert kept <= now.keys()
         before = now
         archive.change()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_daily_runs_by_period_equal_one_clean_run(tmp_path, seed):
+    chance, out, clean = random.Random(seed), tmp_path / "out", tmp_path / "clean"
+    archive = Archive(tmp_path, chance, with_footprints=seed % 2 == 0)
+    archive.start()
+    task = {"expr": FORMULAS[0], "stats": "mean,median", "keep": "cloud", "start": "2024-06-01"}
+    task["per"], remembered, before = ("day", "2d", "all")[seed % 3], set(), {}
+
+    def by_period(found):
+        places = {(row["id"], row["date"]): row for row in found}
+        assert len(places) == len(found)
+        return {place: row for place, row in places.items() if row["id"] in archive.outlines}
+
+    for _ in range(DAYS):
+        selected = chance.choice([set(archive.scenes), set(), set()]) | archive.changed or {"s0"}
+        prune, archive.changed = chance.random() < 0.15, set()
+        remembered = selected if prune else remembered | selected
+
+        run_with_kills_and_shards(chance, out, archive.job(selected) | task | {"prune": prune})
+
+        now, expected = (
+            by_period(rows(out)),
+            by_period(clean_rows(clean, archive.job(remembered) | task)),
+        )
+        assert now == {place: expected.get(place) for place in now}
+        # Only a new field may lack rows, and only in the periods that the run did not select.
+        periods = {row["date"] for row in clean_rows(clean, archive.job(selected) | task)}
+        assert {place for place in expected if place[1] in periods or place in before} <= now.keys()
+        assert not prune or len(rows(out)) == len(expected)
+        before = now
+        archive.change()

@@ -376,3 +376,11 @@ def test_the_steps_of_a_signed_url_stay_distinct_without_the_signature():
 
     assert Step.parse(step.uri) == step
     assert redact(step.uri) == "https://example.org/a.nc::a%2Fb%20c@2024-01-01T06:00:00"
+
+
+def test_daily_rain_is_summed_by_month(run, tmp_path):
+    file = write(tmp_path / "a.nc", {"rain": cube(60)})
+
+    found = run(file, assets="rain", per="month", composite="sum")
+
+    assert expected(np.stack([cube(60)[:31].sum(0), cube(60)[31:].sum(0)])) == means(found)

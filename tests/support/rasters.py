@@ -72,7 +72,9 @@ def fields(**named):
 def rows(out, name="results"):
     """The rows of a local output folder, in a fixed order."""
     found = pq.read_table(Path(out) / name).to_pylist()
-    return sorted(found, key=lambda row: [str(row.get(key)) for key in ("uri", "id", "band")])
+    return sorted(
+        found, key=lambda row: [str(row.get(key)) for key in ("uri", "id", "date", "band")]
+    )
 
 
 def records(out):

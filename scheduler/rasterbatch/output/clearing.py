@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from rasterbatch.output import folder as names
-from rasterbatch.output import migration
 from rasterbatch.output.folder import Folder
+from rasterbatch.output.format_1 import migration
 from rasterbatch.output.head import Head, write_head
 from rasterbatch.output.state import State, list_files
 from rasterbatch_workers.storage.backend import ABSENT

@@ -54,9 +54,9 @@ class Journal:
     def note(self, result: UnitResult) -> bool:
         """Note what a unit has read; return False if it now has rows of two versions."""
         update, rows = self._update_of[result.number], self._work.sources[result.number]
-        self._entries.stale[update] |= not self._entries.note_versions(
-            rows.tolist(), result.versions
-        )
+        for row, version in zip(rows.tolist(), result.versions, strict=True):
+            if version and not self._entries.objects.note(row, version):
+                self._entries.stale[update] = True
         if result.output and result.output.more:
             self._etags[int(update)] = [each and each.etag for each in result.versions]
         if result.output and result.output.extent:
@@ -95,9 +95,7 @@ class Journal:
         unread, self._unread = np.split(self._unread, [_UNREAD_PER_COMMIT])
         if not len(numbers := np.union1d(unread, np.array(updates, np.int64))):
             return []
-        entries = self._entries.complete(numbers, dropped)
-        self._entries.forget(numbers)
-        return [entries]
+        return [self._entries.complete(numbers, dropped)]
 
     def _partial_entry(self, update: int) -> pa.Table:
         finished = self._finished_windows[update].difference(self._windows.with_shared_ids)

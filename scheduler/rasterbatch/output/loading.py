@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from rasterbatch.output import parts as names
 from rasterbatch.output import window_files
 from rasterbatch.output.folder import RESULTS, STATE, WINDOW_LOG, Folder, StoredTable
+from rasterbatch.output.format_1.migration import migrated
 from rasterbatch.output.head import Head, decode_schema, read_head
-from rasterbatch.output.migration import migrated
 from rasterbatch.output.parts import Part
 from rasterbatch.output.state import Ledger, State, list_files
 from rasterbatch.planning.history import with_columns

@@ -49,8 +49,8 @@ class PeriodJournal(Journal):
             self._work.sources[result.number].tolist(), result.versions, strict=True
         ):
             if version is not None:
-                is_first = not entries.has_version(row)
-                if not (same := entries.note_versions([row], [version])):
+                is_first = not entries.objects.has_version(row)
+                if not (same := entries.objects.note(row, version)):
                     entries.stale[self._scene_of_row[row]] = True
                 if is_first or not same or version.sources:
                     self._newly_read.append(int(self._scene_of_row[row]))
