@@ -1,7 +1,6 @@
 """The steps from a job's scenes to its units under `--per`."""
 
 import asyncio
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from rasterbatch.planning.mismatch import nothing_needed
 from rasterbatch.planning.missing import WindowState
 from rasterbatch.planning.periods import placements, resume
 from rasterbatch.planning.periods import scenes as remembered
-from rasterbatch.planning.periods.pairs import Reach
+from rasterbatch.planning.periods.reach import Reach
 from rasterbatch.planning.updates import Remaining
 from rasterbatch.planning.worklist import WorkList, in_shard
 from rasterbatch_workers.core.arrays import Flags, Ints
@@ -54,7 +53,7 @@ class PeriodPlanner:
                 self._context.store("checks"), scenes, is_known & self._may_be_ours(scenes)
             )
         held_back: Ints = np.zeros(0, np.int64)
-        if self._reach.pairing(scenes) is None:
+        if self._reach.paired(scenes).pairing is None:
             scenes, held_back = await self._with_footprints(scenes, history)
         placed = await asyncio.to_thread(
             lambda: placements.placed(scenes, self._reach.longitudes(scenes), self._periods, job)
@@ -90,10 +89,8 @@ class PeriodPlanner:
         return np.asarray(np.logical_or(*(in_shard(each, self._job.shard) for each in keys)))
 
     def _is_any_needed(self, placed: WorkList) -> bool:
-        placed = replace(placed, pairing=self._reach.pairing(placed))
-        return any(
-            len(self._reach.pairs(placed, np.array([row])).windows) for row in range(len(placed))
-        )
+        pairs = self._reach.pairs(self._reach.paired(placed), np.arange(len(placed)))
+        return any(len(each.windows) for each in pairs)
 
     def ours(self, placed: WorkList) -> WorkList:
         """Return the placements in this shard's periods."""
@@ -102,9 +99,7 @@ class PeriodPlanner:
 
     def everything(self, placed: WorkList) -> Remaining:
         """Return the work of a job that has no output folder."""
-        ours = self.ours(placed)
-        work, used = resume.everything(self._job, ours, self._reach)
-        return Remaining(work=work, unneeded=ours.sources.take(~used).total)
+        return resume.everything(self._job, self.ours(placed), self._reach, len(self._windows))
 
     async def remaining(self, placed: WorkList, state: WindowState) -> Remaining:
         """Return the work that the output folder does not hold yet."""

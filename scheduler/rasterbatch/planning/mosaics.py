@@ -1,6 +1,6 @@
 """Under `--per`: the scenes and the fields of each unit, and the passes that the scenes form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -42,6 +42,8 @@ class Mosaics:
     scenes: Ragged
     """Rows of `table`, in the order of the unit's sources."""
     windows: Ragged
+    window_homes: NDArray[np.int32]
+    """The row in `table` of the home scene of each of `windows.values`."""
     object_counts: Ints
     """How many objects each unit stands for, so that no object is counted twice."""
 
@@ -54,6 +56,15 @@ class Mosaics:
             passes, table.ranks[rows].tolist(), rows.tolist(), firsts.tolist(), strict=True
         )
         return [(number, row, first) for number, _, row, first in sorted(ranked)]
+
+    def homes_of(self, mosaic: int) -> Ints | None:
+        """Return what `Unit.homes` holds."""
+        homes = replace(self.windows, values=self.window_homes)[mosaic]
+        if (homes == homes[0]).all():
+            return None
+        rows = np.array([row for _, row, _ in self.in_order(mosaic)])
+        order = np.argsort(rows)
+        return order[np.searchsorted(rows, homes, sorter=order)]
 
     def scenes_of(self, mosaic: int) -> tuple[PeriodScene, ...]:
         table = self.table

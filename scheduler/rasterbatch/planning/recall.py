@@ -15,7 +15,7 @@ from rasterbatch.planning.history import LABEL, History, Kind, concatenate, with
 from rasterbatch.planning.missing import Nearness, WindowState
 from rasterbatch.planning.window_log import EVERY_WINDOW, NO_WINDOWS, WindowSet
 from rasterbatch.planning.worklist import WorkList, in_shard
-from rasterbatch_workers.core.arrays import Ints, group_starts
+from rasterbatch_workers.core.arrays import Ints, positions_by_value
 
 
 class Matched(NamedTuple):
@@ -94,11 +94,8 @@ def removals(history: History, keys: Hashes, *, with_rows: bool) -> pa.Table:
 def by_coverage(history: History, entries: Ints) -> Iterator[tuple[Coverage, Ints]]:
     """Yield each coverage that the entries have, with the positions of those that have it."""
     encoded = pc.dictionary_encode(history.column("coverage", entries).combine_chunks())
-    codes = encoded.indices.to_numpy()
-    order = np.argsort(codes, kind="stable")
-    groups = np.split(order, group_starts(codes[order])[1:])
-    for text, positions in zip(encoded.dictionary.to_pylist(), groups, strict=False):
-        yield Coverage.parse(text), positions
+    for code, positions in positions_by_value(encoded.indices.to_numpy()).items():
+        yield Coverage.parse(encoded.dictionary[code].as_py()), positions
 
 
 def to_recall(history: History, entries: Ints, state: WindowState) -> Ints:

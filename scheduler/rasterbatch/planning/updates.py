@@ -90,8 +90,6 @@ class PeriodUpdate(NamedTuple):
     """Those of the replaced windows that some scene reaches, and that are therefore computed."""
     stale: bool
     is_selected: bool
-    scope: int
-    """The index in `WorkList.scopes` for the period's units."""
 
 
 class Unselected(NamedTuple):

@@ -187,6 +187,7 @@ class WorkList:
             unit._replace(
                 windows=mosaics.windows[row].astype(np.int64),
                 scenes=mosaics.scenes_of(row),
+                homes=mosaics.homes_of(row),
                 counted=int(mosaics.object_counts[row]),
             )
             for unit, row in zip(units, chosen.label.tolist(), strict=True)

@@ -25,6 +25,13 @@ def group_starts(*keys: NDArray[Any]) -> Ints:
     return np.flatnonzero(new)
 
 
+def positions_by_value(values: NDArray[Any]) -> dict[int, Ints]:
+    """Return the positions of each distinct integer, in ascending order."""
+    order = np.argsort(values, kind="stable")
+    starts = group_starts(values[order])
+    return dict(zip(values[order][starts].tolist(), np.split(order, starts[1:]), strict=False))
+
+
 Flags = NDArray[np.bool_]
 
 

@@ -80,6 +80,8 @@ class Unit(NamedTuple):
     They are ordered by pass, and within a pass from best to worst for a field that none of them
     holds whole. The scene whose first asset is the unit's `name` gives the grid.
     """
+    homes: Rows | None = None
+    """Each window's home scene, as a position in `scenes`, if they do not all have the same."""
     counted: int | None = None
     """How many objects the record counts for the unit, if other units share its assets."""
 

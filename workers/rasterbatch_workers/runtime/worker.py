@@ -24,6 +24,7 @@ from rasterbatch_workers.runtime.messages import MAX_UNITS, UnitResult, WorkerCo
 from rasterbatch_workers.storage.s3.access import S3Access, SharedAccess
 from rasterbatch_workers.storage.store import Connections, Store
 from rasterbatch_workers.storage.unit_io import Abandoned, UnitIO
+from rasterbatch_workers.tasks.lattices import run_by_lattice
 from rasterbatch_workers.tasks.period_files import PeriodFiles, withdrawn_by
 from rasterbatch_workers.tasks.unit import OpenUnit, Progress, Workspace
 
@@ -220,7 +221,7 @@ class Worker:
         progress.versions = files.versions
         with files:
             opened = OpenUnit(unit, (), unit_io, self._workspace, progress, files, files)
-            return self._config.task.run(opened)
+            return run_by_lattice(self._config.task, opened)
 
 
 def _finished_part(progress: Progress) -> TaskOutput[Any] | None:

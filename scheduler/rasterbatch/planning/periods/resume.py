@@ -1,191 +1,130 @@
 """What is left to do in each period, given what an output folder already holds."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from rasterbatch.job import Job
 from rasterbatch.planning import recall
-from rasterbatch.planning.coverage import Coverage, Step
+from rasterbatch.planning.coverage import Coverage
+from rasterbatch.planning.hashing import Hashes
 from rasterbatch.planning.history import History
-from rasterbatch.planning.missing import WindowState, windows_of
+from rasterbatch.planning.missing import WindowState
 from rasterbatch.planning.periods import placements
-from rasterbatch.planning.periods.pairs import Chooser, Groups, Reach
+from rasterbatch.planning.periods.reach import Reach
 from rasterbatch.planning.periods.scenes import SceneChanges, periods_of
+from rasterbatch.planning.periods.units import Groups, UnitBuilder
+from rasterbatch.planning.periods.wanted import Wanted, wanted_by_period
 from rasterbatch.planning.resume import count_unchecked
 from rasterbatch.planning.updates import Change, PeriodUpdate, Remaining, Unselected, Updates
-from rasterbatch.planning.window_log import NO_WINDOWS, WindowSet
 from rasterbatch.planning.worklist import Scope, WorkList, shuffled
-from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
+from rasterbatch_workers.core.arrays import Flags, Ints, positions_by_value
 from rasterbatch_workers.core.errors import InputError
 
 
-def everything(job: Job, scenes: WorkList, reach: Reach) -> tuple[WorkList, Flags]:
-    """Return the units of all the placements, and which of those some field needs."""
-    scenes = replace(scenes, pairing=reach.pairing(scenes))
-    chooser = Chooser(scenes, np.zeros(len(scenes), bool))
-    by_period = _by_period(placements.period_of(scenes)).values()
-    work = chooser.work([chooser.groups(reach.pairs(scenes, rows)) for rows in by_period])
-    return shuffled(work, job.seed)[0], _used(work, len(scenes))
-
-
-class _Wanted(NamedTuple):
-    """What a period lacks, before it is known which of those fields its scenes reach."""
-
-    entry: int
-    windows: WindowSet
-    bands: tuple[str, ...] | None
-    """None for all, when scenes have changed."""
-    coverage: Coverage
-    must_record: bool
-    """Whether the period needs a new entry even if no field is computed."""
-    is_selected: bool
+def everything(job: Job, scenes: WorkList, reach: Reach, window_count: int) -> Remaining:
+    """Return the units of all the placements, for a job without an output folder."""
+    builder, every = UnitBuilder(scenes, reach, job.task), np.ones(window_count, bool)
+    by_period = positions_by_value(placements.period_of(scenes))
+    groups = [builder.groups(rows, every) for rows in by_period.values()]
+    work, _ = shuffled(builder.work(groups, np.zeros(len(scenes), bool)), job.seed)
+    return Remaining(work=work, unneeded=scenes.sources.take(~_used(work, len(scenes))).total)
 
 
 def remaining(
     job: Job, changes: SceneChanges, reach: Reach, history: History, state: WindowState
 ) -> Remaining:
     """Return the units for the fields of each period that a change has affected."""
-    wanted = _wanted_by_period(job, changes, reach, history, state)
-    in_periods = np.isin(periods_of(history, changes.unselected), list(wanted))
-    remembered = changes.unselected[in_periods]
+    wanted = wanted_by_period(changes, reach, history, state, recalls=not job.prune)
+    remembered = changes.unselected[np.isin(periods_of(history, changes.unselected), list(wanted))]
     scenes = changes.selected.followed_by(history.units(remembered))
-    scenes = replace(scenes, pairing=reach.pairing(scenes))
-    is_remembered = np.arange(len(scenes)) >= len(changes.selected)
-    unreadable = np.append(
-        np.zeros(len(changes.selected), bool), history.holding("unreadable", remembered)
-    )
-    chooser, by_period = Chooser(scenes, is_remembered), _by_period(placements.period_of(scenes))
-    groups: list[Groups] = []
-    periods: list[PeriodUpdate] = []
-    scopes, lost = {Scope(): 0}, np.zeros(len(scenes), bool)
+    updates = _scene_updates(scenes, changes, remembered, history, state)
+    plan = _Plan(job, updates, reach, state)
     for period, each in wanted.items():
-        rows = by_period.get(period, np.zeros(0, np.int64))
-        pairs = reach.pairs(scenes, rows, each.windows.contains(state.numbers))
-        if is_stale := bool(unreadable[pairs.scenes].any()):
-            _refuse_unreadable(scenes, pairs.scenes[unreadable[pairs.scenes]], each)
-            lost[pairs.scenes] = True
-            pairs = reach.pairs(scenes, rows[:0])
-        if len(pairs.windows) or each.must_record:
-            groups.append(chooser.groups(pairs))
-            bands = None if each.bands == state.requested.bands else each.bands
-            scope = scopes.setdefault(Scope(bands=bands), len(scopes))
-            pending = state.set_of(pairs.windows).encode()
-            periods.append(
-                PeriodUpdate(
-                    period,
-                    each.entry,
-                    each.coverage.text,
-                    each.bands,
-                    each.windows.encode(),
-                    pending,
-                    is_stale,
-                    each.is_selected,
-                    scope,
-                )
-            )
-    update_of = np.repeat(np.arange(len(periods)), [len(each.homes) for each in groups])
-    scope_of = np.array([each.scope for each in periods], np.int32)[update_of]
-    work, order = shuffled(
-        replace(chooser.work(groups), scope=scope_of, scopes=tuple(scopes)), job.seed
-    )
-    used = _used(work, len(scenes))
-    is_new = np.append(~changes.unchanged, np.zeros(len(remembered), bool))
-    skipped = scenes.take(~used & ~is_new & ~is_remembered)
+        plan.add(period, each)
+    work, update_of = plan.work()
+    used, is_new = _used(work, len(scenes)), updates.change == 0
+    skipped = scenes.take(~used & ~is_new & ~updates.recalled)
     return Remaining(
         work=work,
-        updates=_scene_updates(scenes, changes, remembered, history, state),
-        update_of=update_of[order],
-        periods=tuple(periods),
+        updates=updates,
+        update_of=update_of,
+        periods=tuple(plan.periods),
         unread=np.flatnonzero(~changes.unchanged | changes.outdated),
         renamed=recall.removals(history, _keys_that_go(changes, history), with_rows=False),
         skipped=skipped.sources.total,
         unchecked=count_unchecked(skipped),
         unneeded=scenes.sources.take(is_new & ~used).total,
         unselected=Unselected(
-            _unselected_keys(changes, history),
-            history.objects.take(changes.unselected).total,
-            state.removed_count,
-            scenes.sources.take(used & is_remembered).total,
-            scenes.sources.take(lost).total,
+            keys=_unselected_keys(changes, history),
+            objects=history.objects.take(changes.unselected).total,
+            windows=state.removed_count,
+            recomputed=scenes.sources.take(used & updates.recalled).total,
+            unreadable=scenes.sources.take(plan.lost).total,
         ),
     )
 
 
-def _wanted_by_period(
-    job: Job, changes: SceneChanges, reach: Reach, history: History, state: WindowState
-) -> dict[int, _Wanted]:
-    touched: dict[int, WindowSet] = {}
-    for scenes in changes.selected.take(~changes.unchanged), history.units(changes.gone):
-        scenes = replace(scenes, pairing=reach.pairing(scenes))
-        for period, rows in _by_period(placements.period_of(scenes)).items():
-            reached = state.set_of(reach.pairs(scenes, rows).windows)
-            touched[period] = touched.get(period, NO_WINDOWS).union(reached)
-    selected = {*placements.period_of(changes.selected).tolist(), *touched}
-    others = set() if job.prune else set(periods_of(history, changes.unselected).tolist())
-    periods = np.array(sorted(selected | others), np.int64)
-    entries = history.find(placements.period_keys(periods), history.complete)
-    stored = zip(
-        *(
-            history.column(name, entries).to_pylist()
-            for name in ("coverage", "pending", "stale", "code")
-        ),
-        strict=True,
-    )
-    wanted = {}
-    for period, entry, (coverage, pending, stale, code) in zip(
-        periods.tolist(), entries.tolist(), stored, strict=True
-    ):
-        before = Coverage.parse(coverage or "[]")
-        if period not in selected:
-            each = _for_redrawn(entry, before, state)
-        elif stale or (code or 0) != state.requested.code:
-            each = _for_selected(entry, Coverage(), state.present, state)
-        else:
-            changed = touched.get(period)
-            if pending:
-                changed = (changed or NO_WINDOWS).union(WindowSet.decode(pending))
-            each = _for_selected(entry, before, changed, state)
-        if each.must_record or not each.windows.is_empty:
-            wanted[period] = each
-    return wanted
+class _Plan:
+    """The units and the new entry of each period that has something to do."""
 
+    def __init__(self, job: Job, updates: Updates, reach: Reach, state: WindowState) -> None:
+        self._seed, self._state = job.seed, state
+        self._scenes, self._optional = updates.units, updates.recalled
+        self._builder = UnitBuilder(self._scenes, reach, job.task)
+        self._by_period = positions_by_value(placements.period_of(self._scenes))
+        self._unreadable = np.zeros(len(self._scenes), bool)
+        remembered = updates.earlier[updates.recalled]
+        self._unreadable[updates.recalled] = updates.history.holding("unreadable", remembered)
+        self._groups: list[Groups] = []
+        self._scopes, self._scope_of = {Scope(): 0}, list[int]()
+        self.periods: list[PeriodUpdate] = []
+        self.lost = np.zeros(len(self._scenes), bool)
+        """The scenes that redrawn fields need, and that cannot be read from the folder's memory."""
 
-def _for_selected(
-    entry: int, coverage: Coverage, changed: WindowSet | None, state: WindowState
-) -> _Wanted:
-    """`changed` is the fields that new, changed or removed scenes reach, if there are any."""
-    bands = state.requested.bands
-    gaps = state.gaps(coverage, bands, only_redrawn=False)
-    windows = windows_of(gaps)
-    if changed is not None:
-        # Fields and bands that this run does not ask for will have to be computed again.
-        windows = windows.union(changed).intersection(state.present)
-        return _Wanted(entry, windows, None, Coverage((Step(state.epoch, bands),)), True, True)
-    bands = tuple(band for band in bands if any(band in gap.bands for gap in gaps))
-    may_have_rows = not windows.intersection(WindowSet(state.log.reappeared)).is_empty
-    return _Wanted(
-        entry, windows, bands, coverage.after(Step(state.epoch, bands)), may_have_rows, True
-    )
-
-
-def _for_redrawn(entry: int, coverage: Coverage, state: WindowState) -> _Wanted:
-    bands = coverage.among(state.requested.bands)
-    windows = windows_of(state.gaps(coverage, bands, only_redrawn=True))
-    # The new step says all that an earlier one of its kind did of the present fields.
-    steps = tuple(each for each in coverage.steps if not each.only_redrawn or each.bands != bands)
-    after = Coverage(steps).after(Step(state.epoch, bands, only_redrawn=True))
-    return _Wanted(entry, windows, bands, after, not windows.is_empty, False)
-
-
-def _refuse_unreadable(scenes: WorkList, unreadable: Ints, wanted: _Wanted) -> None:
-    if wanted.is_selected:
-        raise InputError(
-            f"{scenes.names(unreadable[:1])[0]} belongs to the same period as a selected scene, "
-            "and the output folder does not keep the signature of its URL; select it as well, or "
-            "leave it out of the period with --prune"
+    def add(self, period: int, wanted: Wanted) -> None:
+        state, rows = self._state, self._by_period.get(period, np.zeros(0, np.int64))
+        among = wanted.windows.contains(state.numbers)
+        groups = self._builder.groups(rows, among)
+        if len(lost := groups.scenes.values[self._unreadable[groups.scenes.values]]):
+            if wanted.is_selected:
+                raise _unreadable(self._scenes.names(lost[:1])[0].as_py())
+            self.lost[lost], groups = True, self._builder.groups(rows[:0], among)
+        if not (len(groups.homes) or wanted.must_record):
+            return
+        scope = Scope(bands=None if wanted.bands == state.requested.bands else wanted.bands)
+        self._groups.append(groups)
+        self._scope_of.append(self._scopes.setdefault(scope, len(self._scopes)))
+        self.periods.append(
+            PeriodUpdate(
+                period=period,
+                earlier=wanted.entry,
+                coverage=wanted.coverage.text,
+                bands=wanted.bands,
+                replaced=wanted.windows.encode(),
+                pending=state.set_of(groups.windows.values.astype(np.int64)).encode(),
+                stale=len(lost) > 0,
+                is_selected=wanted.is_selected,
+            )
         )
+
+    def work(self) -> tuple[WorkList, Ints]:
+        """Return the units in the order of the seed, and the row in `periods` of each."""
+        update_of = np.repeat(np.arange(len(self._groups)), [len(g.homes) for g in self._groups])
+        work = replace(
+            self._builder.work(self._groups, self._optional),
+            scope=np.array(self._scope_of, np.int32)[update_of],
+            scopes=tuple(self._scopes),
+        )
+        work, order = shuffled(work, self._seed)
+        return work, update_of[order]
+
+
+def _unreadable(name: str) -> InputError:
+    return InputError(
+        f"{name} belongs to the same period as a selected scene, and the output folder does not "
+        "keep the signature of its URL; select it as well, or leave it out with --prune"
+    )
 
 
 def _scene_updates(
@@ -206,23 +145,17 @@ def _scene_updates(
     )
 
 
-def _keys_that_go(changes: SceneChanges, history: History) -> np.ndarray:
+def _keys_that_go(changes: SceneChanges, history: History) -> Hashes:
     """Return the keys of the scenes that have left their period, or have another name now."""
     former = np.append(changes.gone, changes.earlier[changes.unchanged])
     return np.setdiff1d(history.keys[former], changes.selected.keys)
 
 
-def _unselected_keys(changes: SceneChanges, history: History) -> np.ndarray:
+def _unselected_keys(changes: SceneChanges, history: History) -> Hashes:
     """Return what `--prune` removes in the end: the periods with no selected scene."""
     periods = periods_of(history, np.append(changes.unselected, changes.gone))
     periods = np.setdiff1d(periods, placements.period_of(changes.selected))
     return np.append(history.keys[changes.unselected], placements.period_keys(periods))
-
-
-def _by_period(periods: Ints) -> dict[int, Ints]:
-    order = np.argsort(periods, kind="stable")
-    starts = group_starts(periods[order])
-    return dict(zip(periods[order][starts].tolist(), np.split(order, starts[1:]), strict=False))
 
 
 def _used(work: WorkList, scene_count: int) -> Flags:
