@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,8 +33,8 @@ CRS = "EPSG:32633"
 PIXEL_M, CLIP_PIXELS = 3, 96
 DATES = [date(2024, 3, 1) + timedelta(days=16 * step) for step in range(16)]
 _CLOUDY_SHARE = 0.25
-_SOIL, _CANOPY = np.array([[900, 1200, 1500, 2100], [250, 550, 300, 4800]])[:, :, None, None]
-_CLOUD = 7000
+SOIL, CANOPY = np.array([[900, 1200, 1500, 2100], [250, 550, 300, 4800]])[:, :, None, None]
+CLOUD = 7000
 _SETTINGS = ("AWS_", "CPL_", "GDAL_", "VSI_", "FSSPEC_", "MOTO_")
 _START_TIMEOUT_S = 60
 
@@ -63,16 +63,28 @@ FIELDS = [
 @contextlib.contextmanager
 def demo_archive(name: str) -> Iterator[Path]:
     """Serve the archive at SOURCE, and yield a fresh output folder that holds fields.geojson."""
+    folder = fresh_folder(name)
+    write_fields(folder / "fields.geojson", [({"name": f.name}, f.outline) for f in FIELDS])
+    with local_bucket() as put:
+        for key, data in _objects():
+            put(key, data)
+        yield folder
+
+
+def fresh_folder(name: str) -> Path:
     folder = Path("example-output", name)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    _write_fields(folder / "fields.geojson")
+    return folder
+
+
+@contextlib.contextmanager
+def local_bucket() -> Iterator[Callable[[str, bytes], object]]:
+    """Serve BUCKET, and yield a function that stores data in it under a key."""
     with _local_s3():
         s3 = botocore.session.get_session().create_client("s3")
         s3.create_bucket(Bucket=BUCKET)
-        for key, data in _objects():
-            s3.put_object(Bucket=BUCKET, Key=f"imagery/{key}", Body=data)
-        yield folder
+        yield lambda key, data: s3.put_object(Bucket=BUCKET, Key=key, Body=data)
 
 
 @contextlib.contextmanager
@@ -124,14 +136,14 @@ def _point_clients_at(address: str) -> None:
     )
 
 
-def _write_fields(path: Path) -> None:
+def write_fields(path: Path, fields: Iterable[tuple[dict[str, str], shapely.Polygon]]) -> None:
     features = [
         {
             "type": "Feature",
-            "properties": {"name": field.name},
-            "geometry": shapely.geometry.mapping(field.outline),
+            "properties": properties,
+            "geometry": shapely.geometry.mapping(outline),
         }
-        for field in FIELDS
+        for properties, outline in fields
     ]
     crs = {"type": "name", "properties": {"name": CRS}}
     path.write_text(json.dumps({"type": "FeatureCollection", "crs": crs, "features": features}))
@@ -140,52 +152,61 @@ def _write_fields(path: Path) -> None:
 def _objects() -> Iterator[tuple[str, bytes]]:
     random = np.random.default_rng(0)
     for field in FIELDS:
-        vigour = 0.72 + 0.26 * _patches(random)
+        grid = from_origin(field.west, field.north, PIXEL_M, PIXEL_M)
+        vigour = 0.72 + 0.26 * patches(random, CLIP_PIXELS)
         for day in DATES:
-            cover = vigour * _season(field, day) * random.normal(1, 0.015)
-            reflectance = _SOIL + cover * (_CANOPY - _SOIL)
+            share = cover(day, field.green_up_day, field.harvest_day) * random.normal(1, 0.015)
+            reflectance = SOIL + vigour * share * (CANOPY - SOIL)
             reflectance += random.normal(0, 30, reflectance.shape)
             cloud_line = random.uniform(-0.2, 0.7) if random.random() < _CLOUDY_SHARE else 1
-            cloudy = _patches(random) > cloud_line
-            reflectance[:, cloudy] = _CLOUD
+            cloudy = patches(random, CLIP_PIXELS) > cloud_line
+            reflectance[:, cloudy] = CLOUD
             mask = np.zeros((8, *cloudy.shape), np.uint8)
             mask[0], mask[5] = ~cloudy, cloudy
             pixels = reflectance.clip(1).astype(np.uint16)
-            yield f"{field.name}/{day}_sr.tif", _geotiff(field, pixels, nodata=0)
-            yield f"{field.name}/{day}_udm2.tif", _geotiff(field, mask, nodata=None)
+            yield f"imagery/{field.name}/{day}_sr.tif", geotiff(pixels, grid, nodata=0)
+            yield f"imagery/{field.name}/{day}_udm2.tif", geotiff(mask, grid, nodata=None)
 
 
-def _season(field: Field, day: date) -> float:
+def cover(day: date, green_up_day: int, harvest_day: int) -> float:
     """Return the share of the ground that the crop covers."""
     number = day.timetuple().tm_yday
-    grown = 1 / (1 + np.exp((field.green_up_day - number) / 9))
-    standing = 1 / (1 + np.exp((number - field.harvest_day) / 7))
+    grown = 1 / (1 + np.exp((green_up_day - number) / 9))
+    standing = 1 / (1 + np.exp((number - harvest_day) / 7))
     return float(grown * standing)
 
 
-def _patches(random: np.random.Generator) -> NDArray[np.float64]:
+def patches(random: np.random.Generator, size: int) -> NDArray[np.float64]:
     """Return a smooth pattern with values from 0 to 1."""
-    rows, cols = np.mgrid[:CLIP_PIXELS, :CLIP_PIXELS] / CLIP_PIXELS
+    rows, cols = np.mgrid[:size, :size] / size
     waves = [np.sin(a * rows + b * cols + c) for a, b, c in random.uniform(-7, 7, (4, 3))]
     pattern: NDArray[np.float64] = np.sum(waves, axis=0)
     pattern -= pattern.min()
     return pattern / float(pattern.max())
 
 
-def _geotiff(field: Field, pixels: NDArray[Any], *, nodata: int | None) -> bytes:
+def geotiff(
+    pixels: NDArray[Any],
+    grid: rasterio.Affine,
+    *,
+    nodata: int | None,
+    scale: float = 1,
+    offset: float = 0,
+) -> bytes:
     # With keys in the environment, rasterio would build a boto3 session for every file.
     with rasterio.Env(session=DummySession()), MemoryFile() as file:
         with file.open(
             driver="GTiff",
             count=len(pixels),
-            height=CLIP_PIXELS,
-            width=CLIP_PIXELS,
+            height=pixels.shape[1],
+            width=pixels.shape[2],
             dtype=pixels.dtype,
             nodata=nodata,
             crs=CRS,
-            transform=from_origin(field.west, field.north, PIXEL_M, PIXEL_M),
+            transform=grid,
             compress="deflate",
             photometric="minisblack",
         ) as raster:
+            raster.scales, raster.offsets = [scale] * len(pixels), [offset] * len(pixels)
             raster.write(pixels)
         return bytes(file.read())

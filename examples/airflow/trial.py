@@ -34,7 +34,7 @@ def airflow(home: str, *arguments: str) -> None:
 def fill(bucket: Bucket) -> dict[str, object]:
     """Store an archive and two fields, and return the DAG's parameters."""
     for scene in range(SCENES):
-        bucket.put(f"ndvi/{scene:02}.tif", rasters.geotiff(rasters.noise(scene)))
+        bucket.put(f"ndvi/2025-06-{scene + 1:02}.tif", rasters.geotiff(rasters.noise(scene)))
     farm = rasters.fields(north=rasters.square(2, 2, 8), south=rasters.square(2, 20, 8))
     crs = {"type": "name", "properties": {"name": rasters.CRS}}
     collection = {"type": "FeatureCollection", "crs": crs, "features": farm["fields"]}
@@ -53,7 +53,9 @@ def main(home: str) -> None:
         os.environ["AWS_ENDPOINT_URL"] = server.endpoint
         parameters = fill(bucket)
         airflow(home, "db", "migrate")
-        airflow(home, "dags", "test", "field_statistics", "--conf", json.dumps(parameters))
+        # The first day has no scenes to read, and the second has them all.
+        for day in ("2025-05-01", "2025-06-12"):
+            airflow(home, "dags", "test", "field_statistics", day, "--conf", json.dumps(parameters))
         archive = [request for request in bucket.log() if request.key.startswith("ndvi")]
         total = rasterbatch.show_run(bucket.uri("statistics"))
     found = {
@@ -62,8 +64,9 @@ def main(home: str) -> None:
         "LIST": sum(request.kind == "list" for request in archive),
         "GET": sum(request.kind == "get" for request in archive),
     }
-    # The manifest and the reconciliation list once each, and the shards never.
-    expected = {"status": "ok", "rows": 2 * SCENES, "LIST": 2, "GET": SCENES}
+    # The manifest and the reconciliation list once a day each, and the shards never.
+    # The manifest has no footprints, so each scene costs a GET for its header and one for pixels.
+    expected = {"status": "ok", "rows": 2 * SCENES, "LIST": 4, "GET": 2 * SCENES}
     if found != expected:
         sys.exit(f"expected {expected}, found {found}")
     print(f"The DAG ran in {SHARDS} shards: {found}")

@@ -1,3 +1,4 @@
+import csv
 import os
 import subprocess
 import sys
@@ -21,19 +22,34 @@ def run_example(name, folder):
     return result.stdout
 
 
-def test_crop_monitoring_plots_the_same_season_by_listing_and_by_manifest(tmp_path):
+def season(out):
+    columns = ("id", "date", "crop", "count", "valid_fraction", "mean", "median", "std")
+    return sorted(tuple(row[column] for column in columns) for row in rows(out))
+
+
+def test_crop_monitoring_gives_the_same_season_by_search_listing_and_manifest(tmp_path):
     folder = tmp_path / "example-output/crop_monitoring"
     folder.mkdir(parents=True)
     (folder / "manifest.parquet").write_text("left by an earlier run")
 
-    by_listing, by_manifest = run_example("crop_monitoring.py", tmp_path).split("By manifest")
+    _, by_search, by_listing, by_manifest = run_example("crop_monitoring.py", tmp_path).split("By ")
 
+    assert by_search.startswith("search: ok")
+    assert " 0 LIST" in by_search
     assert " 0 LIST" in by_manifest
     assert " 0 LIST" not in by_listing
-    found = rows(folder / "by-manifest")
-    assert found == rows(folder / "by-listing")
+    assert season(folder / "by-search") == season(folder / "by-listing")
+    assert season(folder / "by-search") == season(folder / "by-manifest")
+    found = rows(folder / "by-search")
+    assert len(found) == len({(row["id"], row["date"]) for row in found}) == 4 * 19
     assert any(row["valid_fraction"] < 0.5 for row in found)
-    assert min(row["p10"] for row in found if row["count"]) > 0.1  # A cloud has an NDVI of 0.
+    assert min(row["mean"] for row in found if row["count"]) > 0.1  # A cloud has an NDVI of 0.
+    assert max(row["count"] for row in found if row["id"] == "Long Acre") == 30 * 100
+    twins = {scene for row in found for scene in row["scenes"] if "33UUT_20250620" in scene}
+    assert twins == {"S2A_33UUT_20250620_1_L2A"}
+    table = list(csv.DictReader((folder / "ndvi.csv").read_text().splitlines()))
+    assert sorted(row["crop"] for row in table) == ["barley", "beet", "maize", "wheat"]
+    assert all(float(row["ndvi_mean_2025-06-20"]) > 0.3 for row in table)
     assert (folder / "ndvi.png").read_bytes().startswith(b"\x89PNG")
 
 
