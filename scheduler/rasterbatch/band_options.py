@@ -7,6 +7,9 @@ from rasterbatch_workers.pixels.formulas import Formula
 from rasterbatch_workers.pixels.indices import INDICES
 from rasterbatch_workers.pixels.selection import ALL_ASSETS, BandSelection
 
+_CLASS_STATISTICS = ("majority", "mode", "minority", "variety", "unique", "histogram", "class_area")
+_MAX_RESOLUTION_M = 10**7
+
 
 def band_selection_of(options: Options) -> BandSelection:
     formulas, indices = _formulas(options.expr)
@@ -33,6 +36,11 @@ def band_selection_of(options: Options) -> BandSelection:
         where=where,
         assets=parsing.items(options.assets),
         raw=options.raw,
+        resolution_m=_resolution_m(options),
+        resampling=_resampling(options),
+        counts_classes=any(
+            name.lower() in _CLASS_STATISTICS for name in parsing.items(options.stats)
+        ),
         scale=by_asset("scale"),
         offset=by_asset("offset"),
         nodata=by_asset("nodata"),
@@ -48,6 +56,27 @@ def band_selection_of(options: Options) -> BandSelection:
         ]
     )
     return band_selection
+
+
+def _resolution_m(options: Options) -> float | None:
+    if options.resolution is None:
+        return None
+    metres = parsing.number("resolution", options.resolution, signed=True)
+    if isinstance(options.resolution, bool) or not 0 < metres <= _MAX_RESOLUTION_M:
+        raise InputError(
+            f"--resolution must be above 0 and at most {_MAX_RESOLUTION_M:,} metres, "
+            f"not {options.resolution!r}"
+        )
+    return metres
+
+
+def _resampling(options: Options) -> str | None:
+    if options.resolution is None:
+        if options.resampling is not None:
+            raise InputError("--resampling goes with --resolution")
+        return None
+    method = "nearest" if options.resampling is None else options.resampling
+    return str(parsing.choice("resampling", method, "nearest", "average"))
 
 
 def _formulas(expr: object) -> tuple[dict[str, Formula], tuple[str, ...]]:

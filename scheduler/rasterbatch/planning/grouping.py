@@ -40,7 +40,8 @@ def group(
     available = [] if assets is None else sorted(assets.unique().drop_null().to_pylist())
     in_formulas = task.band_selection.formula_assets
     common = _by_common_name(catalog, in_formulas)
-    _check_names(task, wanted, available, list(common))
+    # Where there are no assets, a name is a band's description, which only the worker can see.
+    _check_names(task, wanted, available, list(common) if available else in_formulas)
     if assets is None or catalog.column("scene") is None:
         members, incomplete_scenes = np.arange(len(catalog))[:, None], []
     else:

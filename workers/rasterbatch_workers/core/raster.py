@@ -22,6 +22,18 @@ class RasterMetadata(NamedTuple):
     """The alpha band, counted from 1. Where it is zero, the other bands are masked."""
     has_mask: bool
     """Whether GDAL's mask band is needed, because nodata and alpha do not describe the mask."""
+    descriptions: tuple[str | None, ...] = ()
+    """The name that the file gives each band; empty if it names none."""
+    palette: tuple[tuple[int, ...], ...] = ()
+    """The red, green, blue and alpha of each value of the first band."""
+    control_points: tuple[tuple[float, ...], ...] = ()
+    """The column, row, x, y and z of each ground control point of a raster with no transform."""
+    control_crs: str | None = None
+    overviews: tuple[tuple[int, bool], ...] | None = None
+    """For each overview, how many times coarser it is and whether it may have blended values.
+
+    None where the reader does not tell, as with an index that has none of the last five fields.
+    """
 
     @property
     def bands(self) -> int:

@@ -48,7 +48,7 @@ def read_aligned(
     if grid[:3] == target[:3]:
         yield from raster.read(rects, bands)
         return
-    mapping, sources = _mapping(grid, target), source_rects(grid, target, rects)
+    mapping, sources = pixel_mapping(grid, target), source_rects(grid, target, rects)
     for rect, source, (values, mask) in zip(
         rects, sources, raster.read(sources, bands), strict=True
     ):
@@ -70,11 +70,12 @@ def source_rects(
     """Return the rectangle of `grid` under each rectangle of `target`."""
     if grid[:3] == target[:3]:
         return rects
-    mapping = _mapping(grid, target)
+    mapping = pixel_mapping(grid, target)
     return [_source_rect(rect, mapping, grid) for rect in rects]
 
 
-def _mapping(grid: GeoBox, target: GeoBox) -> Affine:
+def pixel_mapping(grid: GeoBox, target: GeoBox) -> Affine:
+    """Return the transform from the pixels of `target` to those of `grid`."""
     source, wanted = (
         np.array([*(each.transform or ()), 0, 0, 1]).reshape(3, 3) for each in (grid, target)
     )

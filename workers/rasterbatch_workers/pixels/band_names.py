@@ -111,6 +111,11 @@ def of_asset(asset: str, uri: str, declared: Sequence[str | None] | None) -> Ban
     return (asset.lower(),) if asset.lower() in _COMMON else of_product(asset, uri)
 
 
+def of_descriptions(descriptions: Sequence[str | None]) -> BandNames:
+    """Return band descriptions as names of formulas: "Near infrared" becomes near_infrared."""
+    return tuple(text and re.sub(r"\W+", "_", text.strip().lower()) for text in descriptions)
+
+
 def find(name: str, assets: Sequence[tuple[str, BandNames]]) -> Found | None:
     """Return where a common name or `clear` is, given each asset's name and band names.
 

@@ -48,6 +48,8 @@ def _meaning(
     named: Sequence[tuple[str, BandNames]],
 ) -> Formula:
     found = band_names.find(band.asset, named)
+    if found is None and len(assets) == 1 and not assets[0].name and band.number == 1:
+        return _described(band.asset, assets[0], infos[0])
     if found is None or (band.number > 1 and (found.band or band.asset == CLEAR)):
         detail = f"its scene has no band {band.asset}.b{band.number}"
         raise ObjectError(assets[0].uri, Reason.UNSUITABLE, detail)
@@ -59,9 +61,29 @@ def _meaning(
         )
         raise ObjectError(asset.uri, Reason.UNSUITABLE, detail)
     meaning = Formula.of_band(Band(asset.name, found.band or band.number))
-    if band.asset == CLEAR:
-        return Formula.parse(CLEAR_TESTS[found.name]).substitute(((Band("mask", 1), meaning),))
-    return meaning
+    return _clear(found.name, meaning) if band.asset == CLEAR else meaning
+
+
+def _clear(kind: str, mask: Formula) -> Formula:
+    return Formula.parse(CLEAR_TESTS[kind]).substitute(((Band("mask", 1), mask),))
+
+
+def _described(name: str, asset: Asset, info: RasterMetadata) -> Formula:
+    """Return the band of a single object that has this description."""
+    names = band_names.of_descriptions(info.descriptions)
+    (wanted,) = band_names.of_descriptions([name])
+    is_repeated = names.count(wanted) > 1
+    found = None if is_repeated else band_names.find(wanted or "", [("", names)])
+    if found is None:
+        listed = ", ".join(filter(None, names))
+        detail = (
+            f"{'several bands are' if is_repeated else 'no band is'} described as {name} "
+            f"({f'its bands are {listed}' if listed else 'it has no descriptions'}); write b1, "
+            "b2, ... for bands, or get assets from STAC or a --template with {asset}"
+        )
+        raise ObjectError(asset.uri, Reason.UNSUITABLE, detail)
+    meaning = Formula.parse(f"b{found.band or 1}")
+    return _clear(found.name, meaning) if name == CLEAR and wanted not in names else meaning
 
 
 def _with_masks_as_stored(

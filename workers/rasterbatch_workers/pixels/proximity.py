@@ -6,6 +6,7 @@ all over a grid whose map units are true to the ground, and otherwise varies fro
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ class Proximity:
             detail = f"{user} measures metres, but the raster has no CRS or no geotransform"
             raise ObjectError(uri, Reason.UNSUITABLE, detail)
         self._uri, self._grid, self._cell_shape = uri, grid, _cell_shape(grid)
+
+    @property
+    def pixel_size_m(self) -> tuple[float, float]:
+        """The width and height of a pixel on the ground, at the middle of the grid."""
+        return _pixel_size_m(self._grid)
 
     def reach(self, rect: PixelWindow, metres: float) -> Reach:
         """Return how far around `rect` pixels can be within the distance of one of its pixels."""
@@ -168,6 +174,24 @@ def _cell_shape(grid: GeoBox) -> tuple[int, int] | None:
     scales = np.linalg.svdvals(_ground_steps(grid, samples) @ np.linalg.inv(_map_steps(grid)))
     is_true = np.abs(scales - 1).max() < _TRUE_SCALE_TOLERANCE
     return None if is_true else (_CELL_PIXELS, _CELL_PIXELS)
+
+
+@functools.lru_cache(maxsize=256)
+def _pixel_size_m(grid: GeoBox) -> tuple[float, float]:
+    from rasterbatch_workers.geometry import projection
+
+    sizes = np.linalg.norm(_map_steps(grid), axis=0)
+    if _cell_shape(grid) is not None:
+        crs = projection.parse(grid.crs)
+        if crs.is_geographic and crs.ellipsoid:
+            unit_m = crs.axis_info[0].unit_conversion_factor * crs.ellipsoid.semi_major_metre
+            sizes *= unit_m / projection.axes(grid.crs).unit_m
+        middle = np.array([[grid.width, grid.height]]) / 2
+        scales = np.linalg.norm(_ground_steps(grid, middle)[0], axis=0) / sizes
+        # The map's scale is rounded to steps, so that neighbouring tiles get the same size.
+        step = math.log1p(_TRUE_SCALE_TOLERANCE)
+        sizes *= np.exp(np.round(np.log(scales) / step) * step)
+    return float(sizes[0]), float(sizes[1])
 
 
 def _map_steps(grid: GeoBox) -> Floats:

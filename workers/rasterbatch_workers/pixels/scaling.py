@@ -109,6 +109,15 @@ def alpha_band(info: RasterMetadata, asset: Asset, band_selection: BandSelection
     )
 
 
+def nodata_of(
+    info: RasterMetadata, asset: Asset, band_selection: BandSelection
+) -> tuple[float | None, ...]:
+    """Return the nodata value of each band, from whichever source gives one."""
+    if not asset.nodata and _is_as_delivered(info) and products.scaling_of(asset.uri):
+        asset = asset._replace(nodata=(0.0,))
+    return tuple(_nodata(info, asset, band_selection, index) for index in range(info.bands))
+
+
 def lacks_nodata(info: RasterMetadata, asset: Asset, band_selection: BandSelection) -> bool:
     """Return whether some band has no nodata, mask or alpha, from any source that is known."""
     if info.has_mask or alpha_band(info, asset, band_selection):

@@ -97,6 +97,16 @@ class Scene:
             self.depth += alignment.pixels_per_pixel(info.grid, self.grid) * len(layer.bands)
             self.bytes_per_pixel += self._decoded_bytes(layer)
 
+    @property
+    def descriptions(self) -> tuple[str | None, ...]:
+        """What its file calls each output band, where that differs from its entry in `names`."""
+        found: list[str | None] = []
+        for layer in self.layers:
+            own = layer.raster.info.descriptions
+            for name, band in zip(layer.names, layer.bands, strict=False):
+                found.append(own[band - 1] if own and own[band - 1] != name else None)
+        return (*found, *[None] * len(self._formulas))
+
     def on_grid(self, grid: GeoBox) -> "Scene":
         """Return the scene on another grid of the same lattice."""
         moved = copy.copy(self)

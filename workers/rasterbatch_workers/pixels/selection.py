@@ -21,6 +21,8 @@ class BandSelection:
     resolution_m: float | None = None
     """The size of the pixels to work on; None for those of each raster."""
     resampling: str | None = None
+    counts_classes: bool = False
+    """Whether the statistics take the values for classes, which resampling must not blend."""
     scale: Mapping[str, float] = field(default_factory=dict)
     offset: Mapping[str, float] = field(default_factory=dict)
     nodata: Mapping[str, float] = field(default_factory=dict)

@@ -50,10 +50,14 @@ class CachedRaster:
         cache: diskcache.Cache,
         opener: Callable[[], Raster],
         notes: dict[tuple[str, str], str],
+        overview: int | None = None,
+        sidecars: int | None = None,
     ) -> None:
-        self._uri, self.version, self._cache = uri, version, cache
+        """Only the first `sidecars` of `version` are reported; any other holds overviews."""
+        self._uri, self._cache = uri, cache
         self._opener, self._notes = opener, notes
-        self._key = json.dumps([FORMAT_VERSION, redact(uri), version])
+        self._key = json.dumps([FORMAT_VERSION, redact(uri), version, overview])
+        self.version = version._replace(sidecar_etags=version.sidecar_etags[:sidecars])
         if stored := cache.get(self._key):
             self.info: RasterMetadata = info_from_json(json.loads(stored))
         else:

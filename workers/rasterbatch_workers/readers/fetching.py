@@ -34,8 +34,14 @@ class Fetcher:
     """
 
     def __init__(
-        self, read_options: ReadOptions, size_hints: SizeHints, *, exposes_dataset: bool
+        self,
+        read_options: ReadOptions,
+        size_hints: SizeHints,
+        *,
+        exposes_dataset: bool,
+        reads_overviews: bool = False,
     ) -> None:
+        self._reads_overviews = reads_overviews
         self._read_options, self._size_hints, self._exposes_dataset = (
             read_options,
             size_hints,
@@ -80,11 +86,14 @@ class Fetcher:
             # for.
             is_needed = not named and sidecars.companions(asset.uri)
             if self._read_options.sidecars == "probe" or is_local_and_unknown or is_needed:
-                named = await sidecars.existing(store, sidecars.overriding(asset.uri))
+                overviews = [asset.uri + ".ovr"] if self._reads_overviews else []
+                named = await sidecars.existing(store, sidecars.overriding(asset.uri) + overviews)
             elif named:
                 # A manifest may name a sidecar that has since been removed.
                 named = await sidecars.existing(store, named)
-        if named and not self._exposes_dataset:
+        if named and self._reads_overviews:
+            named = tuple(sorted(named, key=lambda uri: not sidecars.changes_results(uri)))
+        elif named and not self._exposes_dataset:
             named = tuple(filter(sidecars.changes_results, named))
         if not named and not asset.sidecars:
             return asset if named == asset.sidecars else asset._replace(sidecars=named)

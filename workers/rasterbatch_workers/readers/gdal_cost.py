@@ -15,14 +15,19 @@ from rasterbatch_workers.readers.tiff.layout import Block, NeedsGdal
 from rasterbatch_workers.storage.backend import Span
 
 if TYPE_CHECKING:
+    from rasterbatch_workers.readers.gdal_overview import GdalOverview
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
 
 # A COG has this many bytes between consecutive blocks, which GDAL still fetches together.
 _BLOCK_FRAME_BYTES = 8
 
 
-def gdal_cost(raster: "GdalRaster", rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
+def gdal_cost(
+    raster: "GdalRaster | GdalOverview", rects: Sequence[PixelWindow], bands: Sequence[int]
+) -> ReadCost:
     """Predict GDAL's requests, from block offsets for a TIFF and roughly for other rasters."""
+    if not rects or not raster.remote or len(raster.head) == raster.version.size:
+        return ReadCost(0, 0)
     with contextlib.suppress(NeedsGdal):
         return _tiff_cost(raster, rects, bands)
     # GDAL sends one request per run of adjacent blocks, and as many again for a mask band.
@@ -36,7 +41,7 @@ def gdal_cost(raster: "GdalRaster", rects: Sequence[PixelWindow], bands: Sequenc
 
 
 def _tiff_cost(
-    raster: "GdalRaster", rects: Sequence[PixelWindow], bands: Sequence[int]
+    raster: "GdalRaster | GdalOverview", rects: Sequence[PixelWindow], bands: Sequence[int]
 ) -> ReadCost:
     """Return what GDAL would fetch, or raise NeedsGdal where its blocks cannot be located."""
     driver, interleave = raster.call(lambda dataset: (dataset.driver, dataset.interleaving))

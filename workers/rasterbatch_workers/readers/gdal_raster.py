@@ -126,6 +126,8 @@ class GdalRaster:
         self._trace = Trace(asset.uri, unit_io.store.meter, unit_io.stopping.is_set, traced)
         self._files = contextlib.ExitStack()
         self._dataset: Any = None
+        self._overviews: dict[int, Any] = {}
+        self._open_options: dict[str, str] = {}
         self._checksums: Checksums | None = None
         self._decoded_bytes = 0
         self.remote = bool(scheme(asset.uri)) and asset.uri not in copies
@@ -155,6 +157,7 @@ class GdalRaster:
 
     def close(self) -> None:
         self._dataset, self._checksums, self._decoded_bytes = None, None, 0
+        self._overviews.clear()
         self._sources.release()
         self._files.close()
 
@@ -218,19 +221,33 @@ class GdalRaster:
             detail += f"; its format may need {companions[0]} beside it, which is missing"
         return ObjectError(uri, Reason.CORRUPT, detail)
 
-    def read(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> Iterator[Pixels]:
+    def overview_dataset(self, position: int) -> Any:
+        """Within `call`, return an overview. Its header is in GDAL's cache already."""
+        if position not in self._overviews:
+            path, driver = self._dataset.name, self._dataset.driver
+            with thread_options(self._open_options):
+                overview = DatasetWithoutCrs(path, driver=driver, OVERVIEW_LEVEL=position)
+            self._files.callback(overview.close)
+            self._overviews[position] = overview
+        return self._overviews[position]
+
+    def read(
+        self, rects: Sequence[PixelWindow], bands: Sequence[int], overview: int | None = None
+    ) -> Iterator[Pixels]:
         self._unit_io.notes["read", self.asset.uri] = "gdal"
         for rect in rects:
-            pixels = self.call(partial(self._read, rect, list(bands)))
+            pixels = self.call(partial(self._read, rect, list(bands), overview))
             self.confirm_version()
             self._release_blocks(pixels.values.nbytes)
             yield pixels
 
-    def _read(self, rect: PixelWindow, bands: list[int], dataset: Any) -> Pixels:
+    def _read(self, rect: PixelWindow, bands: list[int], overview: int | None, full: Any) -> Pixels:
+        dataset = full if overview is None else self.overview_dataset(overview)
         window = None if rect == self.info.grid.rect else Window(*rect)
         values = dataset.read(bands, window=window)
         mask = dataset.read_masks(bands, window=window) == 0 if self.info.has_mask else None
-        self._check_blocks(rect, bands)
+        if overview is None:
+            self._check_blocks(rect, bands)
         return Pixels(values, mask)
 
     def call_user_function(self, use: Callable[[Any], T]) -> T:
@@ -273,8 +290,6 @@ class GdalRaster:
             self.close()
 
     def cost(self, rects: Sequence[PixelWindow], bands: Sequence[int]) -> ReadCost:
-        if not rects or not self.remote or len(self.head) == self._version.size:
-            return ReadCost(0, 0)
         return gdal_cost(self, rects, bands)
 
     def encoding(self) -> Encoding | None:
@@ -327,10 +342,12 @@ class GdalRaster:
             options |= {} if sidecar_heads else _version_pin_options(condition)
         if wants_files:
             options[_READDIR] = "FALSE" if sidecar_heads and not scheme(uri) else "TRUE"
+        self._open_options = options
         with thread_options(options):
             dataset = self._open_path(path, is_tiff=is_tiff)
             if wants_files:
                 _ = dataset.mask_flag_enums  # GDAL looks for a mask file only when first asked.
+                _overviews_of(dataset)  # The same holds for a file of overviews.
             if not (scheme(uri) or is_tiff or is_vrt(uri)):
                 # A driver finds the other files of a local raster itself, under any name.
                 others = (file for file in dataset.files if file not in names)
@@ -423,7 +440,8 @@ def describe(uri: str, dataset: Any, cached_crs: str | None) -> RasterMetadata:
     c, a, b, f, d, e = dataset.get_transform()
     transform = a, b, c, d, e, f
     crs = cached_crs if dataset.crs is None else dataset.crs.to_wkt() or None
-    roles = dataset.colorinterp if dataset.count > 1 else ()
+    roles = dataset.colorinterp
+    points, control_crs = dataset.gcps if transform == _IDENTITY else ((), None)
     return RasterMetadata(
         GeoBox(dataset.width, dataset.height, None if transform == _IDENTITY else transform, crs),
         dtype,
@@ -431,9 +449,43 @@ def describe(uri: str, dataset: Any, cached_crs: str | None) -> RasterMetadata:
         dataset.nodatavals,
         dataset.scales,
         dataset.offsets,
-        roles.index(ColorInterp.alpha) + 1 if ColorInterp.alpha in roles else None,
+        roles.index(ColorInterp.alpha) + 1
+        if ColorInterp.alpha in roles and dataset.count > 1
+        else None,
         _has_mask(dataset, dtype),
+        tuple(text or None for text in dataset.descriptions) if any(dataset.descriptions) else (),
+        _palette(dataset) if roles[0] is ColorInterp.palette else (),
+        tuple((point.col, point.row, point.x, point.y, point.z or 0.0) for point in points),
+        control_crs.to_wkt() if control_crs else None,
+        _overviews_of(dataset),
     )
+
+
+def _palette(dataset: Any) -> tuple[tuple[int, ...], ...]:
+    try:
+        return tuple(dataset.colormap(1).values())
+    except ValueError:  # A band can claim a palette that the file does not hold.
+        return ()
+
+
+def _overviews_of(dataset: Any) -> tuple[tuple[int, bool], ...]:
+    """Return each overview's factor, and whether it may have blended values."""
+    # To list its overviews, a VRT would open its sources.
+    if dataset.driver == "VRT" or not dataset.count or not (factors := dataset.overviews(1)):
+        return ()
+    of_file = (
+        dataset.get_tag_item("OVERVIEW_RESAMPLING", "IMAGE_STRUCTURE")
+        or dataset.get_tag_item("OVR_RESAMPLING_ALG")
+        or dataset.get_tag_item("resampling", "rio_overview")
+        # GDAL's tools take the nearest pixel of a paletted band by default.
+        or ("NEAREST" if dataset.colorinterp[0] is ColorInterp.palette else "")
+    )
+    methods = (
+        dataset.get_tag_item("RESAMPLING", bidx=1, ovr=position) or of_file
+        for position in range(len(factors))
+    )
+    blends = (not method.upper().startswith(("NEAR", "MODE")) for method in methods)
+    return tuple(zip(factors, blends, strict=True))
 
 
 def _has_mask(dataset: Any, dtype: str) -> bool:

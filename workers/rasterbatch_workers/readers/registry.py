@@ -15,4 +15,4 @@ def choose_reader(source: Source) -> Raster:
     for reader in READERS:
         if raster := reader(source):
             return raster
-    return source.gdal
+    return source.gdal_level

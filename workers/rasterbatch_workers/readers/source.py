@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from rasterbatch_workers.core.read_options import ReadOptions
+from rasterbatch_workers.core.units import Asset
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.gdal import settings
 from rasterbatch_workers.readers.fetching import Fetched, Fetcher
+from rasterbatch_workers.readers.gdal_overview import GdalOverview
 from rasterbatch_workers.readers.gdal_raster import GdalRaster, NeedsCopy, gdal_finds
 from rasterbatch_workers.readers.size_hints import SizeHints
 from rasterbatch_workers.readers.tiff.header_cache import HeaderCache
@@ -28,6 +31,8 @@ class ReaderContext:
     """Whether the job needs each raster's CRS."""
     exposes_dataset: bool
     """Whether a user's function gets the dataset, which must then hold all its own metadata."""
+    needs_full_metadata: Callable[[Asset], bool]
+    """Whether the job cannot do without what an older index lacks, such as descriptions."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,19 @@ class Source:
     context: ReaderContext
     unit_io: UnitIO
     files: contextlib.ExitStack
+    overview: int | None = None
+    """The position of the overview to read. It is set only if the raster has listed overviews."""
+    full: "Source | None" = None
+    """The source of the full resolution, whose open dataset an overview shares."""
+
+    def at(self, overview: int | None) -> "Source":
+        return self if overview is None else replace(self, overview=overview, full=self)
 
     @functools.cached_property
     def gdal(self) -> GdalRaster:
         """The raster as GDAL opens it, with any sidecars that georeference it."""
+        if self.full:
+            return self.full.gdal
         context, unit_io, files = self.context, self.unit_io, self.files
         asset, copies, _ = self.fetched
         opened = functools.partial(
@@ -73,6 +87,11 @@ class Source:
         if raster.version.sidecar_etags:
             unit_io.notes["sidecars", asset.uri] = "used"
         return raster
+
+    @functools.cached_property
+    def gdal_level(self) -> GdalRaster | GdalOverview:
+        """The wanted overview, or else the full resolution, as GDAL opens it."""
+        return self.gdal if self.overview is None else GdalOverview(self.gdal, self.overview)
 
     def lacks_georeferencing(self, raster: GdalRaster) -> bool:
         grid = raster.info.grid

@@ -129,13 +129,30 @@ def encode(frame: Frame, scene: Scene, frame_values: FrameValues) -> tuple[bytes
         mask = mask | np.isnan(values)
     values = np.where(mask, values.dtype.type(nodata or 0), values)
     valid = ~mask.any(axis=0)
-    profile = geotiffs.Profile(scene.grid.crs, values.dtype.name, scene.names, nodata)
+    info, plain = scene.layers[0].raster.info, scene.plain_layer()
+    points = [
+        (col - frame.window.col_off, row - frame.window.row_off, *place)
+        for col, row, *place in (info.control_points if scene.grid.transform is None else ())
+    ]
+    crs = info.control_crs if points else scene.grid.crs
+    profile = geotiffs.Profile(crs, values.dtype.name, _band_names(scene), nodata)
+    palette = None
+    if stored and plain is not None and scene.layers[plain].bands[0] == len(values) == 1:
+        palette = scene.layers[plain].raster.info.palette
     if scaling and scaling.rescales:
         count = len(values)
         profile = profile._replace(scales=scaling.scales[:count], offsets=scaling.offsets[:count])
     mask_band = valid if nodata is None and not valid.all() else None
-    data = geotiffs.encode(profile, frame.transform, values, mask_band)
+    data = geotiffs.encode(profile, points or frame.transform, values, mask_band, palette)
     return data, int(np.count_nonzero(valid & frame.inside))
+
+
+def _band_names(scene: Scene) -> tuple[str, ...]:
+    """Return each band's description, or else its name in the results."""
+    names = [own or name for own, name in zip(scene.descriptions, scene.names, strict=True)]
+    # The assets of a scene may all carry one description, which would not tell them apart.
+    is_ambiguous = len(scene.layers) > 1 and len(set(names)) < len(names)
+    return scene.names if is_ambiguous else tuple(names)
 
 
 def _shared_nodata(scaling: ScaleOffsetNodata, dtype: np.dtype[Any]) -> float | None:

@@ -13,7 +13,9 @@ from rasterbatch_workers.tasks.base import Task
 from rasterbatch_workers.tasks.unit import OpenUnit
 
 if TYPE_CHECKING:
+    from rasterbatch_workers.readers.gdal_overview import GdalOverview
     from rasterbatch_workers.readers.gdal_raster import GdalRaster
+    from rasterbatch_workers.readers.tiff.layout import Layout
 
 # Above this, an index would cost more to load than the header requests that it saves.
 _MAX_INDEXED_BLOCKS = 2**16
@@ -46,7 +48,7 @@ class DescribeTask(Task[Description]):
 
         raster = unit.gdal_raster
         grid, sidecars = raster.info.grid, raster.asset.sidecars
-        stored = _layout(raster) if self.with_index and not sidecars else None
+        stored = _index(raster) if self.with_index and not sidecars else None
         crs, etag = projection.crs_name(grid.crs), raster.version.etag
         return TaskOutput(
             np.empty(0, np.int64), Description(_footprint(grid), crs, stored, etag, sidecars)
@@ -61,8 +63,21 @@ def _footprint(grid: GeoBox) -> bytes | None:
     return None if shape is None else bytes(shape.wkb)
 
 
-def _layout(raster: "GdalRaster") -> bytes | None:
-    """Return the block index of a raster that the block reader can read, else None."""
+def _index(raster: "GdalRaster") -> bytes | None:
+    """Return the block index of a raster that the block reader can read, with its overviews."""
+    from rasterbatch_workers.readers.gdal_overview import GdalOverview
+
+    if (full := _layout(raster)) is None:
+        return None
+    overviews: list[Layout] = []
+    for position in range(len(raster.info.overviews or ())):
+        if (overview := _layout(GdalOverview(raster, position))) is None:
+            break
+        overviews.append(overview)
+    return full._replace(overviews=tuple(overviews)).to_bytes()
+
+
+def _layout(raster: "GdalRaster | GdalOverview") -> "Layout | None":
     from rasterbatch_workers.readers.tiff import layout
 
     if (encoding := raster.encoding()) is None:
@@ -76,4 +91,4 @@ def _layout(raster: "GdalRaster") -> bytes | None:
     except layout.NeedsGdal:
         return None
     places = np.array([(start, stop - start) for start, stop in spans]).reshape(*counts, 2)
-    return layout.Layout(raster.info, raster.version, encoding, places).to_bytes()
+    return layout.Layout(raster.info, raster.version, encoding, places)

@@ -1,6 +1,7 @@
 """Where the blocks of a plain GeoTIFF lie and how they are encoded, as told by GDAL."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -50,6 +51,8 @@ class Layout(NamedTuple):
     encoding: Encoding
     places: NDArray[np.int64]
     """Offset and size by plane, row and column; the size of a sparse block is 0."""
+    overviews: "tuple[Layout, ...]" = ()
+    """The layouts of the first overviews, or of all."""
 
     def locate(self, blocks: Sequence[Block]) -> list[Span]:
         places = (self.places[block].tolist() for block in blocks)
@@ -58,22 +61,24 @@ class Layout(NamedTuple):
     def to_bytes(self) -> bytes:
         """Serialise the layout for a manifest's index."""
         header = [FORMAT_VERSION, self.info, self.version, self.encoding, self.places.shape]
-        return zlib.compress(
-            json.dumps(header).encode() + b"\n" + self.places.astype("<i8").tobytes()
-        )
+        header += [[each.info, each.encoding, each.places.shape] for each in self.overviews]
+        places = (each.places.astype("<i8").tobytes() for each in (self, *self.overviews))
+        return zlib.compress(b"".join([json.dumps(header).encode(), b"\n", *places]))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Layout | None":
         """Return a stored layout, or None where it is damaged or from a later release."""
         try:
             header, _, places = zlib.decompress(data).partition(b"\n")
-            format_version, info, version, encoding, shape = _tuples(json.loads(header))
-            layout = cls(
-                info_from_json(info),
-                Version(*version),
-                Encoding(*encoding),
-                np.frombuffer(places, "<i8").reshape(shape),
-            )
+            format_version, info, version, encoding, shape, *overviews = _tuples(json.loads(header))
+            levels, rest = [], np.frombuffer(places, "<i8")
+            for info, encoding, shape in [(info, encoding, shape), *overviews]:  # noqa: B020
+                size = math.prod(shape)
+                own, rest = rest[:size].reshape(shape), rest[size:]
+                levels.append(
+                    cls(info_from_json(info), Version(*version), Encoding(*encoding), own)
+                )
+            layout = levels[0]._replace(overviews=tuple(levels[1:]))
         except (zlib.error, ValueError, TypeError):
             return None
         return layout if format_version == FORMAT_VERSION else None

@@ -16,16 +16,20 @@ def open_blocks(source: Source) -> Raster | None:
     blocks = partial(
         BlockRaster, partial_blocks=context.read_options.partial_blocks, notes=unit_io.notes
     )
-    if layout := _known_layout(source):
+    layout, overview = _known_layout(source), source.overview
+    if layout and overview is not None:
+        layout = layout.overviews[overview] if overview < len(layout.overviews) else None
+    if layout:
         copy = source.fetched.copies.get(uri)
         unit_io.notes["opened", uri] = how_opened(uri, remote=False) if copy else "index"
         ranges = RangeReader(uri, layout.version, copy.data if copy else b"", unit_io)
         return blocks(layout.info, layout.encoding, layout.locate, ranges)
-    raster = source.gdal
+    full, raster = source.gdal, source.gdal_level
     if not (encoding := raster.encoding()):
         return None
-    if source.fetched.copies and raster.header and not source.lacks_georeferencing(raster):
-        context.header_cache.keep_layout(raster.header, raster.info, encoding, raster.locate)
+    is_cacheable = source.fetched.copies and overview is None
+    if is_cacheable and full.header and not source.lacks_georeferencing(full):
+        context.header_cache.keep_layout(full.header, full.info, encoding, full.locate)
     ranges = RangeReader(uri, raster.version, raster.head, unit_io)
     return blocks(raster.info, encoding, raster.locate, ranges)
 
@@ -35,6 +39,8 @@ def _known_layout(source: Source) -> Layout | None:
     asset, copies, _ = source.fetched
     copy = copies.get(asset.uri)
     layout = Layout.from_bytes(asset.layout) if asset.layout else None
+    if layout and layout.info.overviews is None and source.context.needs_full_metadata(asset):
+        layout = None
     # Without a copy to compare with, a stale index is noticed when the blocks are read.
     if layout and layout.version.etag and (not copy or copy.etag == layout.version.etag):
         return layout
