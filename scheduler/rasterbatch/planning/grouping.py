@@ -41,7 +41,9 @@ def group(
     in_formulas = task.band_selection.formula_assets
     common = _by_common_name(catalog, in_formulas)
     # Where there are no assets, a name is a band's description, which only the worker can see.
-    _check_names(task, wanted, available, list(common) if available else in_formulas)
+    # The name b0 is a mistake for a band's number.
+    described = [] if available else [name for name in in_formulas if name.lower() != "b0"]
+    _check_names(task, wanted, available, [*common, *described])
     if assets is None or catalog.column("scene") is None:
         members, incomplete_scenes = np.arange(len(catalog))[:, None], []
     else:

@@ -28,7 +28,8 @@ class _Axis(NamedTuple):
 
     def nearest(self, first: int, count: int) -> Ints:
         centres = self.start + self.step * np.arange(first + 0.5, first + count)
-        return np.floor(centres + EDGE_PIXELS).astype(np.int64).clip(0, self.source_size - 1)
+        found: Ints = np.floor(centres + EDGE_PIXELS).astype(np.int64)
+        return found.clip(0, self.source_size - 1)
 
     def edges(self, first: int, count: int) -> Floats:
         edges = np.round(self.start + self.step * np.arange(first, first + count + 1), 6)
