@@ -22,6 +22,8 @@ from rasterbatch_workers.tasks.summary import Statistics, Summary
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from rasterbatch_workers.tasks.period_reader import PeriodReader
 
 _PATCH_VALUES = 2**20
@@ -130,12 +132,18 @@ class StatisticsTask(WindowTask[list[Statistics]]):
                     continue
                 for batch, output in summary.gathered(scene, batching, keep_index=keep_index):
                     totals.add(batch, output)
-            return totals.result()
+            return totals.result()._replace(descriptions=scene.descriptions)
 
     def size_bytes(self, rows: list[Statistics]) -> int:
         entries = sum(len(table.histograms.values) for table in rows if table.histograms)
         numbers = sum(_ROW_BYTES * len(table.numbers) + table.numbers.nbytes for table in rows)
         return numbers + _HISTOGRAM_ENTRY_BYTES * entries
+
+    def schema_of(self, rows: list[Statistics]) -> "pa.Schema | None":
+        import pyarrow as pa
+
+        is_described = any(any(table.descriptions) for table in rows)
+        return pa.schema({"band_name": pa.string()}) if is_described else None
 
     def tabulate(self, units: Sequence[list[Statistics]]) -> Columns:
         import pyarrow as pa
@@ -150,6 +158,10 @@ class StatisticsTask(WindowTask[list[Statistics]]):
         bands, firsts = _band_names(tables)
         band = ragged_range(np.repeat(firsts, window_counts), bands_of_window)
         columns = {"band": pa.array(bands, pa.string()).take(band)}
+        if any(any(each.descriptions) for each in tables):
+            texts = pa.array([text for each in tables for text in each.descriptions], pa.string())
+            starts = np.repeat(np.cumsum(band_counts) - band_counts, window_counts)
+            columns["band_name"] = texts.take(ragged_range(starts, bands_of_window))
         for name, values in zip(names, numbers.T, strict=True):
             if name == "variety" or (name in statistic_names.COUNTS and not self.weighted):
                 columns[name] = pa.array(values.astype(np.int64))

@@ -31,6 +31,7 @@ class Statistics(NamedTuple):
     numbers: Floats
     """A column per numeric statistic, with NaN for null. The first is the count."""
     histograms: Histograms | None
+    descriptions: tuple[str | None, ...] = ()
 
 
 def gathered(
