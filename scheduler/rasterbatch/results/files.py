@@ -34,6 +34,8 @@ class TableFile:
 
     def write(self, path: Path, rows: Rows, stored: Spill) -> tuple[int, int]:
         """Write the rows, which come from `stored`, and return the file's rows and columns."""
+        if self.wide or self.format == "NetCDF":
+            rows = rows.by_asset()
         ordered = sorted_tables(
             rows, rows.order, total_bytes=stored.size_bytes, table_bytes=self.table_bytes
         )

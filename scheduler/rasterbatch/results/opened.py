@@ -42,4 +42,5 @@ class Results:
         Raises InputError if a field has several rows for one day and band.
         """
         require("xarray", extra="xarray", purpose="to_xarray")
-        return to_dataset(Pivot.of(self._rows, [self.to_arrow()], []))
+        rows = self._rows.by_asset()
+        return to_dataset(Pivot.of(rows, [Results(rows).to_arrow()], []))

@@ -1,5 +1,6 @@
 """What each column of the results means, and the rows with their time under the name `date`."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Rows:
         stats: Sequence[str] = (),
     ) -> None:
         self.job, self._stored, self._min_valid = job, stored, min_valid
+        self._shared_bands: list[str] = []
         self.kept = [name for name in job.get("keep") or () if name in schema.names]
         if "id" not in schema.names:  # No run has committed a row yet.
             schema = schema.append(pa.field("id", pa.string()))
@@ -66,11 +68,29 @@ class Rows:
     def __iter__(self) -> Iterator[pa.Table]:
         return (self._presented(table) for table in self._stored if table.num_rows)
 
+    def by_asset(self) -> "Rows":
+        """Return the rows with each band that assets share named ASSET.BAND, as --per does."""
+        if "band" not in self.keys or "asset" not in self.schema.names or "asset" in self.kept:
+            return self
+        if {self.schema.field(name).type for name in ("asset", "band")} != {pa.string()}:
+            return self
+        assets: dict[str, set[str]] = {}
+        for table in self:
+            for pair in table.group_by(["band", "asset"]).aggregate([]).drop_null().to_pylist():
+                assets.setdefault(pair["band"], set()).add(pair["asset"])
+        renamed = copy.copy(self)
+        renamed._shared_bands = [band for band, names in assets.items() if len(names) > 1]
+        return renamed
+
     def _presented(self, table: pa.Table) -> pa.Table:
         columns = {name: table[name] for name in self._names if name in table.column_names}
         if self._dates:
             columns["date"] = self._dates(table)
         columns = {name: _plain(columns[name]) for name in self._names}
+        if self._shared_bands:
+            band = columns["band"]
+            joined = pc.binary_join_element_wise(columns["asset"], band, ".").fill_null(band)
+            columns["band"] = pc.if_else(pc.is_in(band, pa.array(self._shared_bands)), joined, band)
         if self._min_valid and table.num_rows:
             thin = pc.less(table["valid_fraction"], self._min_valid).fill_null(False)
             for name in set(self.measures) - set(COUNTS):

@@ -57,7 +57,7 @@ def select(rows: Rows, ids: object, stats: Sequence[str]) -> Selection:
     """Return the observations of the fields `ids`, or of all fields for None."""
     if not any(table.num_rows for table in rows):
         raise InputError("the folder has no rows to draw yet; run its job first")
-    names = _statistics(rows, stats)
+    rows, names = rows.by_asset(), _statistics(rows, stats)
     dated = "date" in rows.keys and any(t["date"].null_count < len(t) for t in rows)
     # Whole rasters have no id. They are one series if they have dates, and are told apart by uri
     # if not.
