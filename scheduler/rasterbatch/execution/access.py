@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterable
 from functools import partial
 
 from rasterbatch.planning.worklist import WorkList
@@ -16,17 +17,17 @@ _REFRESH_S = 0.25
 class WorkerAccess:
     """Tracks the endpoint, region and credentials of each bucket that units have needed."""
 
-    def __init__(self, store: Store, written_folder: str | None) -> None:
+    def __init__(self, store: Store, uris: Iterable[str | None]) -> None:
+        """`uris` are the places that every unit uses, such as the folder that it writes to."""
         self._store = store
-        written = written_folder or ""
-        self._written = {split_bucket(written)[0]} if written.startswith("s3://") else set()
+        self._common = {split_bucket(uri)[0] for uri in uris if uri and uri.startswith("s3://")}
         self._refreshed_at = 0.0
         self.shared = SharedAccess()
         """The access to send to workers. Each change replaces the object, so `is` detects one."""
 
     async def typical(self, work: WorkList) -> S3Access | None:
         """Return the S3 access for the run record: the first object's, or None without S3."""
-        if not self._written and not work.has_scheme("s3"):
+        if not self._common and not work.has_scheme("s3"):
             return None
         uri = work.names(slice(1))[0].as_py()
         if uri.startswith("s3://"):
@@ -44,7 +45,7 @@ class WorkerAccess:
 
     async def refresh(self, wanted_buckets: set[str]) -> None:
         """Bring `shared` up to date with renewed keys, corrected regions and wanted buckets."""
-        wanted = (wanted_buckets | self._written) - self.shared.buckets.keys()
+        wanted = (wanted_buckets | self._common) - self.shared.buckets.keys()
         if not wanted and time.monotonic() - self._refreshed_at < _REFRESH_S:
             return
         self._refreshed_at = time.monotonic()

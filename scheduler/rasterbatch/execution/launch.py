@@ -21,9 +21,12 @@ from rasterbatch.execution.state import DispatchConfig, DispatchState
 from rasterbatch.job import Capacity, Job
 from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.steps import file_of
 from rasterbatch_workers.core.uris import scheme
 from rasterbatch_workers.core.windows import Windows
 from rasterbatch_workers.runtime.messages import WorkerConfig
+from rasterbatch_workers.storage.store import unless_missing
 from rasterbatch_workers.tasks.base import Task
 
 # A job with less estimated CPU time than this is not worth starting more processes for.
@@ -78,6 +81,7 @@ async def start_workers(
     """Yield workers that are configured to do `task`, and stop them afterwards."""
     job = context.job
     context.note_signers(work.catalog)
+    await _check_exist(context, job.task.other_inputs)
     windows = windows.for_workers(task.labels)
     async with _sized_pool(context, work, windows) as pool:
         config = WorkerConfig(
@@ -95,8 +99,15 @@ async def start_workers(
             prices=job.prices,
         )
         pool.configure(config)
-        access = WorkerAccess(context.store("checks"), task.files_uri)
+        access = WorkerAccess(context.store("checks"), [task.files_uri, *task.other_inputs])
         yield Workers(context=context, pool=pool, config=config, access=access)
+
+
+async def _check_exist(context: Context, uris: tuple[str, ...]) -> None:
+    """Stop before any unit starts if an object that all of them need is missing."""
+    for uri in uris:
+        if await unless_missing(context.store("checks").stat(file_of(uri))) is None:
+            raise InputError(f"the job needs {redact(uri)}, which does not exist; check its name")
 
 
 def _sized_pool(context: Context, work: WorkList, windows: Windows) -> WorkerPool:

@@ -96,6 +96,22 @@ def distinct(segments: Segments) -> tuple[Ints, NDArray[Any], NDArray[Any]]:
     return sizes, values[firsts], counts
 
 
+def condensed(segments: Segments) -> Segments:
+    """Return weighted segments with equal values joined, so that few are left to be sorted."""
+    values, weights, groups, starts, _, _ = segments
+    if not len(values):
+        return segments
+    sizes, values, weights = distinct(segments)
+    values = values.astype(np.float64)
+    low, span = values.min(), np.ptp(values) + 1
+    if span * len(starts) <= 4 * len(values) and (values == np.floor(values)).all():
+        keys = np.repeat(np.arange(len(starts)) * int(span), sizes) + (values - low).astype(int)
+        found = np.flatnonzero(np.bincount(keys))
+        weights, values = np.bincount(keys, weights)[found], found % int(span) + low
+        sizes = np.bincount(found // int(span))
+    return Segments(values, weights, groups, np.cumsum(sizes) - sizes, sizes)
+
+
 def histograms(segments: Segments) -> Histograms:
     sizes, values, counts = distinct(segments)
     return Histograms(sizes, values.astype(np.float64), counts.astype(np.float64))

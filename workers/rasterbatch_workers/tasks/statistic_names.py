@@ -8,6 +8,11 @@ from rasterbatch_workers.core.errors import InputError
 DEFAULT = ("count", "mean", "min", "max", "std")
 MOMENTS = ("count", "mean", "min", "max", "std", "sum", "variance", "range", "nodata", "nan")
 DISTRIBUTION = ("median", "majority", "minority", "variety", "histogram")
+AREAS = ("area", "class_area")
+WEIGHTED = ("weighted_mean", "weighted_sum")
+LISTS = {"histogram": "count", "class_area": "area"}
+"""The statistics that are lists by value, and what each holds for a value."""
+_NAMED = MOMENTS + DISTRIBUTION + AREAS + WEIGHTED
 COUNTS = ("count", "nodata", "nan")
 _SYNONYMS = {"stdev": "std", "mode": "majority", "unique": "variety"}
 _PERCENTILE = re.compile(r"(?:p|percentile_)(\d{1,3}(?:\.\d+)?)")
@@ -25,13 +30,13 @@ def columns(requested: Iterable[str]) -> tuple[str, ...]:
     for typed in requested:
         name = typed.strip().lower()
         name, rank = _SYNONYMS.get(name, name), percentile(name)
-        if name in MOMENTS + DISTRIBUTION:
+        if name in _NAMED:
             names.add(name)
         elif rank is not None and rank <= 100:
             names.add(f"p{rank:.12f}".rstrip("0").rstrip("."))
         elif name != "valid_fraction":
-            known = ", ".join(MOMENTS + DISTRIBUTION)
+            known = ", ".join(_NAMED)
             raise InputError(f"unknown statistic {typed!r}; choose from {known} and p0 to p100")
-    named = [name for name in MOMENTS + DISTRIBUTION if name in names]
+    named = [name for name in _NAMED if name in names]
     ranked = sorted(names - set(named), key=lambda name: percentile(name) or 0)
     return (*named, *ranked, "valid_fraction")

@@ -14,7 +14,7 @@ from rasterbatch_workers.masks.batches import Batch, Batching
 from rasterbatch_workers.masks.window_masks import WindowMasks
 from rasterbatch_workers.pixels.scaling import Mask, union_masks
 from rasterbatch_workers.pixels.scene import Scene, concatenate
-from rasterbatch_workers.tasks import statistic_names
+from rasterbatch_workers.tasks import distributions, statistic_names
 from rasterbatch_workers.tasks.distributions import Histograms
 from rasterbatch_workers.tasks.moments import Moments, Segments
 from rasterbatch_workers.tasks.ranking import Ranking
@@ -30,7 +30,8 @@ class Statistics(NamedTuple):
     bands: tuple[str, ...]
     numbers: Floats
     """A column per numeric statistic, with NaN for null. The first is the count."""
-    histograms: Histograms | None
+    lists: dict[str, Histograms]
+    """The statistics that are lists by value."""
 
 
 def gathered(
@@ -66,7 +67,8 @@ def _take(pixels: Pixels, index: Ints) -> Pixels:
 @functools.cache
 def ranked(names: tuple[str, ...]) -> list[str]:
     """Return the statistics that need all of a group's values at once."""
-    return [name for name in names if name not in (*statistic_names.MOMENTS, "valid_fraction")]
+    summed = (*statistic_names.MOMENTS, *statistic_names.AREAS, *statistic_names.WEIGHTED)
+    return [name for name in names if name not in (*summed, "valid_fraction")]
 
 
 class Summary:
@@ -82,17 +84,23 @@ class Summary:
         bands: tuple[str, ...],
         names: tuple[str, ...],
         ranking: Ranking | None,
+        classes: Ranking | None = None,
     ) -> None:
+        """`classes` collects the area of each value."""
         self._window_masks, self._bands, self._names = window_masks, bands, names
         self._groups = len(window_masks.windows) * len(bands)
         self._moments: list[Moments] = []
         self._moment_entries = 0
         self._counts = {name: np.zeros(self._groups) for name in ("nodata", "nan") if name in names}
-        self._ranking = ranking
-        if ranking:
+        self._ranking, self._classes = ranking, classes
+        self._area, self._weight, self._weighted_sum = np.zeros((3, self._groups))
+        self._has_weight = np.zeros(self._groups, bool)
+        if ranking or classes:
             self._pixels_left = window_masks.pixel_counts(grid)
 
-    def add(self, batch: Batch, pixels: Pixels, off: Mask | None = None) -> None:
+    def add(
+        self, batch: Batch, pixels: Pixels, off: Mask | None = None, areas: Floats | None = None
+    ) -> None:
         """Take a batch's values. `off` marks masked pixels that lie on no raster."""
         bands, size = pixels.values.shape
         groups, starts, lengths = batch.segments(bands, size)
@@ -112,13 +120,38 @@ class Summary:
         invalid = union_masks(mask, is_nan)
         valid = None if invalid is None else ~invalid
         segments = Segments(values, weights, groups, starts, lengths, valid)
+        if self._ranking or self._classes:
+            np.subtract.at(self._pixels_left, batch.owners, lengths[: len(batch.owners)])
+        if areas is not None:
+            self._add_areas(_weighted_by(segments, areas))
         if self._ranking:
-            segments, owners = segments.only_valid(), batch.owners
-            np.subtract.at(self._pixels_left, owners, lengths[: len(owners)])
+            segments = segments.only_valid()
             if self._ranking.add(segments):
                 self._ranking.settle(np.repeat(self._pixels_left == 0, bands))
         if len((moments := Moments.of(segments)).groups):
             self._add_moments(moments)
+
+    def _add_areas(self, segments: Segments) -> None:
+        assert segments.weights is not None
+        np.add.at(self._area, segments.groups, np.add.reduceat(segments.weights, segments.starts))
+        if self._classes and self._classes.add(distributions.condensed(segments)):
+            self._classes.settle(np.repeat(self._pixels_left == 0, len(self._bands)))
+
+    def add_weighted(self, batch: Batch, pixels: Pixels, weights: Floats | None) -> None:
+        """Take values for the weighted statistics alone. The batch's own weights apply as well."""
+        bands, size = pixels.values.shape
+        values, mask = pixels.values.ravel(), pixels.mask
+        shares = np.tile(np.repeat(*batch.weights).astype(float), bands) if batch.weights else None
+        valid = ~np.isnan(values) if mask is None else ~(np.isnan(values) | mask.ravel())
+        segments = Segments(values, shares, *batch.segments(bands, size), valid)
+        segments = _weighted_by(segments, np.ones(size) if weights is None else weights)
+        values, weights, groups, starts, _, _ = segments
+        assert weights is not None
+        # An infinite value without a weight must not make the sum NaN.
+        products = np.multiply(values, weights, out=np.zeros(len(values)), where=weights != 0)
+        np.add.at(self._weight, groups, np.add.reduceat(weights, starts))
+        np.add.at(self._weighted_sum, groups, np.add.reduceat(products, starts))
+        self._has_weight[groups] = True
 
     def _add_moments(self, moments: Moments) -> None:
         self._moments.append(moments)
@@ -139,18 +172,37 @@ class Summary:
 
     def result(self) -> Statistics:
         moments = Moments.merge(self._moments, self._groups)
-        if self._ranking:
-            self._ranking.settle(np.ones(self._groups, bool))
+        lists = {}
+        for name, ranking in (("histogram", self._ranking), ("class_area", self._classes)):
+            if ranking:
+                ranking.settle(np.ones(self._groups, bool))
+                if histograms := ranking.histograms():
+                    lists[name] = histograms
+        sums = self._counts | {
+            "area": self._area,
+            "weighted_sum": np.where(self._has_weight, self._weighted_sum, np.nan),
+            "weighted_mean": self._weighted_sum / np.where(self._weight, self._weight, np.nan),
+        }
         columns = []
         for name in self._names:
-            if name in self._counts:
-                columns.append(self._counts[name])
+            if name in sums:
+                columns.append(sums[name])
             elif name in statistic_names.MOMENTS:
                 columns.append(moments.statistic(name))
             elif name == "valid_fraction":
                 sizes = self._window_masks.sizes.repeat(len(self._bands))
                 columns.append(np.minimum(moments.weight / np.maximum(sizes, 1e-300), 1))
-            elif self._ranking and name != "histogram":
+            elif self._ranking and name not in statistic_names.LISTS:
                 columns.append(self._ranking.columns[name])
-        histograms = self._ranking.histograms() if self._ranking else None
-        return Statistics(self._window_masks.windows, self._bands, np.array(columns).T, histograms)
+        return Statistics(self._window_masks.windows, self._bands, np.array(columns).T, lists)
+
+
+def _weighted_by(segments: Segments, weights: Floats) -> Segments:
+    """Return the values that are valid and have a weight. `weights` are those of one band."""
+    if (bands := len(segments.values) // len(weights)) > 1:
+        weights = np.tile(weights, bands)
+    if segments.weights is not None:
+        weights = weights * segments.weights
+    valid = ~np.isnan(weights)
+    valid = valid if segments.valid is None else valid & segments.valid
+    return segments._replace(weights=weights, valid=None if valid.all() else valid).only_valid()
