@@ -173,8 +173,8 @@ class Options:
         "task",
         "A,B",
         "Any of mean, min, max, std (the default four), sum, variance, range, median, p0 to p100, "
-        "majority, minority, variety, histogram, nodata, nan. count and valid_fraction are "
-        "always there.",
+        "majority, minority, variety, histogram, nodata, nan, area, class_area, weighted_mean, "
+        "weighted_sum. count and valid_fraction are always there.",
     )
     expr: str | Sequence[str] | Mapping[str, str] | None = _option(
         None,

@@ -106,7 +106,9 @@ class PeriodPlanner:
         assert self._output
         job, history = self._job, self._output.history
         placed = matching.with_remembered_types(placed, history)
-        changed = await with_changed_sources(self._context.store("checks"), placed, history)
+        changed = await with_changed_sources(
+            self._context.store("checks"), placed, history, job.task.other_inputs
+        )
         names = hashing.of_column(placed.names())[np.isin(placed.keys, changed)]
 
         def plan() -> Remaining:

@@ -172,7 +172,7 @@ async def _resume(
     if job.verify and prepared.discovery.path != "listing":
         is_known = matched.history.find(selected.keys, matched.history.complete) >= 0
         selected = await verified(store, selected, is_known & (selected.window_counts > 0))
-    changed = await with_changed_sources(store, selected, matched.history)
+    changed = await with_changed_sources(store, selected, matched.history, job.task.other_inputs)
     remaining = await asyncio.to_thread(resume.remaining, job, selected, matched, state, changed)
     return replace(prepared, remaining=remaining, window_state=state)
 

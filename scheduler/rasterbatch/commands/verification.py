@@ -13,6 +13,7 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.aio import concurrently
 from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import ObjectError
+from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.steps import file_of
 from rasterbatch_workers.storage.store import Store
 
@@ -28,7 +29,9 @@ async def verified(store: Store, work: WorkList, chosen: Flags) -> WorkList:
     return replace(work, catalog=work.catalog.with_columns(etag=pa.array(etags, pa.string())))
 
 
-async def with_changed_sources(store: Store, work: WorkList, history: History) -> Hashes:
+async def with_changed_sources(
+    store: Store, work: WorkList, history: History, other_inputs: tuple[str, ...] = ()
+) -> Hashes:
     """Return the keys of the units whose other sources, such as a VRT's, have changed.
 
     The objects of a unit that a run has only begun count as such sources too.
@@ -46,7 +49,9 @@ async def with_changed_sources(store: Store, work: WorkList, history: History) -
     if (listed := work.catalog.column("etag")) is not None:
         etags = listed.take(pc.index_in(uris, work.catalog.objects["uri"])).to_numpy()
     unknown = np.flatnonzero([etag is None for etag in etags])
-    etags[unknown] = await _etags(store, uris.take(unknown).to_pylist())
+    # The folder holds no secrets, so a signed URL is taken from the job.
+    signed = {redact(uri): uri for uri in other_inputs}
+    etags[unknown] = await _etags(store, [signed.get(u, u) for u in uris.take(unknown).to_pylist()])
     now = etags[pc.index_in(sources.field("uri"), uris).to_numpy()]
     # A source whose version was not known may have changed at any time.
     then = sources.field("etag")

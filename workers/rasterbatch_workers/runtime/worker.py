@@ -117,6 +117,8 @@ class Worker:
                 )
             output = so_far
         versions = tuple(progress.versions)
+        if others := tuple(progress.sources.copy().items()):
+            versions = tuple(v and v._replace(sources=v.sources + others) for v in versions)
         self._connections.reached |= meter.usage.bytes_read > 0
         for asset, version in zip(unit.assets, versions, strict=True):
             # A manifest may give the ETag of an object on GCS, whose version is its generation.

@@ -115,6 +115,11 @@ class Task(ABC, Generic[R]):
         formulas = [*selection.formulas.values(), *([selection.where] if selection.where else [])]
         return self.margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
 
+    @property
+    def other_inputs(self) -> tuple[str, ...]:
+        """The URIs of the objects that every unit reads beside its own."""
+        return ()
+
     def load(self) -> None:
         """Import what `run` needs, once, as a worker process starts."""
 

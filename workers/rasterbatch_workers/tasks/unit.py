@@ -28,6 +28,7 @@ from rasterbatch_workers.readers import ranges
 from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.composites import Composite
 from rasterbatch_workers.tasks.images import FrameValues
+from rasterbatch_workers.tasks.weights_raster import WeightsCache
 from rasterbatch_workers.tasks.window import Frame, Window
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ class Workspace:
         )
         self.frame_rows_bytes = min(self.memory_bytes // 32, _SLICE_ROWS_BYTES)
         """The limit for a slice's rows where their size cannot be known in advance."""
+        self.weights = WeightsCache(options)
         self.has_room = threading.Event()
         """Cleared while the scheduler has no room for more rows."""
         self.has_room.set()
@@ -119,6 +121,8 @@ class Progress:
     waited_s: float = 0
     """The time spent waiting for memory."""
     versions: Sequence[Version | None] = ()
+    sources: dict[str, str | None] = field(default_factory=dict)
+    """The ETags of the task's other inputs, on which the rows of every object depend."""
     placed: TaskOutput[Any] | None = None
     """The output of the whole slice, without rows."""
     narrow: Callable[[TaskOutput[Any]], TaskOutput[Any]] | None = None
