@@ -16,6 +16,8 @@ from rasterbatch.options import Location, Options, is_switch
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator, Awaitable
 
+    import xarray
+
     from rasterbatch.commands.build import BuiltManifest
     from rasterbatch.commands.plan import Plan, PlannedUnit
     from rasterbatch.commands.results import Exported, Plotted
@@ -207,6 +209,15 @@ def aiter_windows(options: Options) -> AsyncIterator["Window"]:
     from rasterbatch.commands import stream as command
 
     return command.stream(options)
+
+
+@_explained(*_JOB, "shard", "max_missing", without=("task", "stats", "processes", "dask"))
+@_public
+def iter_stacks(options: Options) -> Iterator["xarray.DataArray"]:
+    """Yield each field's array of time x band x y x x, holding only a few. A failed read raises."""
+    from rasterbatch.commands import stream as command
+
+    return _iterate(command.stream_stacks(options))
 
 
 @_explained("store")

@@ -15,10 +15,10 @@ from rasterbatch.catalog.selection import Selection
 from rasterbatch.excerpts import excerpt
 from rasterbatch.inputs.locations import normalise
 from rasterbatch.options import LOCATIONS, Options, flag_of, is_switch
-from rasterbatch.periods import Periods
 from rasterbatch.stated import StatedOptions, stated_options
 from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.core.meter import Limit, Prices
+from rasterbatch_workers.core.periods import Periods
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.uris import is_web, scheme
 from rasterbatch_workers.core.windows import Rule
@@ -35,6 +35,7 @@ _GOES_WITH = {
     "fields_crs": ("fields",),
     "inward_buffer": ("fields",),
     "margin": ("fields",),
+    "size": ("fields",),
     "id_column": ("fields", "windows"),
     "overlap": ("grid",),
 }
@@ -124,8 +125,13 @@ def _checked(options: Options) -> Job:
     start = parsing.moment("start", options.start)
     periods = Periods.parse(options.per, start and start.date())
     task = replace(
-        task, composite=_composite(options, periods, task), margin_m=_margin(options, task)
+        task,
+        composite=_composite(options, periods, task),
+        margin_m=_margin(options, task),
+        size=_size(options, task),
     )
+    if task.spans_periods:
+        task, periods = replace(task, steps=periods), Periods("all", start and start.date())
     return Job(
         stated=stated_options(options),
         out=located.get("out"),
@@ -242,10 +248,12 @@ def _stac_url(options: Options) -> str | None:
 def _composite(
     options: Options, periods: Periods | None, task: WindowTask[Any]
 ) -> Composite | None:
+    if task.spans_periods and options.fields is None:
+        raise InputError("stacks need --fields, since only a field has a place on every scene")
     if periods is None:
         if options.composite is not None:
             raise InputError("--composite goes with --per, which names the period to combine")
-        return None
+        return "first" if task.spans_periods else None
     if options.fields is None:
         raise InputError("--per goes with --fields, since only a field has a place on every scene")
     if task.access != "pixels":
@@ -269,6 +277,14 @@ def _margin(options: Options, task: WindowTask[Any]) -> float:
     if margin_m > option_limits.MAX_MARGIN_M:
         raise InputError(f"--margin may be at most {option_limits.MAX_MARGIN_M:,} metres")
     return margin_m
+
+
+def _size(options: Options, task: WindowTask[Any]) -> int | None:
+    if options.size is None:
+        return None
+    if task.grid_mode == "bands" and task.access == "pixels":
+        raise InputError("--size shapes chips, stacks and the windows of functions, not statistics")
+    return parsing.whole_number("size", options.size, 1, option_limits.MAX_SIZE)
 
 
 def _weights(options: Options) -> str | None:

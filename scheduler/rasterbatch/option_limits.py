@@ -17,6 +17,7 @@ MAX_PROCESSES = 1024
 # TIFF counts bands in 16 bits, and GDAL counts pixels in signed 32-bit integers.
 MAX_BAND = 2**16 - 1
 MAX_MARGIN_M = 100_000
+MAX_SIZE = 2**15
 MAX_PIXELS = 2**31 - 1
 # Linux allows 255 bytes in a name and 4,096 in a path. Some of the path is reserved for the names
 # of files inside the folder.

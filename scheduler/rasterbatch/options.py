@@ -124,10 +124,13 @@ class Options:
         0.0, "windows", "METRES", "Shrink polygons by this much, to drop edge pixels."
     )
     margin: float = _option(
-        0.0, "windows", "METRES", "Widen the windows of chips and functions by this much."
+        0.0, "windows", "METRES", "Widen the windows of chips, stacks and functions by this much."
     )
     size: int | None = _option(
-        None, "windows", "PIXELS", "Give chips and stacks this size, centred on the field."
+        None,
+        "windows",
+        "PIXELS",
+        "Give windows of chips, stacks and functions this size, centred on the field.",
     )
     rule: Literal["centre", "all-touched", "coverage"] = _option(
         "centre",
@@ -149,7 +152,7 @@ class Options:
     )
 
     task: str | Callable[..., Any] = _option(
-        "stats", "task", "TASK", "stats, chips, or package.module:function."
+        "stats", "task", "TASK", "stats, chips, stacks, or package.module:function."
     )
     per: str = _option(
         "scene",

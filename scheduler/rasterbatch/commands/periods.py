@@ -22,6 +22,7 @@ from rasterbatch.planning.updates import Remaining
 from rasterbatch.planning.worklist import WorkList, in_shard
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.errors import ObjectError, Reason
+from rasterbatch_workers.core.periods import local_days
 from rasterbatch_workers.core.units import STORED_BANDS
 from rasterbatch_workers.core.windows import Windows
 
@@ -44,6 +45,10 @@ class PeriodPlanner:
         """Return the placements of all shards, or raise InputError if no field needs any."""
         job, history = self._job, self._output.history if self._output else History(concatenate([]))
         placements.refuse_undated(scenes, self._periods)
+        if steps := job.task.steps:
+            placements.refuse_undated(scenes, steps)
+            # This raises if the steps count from a start that no run has given.
+            replace(steps, origin=self._periods.origin).first_days(np.zeros(0, "datetime64[D]"))
         scenes = placements.with_exact_times(scenes, job)
         if any(error.reason is not Reason.MISSING for error in self._discovery.failures):
             # A file that cannot be read may have steps in any period.
@@ -80,9 +85,7 @@ class PeriodPlanner:
     def _possible_periods(self, scenes: WorkList) -> Ints:
         """Return the first and the last period that each scene could be in, wherever it lies."""
         times = placements.times_of(scenes)
-        days = [
-            placements.local_days(times, np.full(len(times), end)) for end in placements.EVERYWHERE
-        ]
+        days = [local_days(times, np.full(len(times), end)) for end in placements.EVERYWHERE]
         return np.array([self._periods.first_days(each).view(np.int64) for each in days])
 
     def _may_be_ours(self, scenes: WorkList) -> Flags:

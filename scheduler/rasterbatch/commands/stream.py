@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 from rasterbatch import logs
 from rasterbatch.commands.preparation import prepare
@@ -18,22 +19,28 @@ from rasterbatch_workers.core.raster import Version
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.runtime.messages import UnitResult
 from rasterbatch_workers.storage.unit_io import Abandoned
-from rasterbatch_workers.tasks.stream import StreamedWindow, StreamTask
+from rasterbatch_workers.tasks.series import FieldStack
+from rasterbatch_workers.tasks.stack_formats import to_xarray
+from rasterbatch_workers.tasks.stream import StackStreamTask, StreamedWindow, StreamTask
 from rasterbatch_workers.tasks.window import Window
 
+if TYPE_CHECKING:
+    import xarray
+
 _WINDOWS_AHEAD = 32
+_STACKS_AHEAD = 2
 
 
 class _WindowQueue:
     """A bounded queue of windows from the reader threads to the stream's consumer."""
 
-    def __init__(self) -> None:
+    def __init__(self, ahead: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._free_slots = threading.Semaphore(_WINDOWS_AHEAD)
+        self._free_slots = threading.Semaphore(ahead)
         self._closed = False
         self._queued: dict[int, tuple[int, Sequence[Version | None]]] = {}
         """By unit in progress: how many windows of its slice were queued, and their version."""
-        self.windows: asyncio.Queue[Window | None] = asyncio.Queue()
+        self.windows: asyncio.Queue[Window | FieldStack | None] = asyncio.Queue()
 
     def offer(self, streamed: StreamedWindow) -> None:
         """Queue a window, blocking while the queue is full; skip one that a retry repeats."""
@@ -66,25 +73,32 @@ class _WindowQueue:
         self._free_slots.release()
 
 
-async def stream(options: Options) -> AsyncGenerator[Window, None]:
+def stream(options: Options) -> AsyncGenerator[Window, None]:
     """Yield each window as it is read. Closing the stream stops the readers."""
+    return _stream(options, "chips", StreamTask, _WINDOWS_AHEAD)
+
+
+async def stream_stacks(options: Options) -> AsyncGenerator["xarray.DataArray", None]:
+    """Yield each field's stack as it is read. Closing the stream stops the readers."""
+    stacks = _stream(options, "stacks", StackStreamTask, _STACKS_AHEAD)
+    async with contextlib.aclosing(stacks):
+        async for stack in stacks:
+            yield to_xarray(stack)
+
+
+async def _stream(
+    options: Options, like: str, kind: type[StreamTask], ahead: int
+) -> AsyncGenerator[Any, None]:
+    """Yield what a task of some `kind` delivers. It takes the options of the task `like`."""
     if options.task != "stats" or options.out or options.dask is not None or options.processes:
         raise InputError(
             "a stream reads in this process and writes nothing: "
             "give no task, out, dask or processes"
         )
-    window_queue = _WindowQueue()
-    # A stream takes the options that chips do.
-    job = Job.from_options(replace(options, processes=0, task="chips"))
-    job = replace(
-        job,
-        task=StreamTask(
-            band_selection=job.task.band_selection,
-            composite=job.task.composite,
-            margin_m=job.task.margin_m,
-            deliver=window_queue.offer,
-        ),
-    )
+    window_queue = _WindowQueue(ahead)
+    job = Job.from_options(replace(options, processes=0, task=like))
+    settings = {field.name: getattr(job.task, field.name) for field in fields(job.task)}
+    job = replace(job, task=kind(**settings, deliver=window_queue.offer))
     async with connected(job) as context:
         prepared = await prepare(context)
         work = prepared.work

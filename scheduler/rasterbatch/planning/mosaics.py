@@ -8,10 +8,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rasterbatch_workers.core.arrays import Flags, Floats, Ints
+from rasterbatch_workers.core.periods import Times
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.units import PeriodScene
 
-Times = NDArray[np.datetime64]
 _PASS = timedelta(minutes=10)
 
 
@@ -69,11 +69,6 @@ class Mosaics:
             )
             for number, row, first in self.in_order(mosaic)
         )
-
-
-def has_time_of_day(times: Times) -> Flags:
-    """Return which times are more than a date. Catalogues give a date as midnight in UTC."""
-    return np.asarray(~np.isnat(times) & (times != times.astype("datetime64[D]")))
 
 
 def _passes(times: list[datetime | None], platforms: list[int]) -> list[int]:

@@ -70,10 +70,32 @@ class WindowMasks:
             return None
         rect = PixelWindow(*self.frames[frame].tolist())
         runs = self.runs.take(slice(*np.searchsorted(self.runs.owner, (frame, frame + 1))))
-        firsts = (runs.row - rect.row_off) * rect.width + runs.start - rect.col_off
+        # A frame of a fixed size may be smaller than its window.
+        rows = runs.row - rect.row_off
+        start, stop = (
+            (each - rect.col_off).clip(0, rect.width) for each in (runs.start, runs.stop)
+        )
+        lengths = (stop - start) * ((rows >= 0) & (rows < rect.height))
         inside = np.zeros(rect.area, bool)
-        inside[ragged_range(firsts, runs.stop - runs.start)] = True
+        inside[ragged_range(rows * rect.width + start, lengths)] = True
         return inside.reshape(rect.height, rect.width)
+
+    def centred(self, size: int, grid: GeoBox) -> Ints:
+        """Return a square around the middle of each frame, which may reach past the grid."""
+        corners, sides = self.frames[:, :2].copy(), self.frames[:, 2:].copy()
+        if self.geometries is not None:
+            import shapely
+
+            from rasterbatch_workers.geometry.projection import to_pixels
+            from rasterbatch_workers.masks.rasterize import pixel_boxes
+
+            # A frame ends at the grid's edge, but its field may go on.
+            at_edge = ((corners <= 0) | (corners + sides >= grid[:2])).any(axis=1)
+            cut = at_edge & (np.bincount(self.frame_owner)[self.frame_owner] == 1)
+            fields = self.geometries[self.frame_owner[cut]]
+            boxes = pixel_boxes(shapely.transform(fields, lambda points: to_pixels(points, grid)))
+            corners[cut], sides[cut] = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
+        return np.hstack([corners + (sides - size) // 2, np.full_like(sides, size)])
 
     def visible(self, frame: int) -> Ints | None:
         """Return the positions in a flattened frame of the pixels that tasks see; None for all."""
@@ -88,8 +110,12 @@ class WindowMasks:
         return np.bincount(self.runs.owner, lengths, len(self.frames)).astype(np.int64)
 
     def rects(self, order: list[int], grid: GeoBox) -> list[PixelWindow]:
-        """Return the part on the grid of each frame in `order`."""
-        return [PixelWindow(*row) for row in clip_rects(self.frames[order], grid).tolist()]
+        """Return the part on the grid of each frame in `order`, or else the nearest pixels."""
+        rects = clip_rects(self.frames[order], grid)
+        rects = np.hstack(
+            [np.minimum(rects[:, :2], np.subtract(grid[:2], 1)), rects[:, 2:].clip(1)]
+        )
+        return [PixelWindow(*row) for row in rects.tolist()]
 
     def in_block_order(self, block_shape: tuple[int, int]) -> list[int]:
         """Return the frames in the order in which their first blocks are stored."""

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from rasterbatch_workers.core.arrays import Ints
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.periods import Periods
 from rasterbatch_workers.core.raster import ReadCost
 from rasterbatch_workers.core.units import TaskOutput
 from rasterbatch_workers.core.windows import Labels, Rule
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _USUAL_ROW_BYTES = 200
+# Scenes are matched with fields before any is opened, so `--size` must assume a size of pixel.
+_ASSUMED_PIXEL_M = 32
 
 R = TypeVar("R")
 """The type of a task's result for one unit, as it is sent to the scheduler."""
@@ -75,6 +78,10 @@ class Task(ABC, Generic[R]):
     """How the passes of a period are combined; None where each scene has rows of its own."""
     margin_m: float = 0
     """How much wider than its field a frame is on each side."""
+    size: int | None = None
+    """The width and height of every frame in pixels, which takes the place of a margin."""
+    steps: Periods | None = None
+    """For a task that `spans_periods`: the period of each step, or None for a step per pass."""
     files_uri: str | None = None
     """Where to store `files`. With None, the files are encoded and then discarded."""
 
@@ -84,6 +91,8 @@ class Task(ABC, Generic[R]):
     With "attributes", the task also receives the columns of the manifest.
     """
     files: ClassVar[OutputFiles | None] = None
+    spans_periods: ClassVar[bool] = False
+    """Whether one result holds all of a field's periods, so that they are planned as one."""
     cpu_bound: ClassVar[bool] = False
     """Whether the task waits for nothing but its pixels, and so needs one thread for each core."""
     window_ms: ClassVar[float] = 0.02
@@ -113,7 +122,9 @@ class Task(ABC, Generic[R]):
         """How far around a field the task reads pixels."""
         selection = self.band_selection
         formulas = [*selection.formulas.values(), *([selection.where] if selection.where else [])]
-        return self.margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
+        pixel_m = max(selection.resolution_m or 0, _ASSUMED_PIXEL_M)
+        margin_m = max(self.margin_m, (self.size or 0) / 2 * pixel_m)
+        return margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
 
     def load(self) -> None:
         """Import what `run` needs, once, as a worker process starts."""
@@ -163,6 +174,8 @@ class WindowTask(Task[R]):
             "raw": band_selection.raw,
             "composite": self.composite,
             "margin": self.margin_m,
+            "size": self.size,
+            "steps": self.steps and self.steps.name,
             "resolution": band_selection.resolution_m,
             "resampling": band_selection.resampling,
             **{
@@ -182,7 +195,12 @@ class WindowTask(Task[R]):
     @property
     def pixel_options(self) -> PixelOptions:
         return PixelOptions(
-            self.band_selection, self.grid_mode, self.margin_m, self.reach_m, self.composite
+            self.band_selection,
+            self.grid_mode,
+            self.margin_m,
+            self.reach_m,
+            self.composite,
+            self.size,
         )
 
     def row_cost(self, scenes: Sequence[Scene]) -> RowCost | None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import IO, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.errors import ObjectError, Reason
@@ -21,7 +21,7 @@ _SORTED_AT_ONCE = 2**17
 
 
 class Stack:
-    """The passes that wait for their median: in memory up to a limit, and then in a file."""
+    """Values that wait for later passes: in memory up to a limit, and then in a file."""
 
     def __init__(self, uri: str, memory_bytes: int) -> None:
         self._uri, self._free_bytes = uri, memory_bytes
@@ -31,7 +31,7 @@ class Stack:
         if self._file:
             self._file.close()
 
-    def put(self, values: Floats) -> Floats | int:
+    def put(self, values: NDArray[Any]) -> NDArray[Any] | int:
         """Keep a flat array, and return what `get` needs to find it."""
         if values.nbytes <= self._free_bytes:
             self._free_bytes -= values.nbytes
@@ -43,13 +43,16 @@ class Stack:
             self._file.flush()
         return offset
 
-    def get(self, kept: Floats | int, start: int, stop: int) -> Floats:
+    def get(
+        self, kept: NDArray[Any] | int, start: int, stop: int, dtype: DTypeLike = float
+    ) -> NDArray[Any]:
         if not isinstance(kept, int):
             return kept[start:stop]
         assert self._file
         with self._explained():
-            self._file.seek(kept + 8 * start)
-            return np.frombuffer(self._file.read(8 * (stop - start)))
+            itemsize = np.dtype(dtype).itemsize
+            self._file.seek(kept + itemsize * start)
+            return np.frombuffer(self._file.read(itemsize * (stop - start)), dtype)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

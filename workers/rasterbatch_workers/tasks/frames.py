@@ -111,8 +111,9 @@ def _padded(pixels: Pixels, rect: PixelWindow, frame: PixelWindow) -> Pixels:
         return pixels
     shape = (len(pixels.values), frame.height, frame.width)
     values, mask = np.zeros(shape, pixels.values.dtype), np.ones(shape, bool)
-    values[rect.within(frame)] = pixels.values
-    mask[rect.within(frame)] = False if pixels.mask is None else pixels.mask
+    if rect.intersection(frame) == rect:
+        values[rect.within(frame)] = pixels.values
+        mask[rect.within(frame)] = False if pixels.mask is None else pixels.mask
     return Pixels(values, mask)
 
 

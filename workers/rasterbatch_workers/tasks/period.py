@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rasterbatch_workers.core.arrays import Floats, Ints
+from rasterbatch_workers.core.errors import ObjectError, Reason
 from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.periods import Times
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.redaction import redact
 from rasterbatch_workers.core.units import Unit
@@ -74,6 +76,26 @@ class Period:
         home, (_, left, top) = self._homes[scene.names]
         moved = np.array([left, top, 0, 0])
         return Proximity(home.uri, home.grid, "--margin").widened(frames - moved, metres) + moved
+
+    def check_reach(self, scene: Scene, frames: Ints, sized: Ints) -> None:
+        """Raise ObjectError if frames of a fixed size may need scenes that the unit lacks."""
+        home, (_, left, top) = self._homes[scene.names]
+        corners, ends = sized[:, :2], sized[:, :2] + sized[:, 2:]
+        leaves = (corners < (left, top)) | (ends > np.add(home.grid[:2], (left, top)))
+        reached = self.widened(scene, frames, self._options.reach_m)
+        beyond = (corners < reached[:, :2]) | (ends > reached[:, :2] + reached[:, 2:])
+        if (leaves & beyond).any():
+            detail = (
+                f"--size reaches past it and over {self._options.reach_m:,.0f} m from a field, "
+                "where no other scenes were sought; add a --margin of half the window's width"
+            )
+            raise ObjectError(home.uri, Reason.UNSUITABLE, detail)
+
+    def times(self, rows: Rows) -> tuple[Times, Floats]:
+        """Return when each pass saw each field, as passes x fields, and the fields' longitudes."""
+        assert self._choice is not None
+        longitudes = self._workspace.mask_cache.longitudes(rows, self._options.reach_m)
+        return self._choice.times(rows), longitudes
 
     def choose(self, rows: Rows) -> Rows:
         """Choose the scenes of a slice's fields, and return the fields that lie on any raster."""

@@ -6,6 +6,7 @@ are in use at a time, and each block is fetched once for a section.
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -119,35 +120,50 @@ class PeriodReader:
 
     def read(self, pieces: Sequence[Piece]) -> Iterator[tuple[int, PassPixels]]:
         """Yield the position and composite of every piece, in an order that repeats on a retry."""
-        for section in self._sections(pieces):
-            stack = Stack(self._target.scene.uri, self._section_bytes)
-            with contextlib.closing(stack):
-                for number, pixels in self._composites(pieces[section], stack):
-                    yield (
-                        section.start + number,
-                        self._filled(pixels, pieces[section.start + number]),
-                    )
+        one_step = np.zeros((len(self._orders), len(pieces)), np.int64)
+        for section in self.sections(pieces):
+            for number, _, pixels in self.read_steps(pieces[section], one_step[:, section]):
+                yield section.start + number, pixels
+
+    def read_steps(
+        self, pieces: Sequence[Piece], steps: Ints
+    ) -> Iterator[tuple[int, int, PassPixels]]:
+        """Yield the position, step and composite of each step of the pieces of one section.
+
+        `steps` is passes x pieces. A piece without any scene comes once, masked.
+        """
+        with contextlib.closing(Stack(self._target.scene.uri, self._section_bytes)) as stack:
+            for number, step, pixels in self._composites(pieces, steps.tolist(), stack):
+                yield number, step, self._filled(pixels, pieces[number])
 
     def _composites(
-        self, pieces: Sequence[Piece], stack: Stack
-    ) -> Iterator[tuple[int, PassPixels]]:
+        self, pieces: Sequence[Piece], steps: list[list[int]], stack: Stack
+    ) -> Iterator[tuple[int, int, PassPixels]]:
         passes = [self._choices(pieces, *each) for each in self._orders]
         firsts = (sorted({each.scenes[0] for ch in choices for each in ch}) for choices in passes)
         self._sources.expect([number for numbers in firsts for number in numbers])
-        left = np.array([list(map(bool, choices)) for choices in passes]).sum(axis=0).tolist()
-        for number, count in enumerate(left):
-            if not count:
-                yield number, PassPixels([], np.ones(pieces[number].size, bool), set())
-        running: dict[int, Compositor] = {}
-        for choices in passes:
+        left = Counter(
+            key
+            for own, choices in zip(steps, passes, strict=True)
+            for key in itertools.compress(enumerate(own), choices)
+        )
+        for number in sorted(set(range(len(pieces))) - {number for number, _ in left}):
+            yield (
+                number,
+                steps[0][number],
+                PassPixels([], np.ones(pieces[number].size, bool), set()),
+            )
+        running: dict[tuple[int, int], Compositor] = {}
+        for own, choices in zip(steps, passes, strict=True):
             for number, pixels in self._mosaic.read(pieces, choices):
-                left[number] -= 1
-                if not left[number] and number not in running:
-                    yield number, pixels
+                key = number, own[number]
+                left[key] -= 1
+                if not left[key] and key not in running:
+                    yield *key, pixels
                     continue
-                running.setdefault(number, Compositor(self._method, stack)).add(pixels)
-                if not left[number]:
-                    yield number, running.pop(number).result()
+                running.setdefault(key, Compositor(self._method, stack)).add(pixels)
+                if not left[key]:
+                    yield *key, running.pop(key).result()
 
     def _filled(self, pixels: PassPixels, piece: Piece) -> PassPixels:
         """Return the pixels with a masked image wherever no scene has given one."""
@@ -163,7 +179,7 @@ class PeriodReader:
         """Return what `read` would fetch if the scenes had no gaps within their rasters."""
         costs = [
             self._mosaic.cost(pieces[section], self._choices(pieces[section], *each))
-            for section in self._sections(pieces)
+            for section in self.sections(pieces)
             for each in self._orders
         ]
         return ReadCost(*map(sum, zip(ReadCost(0, 0), *costs, strict=True)))
@@ -206,13 +222,13 @@ class PeriodReader:
             apart[:, 0] = np.minimum(apart[:, 0], np.abs(turn - apart[:, 0]))
         return np.asarray(~(apart > halves).any(axis=1))
 
-    def _sections(self, pieces: Sequence[Piece]) -> Iterator[slice]:
+    def sections(self, pieces: Sequence[Piece], *, keeps_steps: bool = False) -> Iterator[slice]:
         """Yield ranges of pieces whose composites fit in memory, cut between blocks if possible."""
         if len(self._orders) == 1 or not pieces:
             yield from [slice(0, len(pieces))] if pieces else []
             return
         most = self._section_bytes // composites.BYTES_PER_VALUE
-        if self._method == "median":
+        if self._method == "median" or keeps_steps:
             most = min(most, _STACK_FILE_BYTES // (8 * len(self._orders)))
         reached = np.cumsum([0, *(piece.size * self._mosaic.bands for piece in pieces)])
         corners = np.array([piece.rect[:2] for piece in pieces])

@@ -7,9 +7,12 @@ from rasterbatch_workers.core.errors import InputError
 from rasterbatch_workers.tasks.base import TaskOptions, WindowTask
 from rasterbatch_workers.tasks.chips import ChipsTask
 from rasterbatch_workers.tasks.function import function_task
+from rasterbatch_workers.tasks.stacks import StacksTask
 from rasterbatch_workers.tasks.stats import StatisticsTask
 
-TASKS: dict[str, type[WindowTask[Any]]] = {task.name: task for task in (StatisticsTask, ChipsTask)}
+TASKS: dict[str, type[WindowTask[Any]]] = {
+    task.name: task for task in (StatisticsTask, ChipsTask, StacksTask)
+}
 OUTPUT_FILES = [task.files for task in TASKS.values() if task.files]
 """The files that any task may have left in an output folder."""
 

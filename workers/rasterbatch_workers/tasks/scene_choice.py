@@ -11,6 +11,7 @@ import numpy as np
 
 from rasterbatch_workers.core.arrays import Flags, Ints
 from rasterbatch_workers.core.grid import GeoBox
+from rasterbatch_workers.core.periods import Times
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.windows import Rows
@@ -96,6 +97,13 @@ class SceneChoice:
             [*scenes[fit == _HELD].tolist(), *scenes[fit == _REACHED].tolist()]
             for fit in fits[:, examples].T
         ]
+
+    def times(self, rows: Rows) -> Times:
+        """Return the time of each field's earliest scene in each pass; NaT if there is none."""
+        stated = [scene.time and scene.time.replace(tzinfo=None) for scene in self._unit.scenes]
+        times, fields = np.array(stated, "datetime64[us]"), np.searchsorted(self.rows, rows)
+        own = np.where(self._fits[:, fields] > 0, times[:, None], np.datetime64("NaT", "us"))
+        return np.asarray(np.fmin.reduceat(own, [scenes[0] for scenes in self.passes]))
 
     def note_supplied(self, number: int, fields: Ints) -> None:
         self._supplied[number, fields] = True

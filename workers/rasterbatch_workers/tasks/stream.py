@@ -1,11 +1,13 @@
-"""The task behind `iter_windows`, which hands each window to the caller's process."""
+"""The tasks behind `iter_windows` and `iter_stacks`, which hand results to the caller."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from rasterbatch_workers.core.raster import Version
+from rasterbatch_workers.pixels.scene import GridMode
 from rasterbatch_workers.tasks.rows import RowTask
+from rasterbatch_workers.tasks.series import FieldStack, stacks_of
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 from rasterbatch_workers.tasks.window import Window
 
@@ -18,7 +20,7 @@ class StreamedWindow(NamedTuple):
     """The window's index within its slice, which is the same in every attempt."""
     versions: list[Version | None]
     """The version of each of the unit's assets; None if it has not been opened."""
-    window: Window
+    window: Window | FieldStack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class StreamTask(RowTask):
     deliver: Callable[[StreamedWindow], None]
 
     name: ClassVar = "stream"
-    grid_mode: ClassVar = "assets"
+    grid_mode: ClassVar[GridMode] = "assets"
     labels: ClassVar = "attributes"
 
     def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[None, list[bool]]:
@@ -36,4 +38,19 @@ class StreamTask(RowTask):
             for position, (_, window) in enumerate(windows):
                 versions = list(unit.progress.versions)
                 self.deliver(StreamedWindow(unit.unit.number, position, versions, window))
+        return None, []
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackStreamTask(StreamTask):
+    """Passes each field's stack to `deliver`."""
+
+    grid_mode: ClassVar = "image"
+    spans_periods: ClassVar = True
+
+    def compute(self, unit: OpenUnit, placed: Sequence[SceneWindows]) -> tuple[None, list[bool]]:
+        with stacks_of(unit, placed[0], self.steps) as stacks:
+            for position, (_, stack) in enumerate(stacks):
+                versions = list(unit.progress.versions)
+                self.deliver(StreamedWindow(unit.unit.number, position, versions, stack))
         return None, []

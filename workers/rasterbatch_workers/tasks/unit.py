@@ -57,6 +57,7 @@ class PixelOptions(NamedTuple):
     margin_m: float
     reach_m: float
     composite: Composite | None
+    size: int | None
 
 
 class SceneWindows(NamedTuple):
@@ -194,7 +195,7 @@ class OpenUnit(NamedTuple):
             output = output._replace(grid=self._describe(self._own_grid(scenes[0])))
         self.progress.placed = output
         return [
-            SceneWindows(scene, self._with_margin(scene, each, options.margin_m))
+            SceneWindows(scene, self._reframed(scene, each, options))
             for scene, each in zip(scenes, masks, strict=True)
             if len(each.windows)
         ], output
@@ -212,10 +213,18 @@ class OpenUnit(NamedTuple):
         period = self.progress.period
         return period.home_grid(scene) if period else scene.grid
 
-    def _with_margin(self, scene: Scene, window_masks: WindowMasks, metres: float) -> WindowMasks:
-        if not metres:
+    def _reframed(
+        self, scene: Scene, window_masks: WindowMasks, options: PixelOptions
+    ) -> WindowMasks:
+        """Return the masks with the frames that `--size` or `--margin` asks for."""
+        metres, period = options.margin_m, self.progress.period
+        if options.size:
+            frames = window_masks.centred(options.size, scene.grid)
+            if period:
+                period.check_reach(scene, window_masks.frames, frames)
+        elif not metres:
             return window_masks
-        if period := self.progress.period:
+        elif period:
             frames = period.widened(scene, window_masks.frames, metres)
         else:
             proximity = Proximity(scene.uri, scene.grid, "--margin")
@@ -304,6 +313,14 @@ class OpenUnit(NamedTuple):
 
         Once `has_enough` returns True, only the windows that have been begun are completed.
         """
+        reader = self.period_reader(placed)
+        with self.reading_frames(placed, reader):
+            yield self._read_until(placed, reader, has_enough)
+
+    def reading_frames(
+        self, placed: SceneWindows, reader: "PeriodReader | None", kept_bytes: int = 0
+    ) -> contextlib.AbstractContextManager[None]:
+        """Reserve the memory to read a scene's frames, and `kept_bytes` for the task."""
         scene, window_masks = placed
         areas = window_masks.frames[:, 2].astype(np.float64) * window_masks.frames[:, 3]
         largest = int(areas.max(initial=0))
@@ -317,10 +334,10 @@ class OpenUnit(NamedTuple):
         # A block stays in memory until the last frame that overlaps it is read. Frames are read
         # from the top down, so the blocks held span at most one frame plus one block in height.
         held = min(touched, (tallest + scene.block_shape[0]) * scene.grid.width)
-        if reader := self.period_reader(placed):
+        if reader:
             needed += reader.working_bytes(float(areas.sum()), largest)
-        with self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed):
-            yield self._read_until(placed, reader, has_enough)
+        needed += kept_bytes
+        return self.reading(scene, pixels_read=touched, pixels_held=held, working_bytes=needed)
 
     def _read_until(
         self, placed: SceneWindows, reader: "PeriodReader | None", has_enough: Callable[[], bool]

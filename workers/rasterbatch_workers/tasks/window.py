@@ -45,7 +45,7 @@ class Window(Frame):
     """A frame with its pixels: physical values as bands x rows x columns.
 
     A pixel is masked if it is nodata or NaN, lies outside the raster, or fails `where`. Without
-    a margin, the pixels outside the field are masked too.
+    a margin or a size, the pixels outside the field are masked too.
     """
 
     pixels: np.ma.MaskedArray[Any, Any]

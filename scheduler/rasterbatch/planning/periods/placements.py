@@ -10,20 +10,18 @@ import shapely
 
 from rasterbatch.catalog.model import COLUMNS
 from rasterbatch.job import Job
-from rasterbatch.periods import Days, Periods
 from rasterbatch.planning import hashing
 from rasterbatch.planning.hashing import Hashes
-from rasterbatch.planning.mosaics import Times, has_time_of_day
 from rasterbatch.planning.worklist import UnitLabels, WorkList
 from rasterbatch_workers.core.arrays import Floats, Ints
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.periods import DEGREE, Periods, Times, has_time_of_day, local_days
 from rasterbatch_workers.core.ragged import Ragged
 from rasterbatch_workers.core.steps import Step
 
 PERIOD, WEST, EAST, _DIGEST = OWN_LABELS = ("_period", "_west", "_east", "_digest")
 """The labels that say where a scene is placed. They do not reach the results."""
 EVERYWHERE = (-180.0, 180.0)
-_DEGREE = np.timedelta64(4, "m").astype("timedelta64[us]")
 # A field can reach a little beyond a scene's footprint.
 _MARGIN_DEGREES = 1
 _CHOOSING_COLUMNS = ("time", "platform", "tile", "processed", "geometry")
@@ -81,11 +79,6 @@ def longitudes_of(footprints: pa.ChunkedArray) -> Floats:
     return np.asarray(ranges[encoded.indices.to_numpy()])
 
 
-def local_days(times: Times, longitudes: Floats) -> Days:
-    shifts = np.where(has_time_of_day(times), longitudes, 0) * _DEGREE
-    return np.asarray((times + shifts).astype("datetime64[D]"))
-
-
 def placed(scenes: WorkList, longitudes: Floats, periods: Periods, job: Job) -> WorkList:
     """Return a unit for each scene and period, with only the labels that matter under `--per`.
 
@@ -97,7 +90,7 @@ def placed(scenes: WorkList, longitudes: Floats, periods: Periods, job: Job) -> 
     divided = np.flatnonzero(first.view(np.int64) != last.view(np.int64))
     rows = np.append(np.arange(len(scenes)), divided)
     ranges = np.tile([-np.inf, np.inf], (len(rows), 1))
-    ranges[divided, 1] = ranges[len(scenes) :, 0] = (east - times)[divided] / _DEGREE
+    ranges[divided, 1] = ranges[len(scenes) :, 0] = (east - times)[divided] / DEGREE
     days, units = np.append(first, last[divided]), scenes.take(rows)
     kept = {
         name: column

@@ -7,9 +7,13 @@ from datetime import date
 import numpy as np
 from numpy.typing import NDArray
 
+from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.errors import InputError
 
 Days = NDArray[np.datetime64]
+Times = NDArray[np.datetime64]
+DEGREE = np.timedelta64(4, "m").astype("timedelta64[us]")
+"""How much later the local solar time is for each degree to the east."""
 _NAMED = ("day", "week", "dekad", "month", "year", "all")
 _MAX_DAYS = 36_500
 _DAY = np.timedelta64(1, "D")
@@ -58,6 +62,16 @@ class Periods:
         if self.origin is None:
             raise InputError(f"--per {self.name} counts from --start; give it in the first run")
         return _counted_from(np.datetime64(self.origin), int(self.name[:-1]), days)
+
+
+def has_time_of_day(times: Times) -> Flags:
+    """Return which times are more than a date. Catalogues give a date as midnight in UTC."""
+    return np.asarray(~np.isnat(times) & (times != times.astype("datetime64[D]")))
+
+
+def local_days(times: Times, longitudes: Floats) -> Days:
+    shifts = np.where(has_time_of_day(times), longitudes, 0) * DEGREE
+    return np.asarray((times + shifts).astype("datetime64[D]"))
 
 
 def _counted_from(origin: np.datetime64, length: int, days: Days) -> Days:
