@@ -8,7 +8,7 @@ import shapely
 from rasterio.transform import from_origin
 
 import rasterbatch
-from rasterbatch.periods import Periods
+from rasterbatch_workers.core.periods import Periods
 from tests.support.rasters import (
     NORTH,
     PIXEL,

@@ -1,6 +1,7 @@
 """The steps from a job's scenes to its units under `--per`."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 

@@ -18,7 +18,6 @@ from rasterbatch.output.loading import load_state
 from rasterbatch.output.rows import RowBuilder
 from rasterbatch.output.state import State
 from rasterbatch.output.writer import PartWriter
-from rasterbatch.periods import Periods
 from rasterbatch.planning import recall
 from rasterbatch.planning.history import History
 from rasterbatch.planning.missing import WindowState
@@ -27,6 +26,7 @@ from rasterbatch.planning.updates import Remaining
 from rasterbatch.planning.window_log import WindowLog
 from rasterbatch_workers.core.arrays import Flags
 from rasterbatch_workers.core.errors import Failure, InputError
+from rasterbatch_workers.core.periods import Periods
 from rasterbatch_workers.core.windows import Windows
 
 
