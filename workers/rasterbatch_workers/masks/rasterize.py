@@ -21,6 +21,7 @@ from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
 from rasterbatch_workers.core.grid import GeoBox, PixelWindow
 from rasterbatch_workers.core.windows import Rule
 from rasterbatch_workers.geometry.shapes import Geometries, simple_parts
+from rasterbatch_workers.masks.coverage import coverage
 from rasterbatch_workers.masks.runs import Runs
 from rasterbatch_workers.masks.stripes import MANY_VERTICES, stripes
 
@@ -147,24 +148,29 @@ def _canvas(
     move = np.repeat(moves, shapely.get_num_coordinates(shapes), axis=0)
     shapes = shapely.transform(shapes, lambda points: points + move)
     if rule == "coverage":
-        shapes = _dissolved(shapes)
+        shapes = shapely.get_parts(_dissolved(shapes))
         is_polygon = shapely.get_dimensions(shapes) == 2
-        canvas = _coverage(shapes[is_polygon], size)
-        return np.maximum(canvas, _centres(shapes[~is_polygon], size, False, y_sign), out=canvas)
+        canvas = coverage(shapes[is_polygon], size)
+        if is_polygon.all():
+            return canvas
+        return np.maximum(canvas, _centres(shapes[~is_polygon], size, False, y_sign))
     return _centres(shapes, size, rule == "all-touched", y_sign)
 
 
 def _dissolved(shapes: Geometries) -> Geometries:
-    """Return the shapes with each collection split into one merged area, lines and points.
+    """Return the shapes with each collection split into one valid area, lines and points.
 
-    exactextract refuses a mixed collection, and counts twice where its polygons overlap.
+    Coverage would count twice where polygons overlap, and subtract where an outline crosses itself.
     """
     collected = shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION
+    collected |= ~shapely.is_valid(shapes)
     pieces = list(shapes[~collected])
     for collection in shapes[collected]:
         parts = simple_parts(collection)
         is_polygon = shapely.get_dimensions(parts) == 2
-        pieces += [shapely.union_all(shapely.make_valid(parts[is_polygon])), *parts[~is_polygon]]
+        valid = simple_parts(shapely.geometrycollections([*shapely.make_valid(parts[is_polygon])]))
+        area = shapely.union_all(valid[shapely.get_dimensions(valid) == 2])
+        pieces += [area, *parts[~is_polygon]]
     return np.array([piece for piece in pieces if not piece.is_empty], object)
 
 
@@ -181,23 +187,6 @@ def _centres(
     with DatasetWriter("canvas", "w+", driver="MEM", transform=transform, **profile) as canvas:
         rasterize(mappings, dst_path=canvas, dtype="uint8", all_touched=all_touched)
         return np.asarray(canvas.read(1))
-
-
-def _coverage(shapes: Geometries, size: tuple[int, int]) -> NDArray[np.float32]:
-    from exactextract import exact_extract
-    from exactextract.raster import NumPyRasterSource
-
-    canvas = np.zeros(size, np.float32)
-    north_up = shapely.transform(shapes, lambda points: points * (1, -1))
-    features = [
-        {"type": "Feature", "properties": {}, "geometry": json.loads(text)}
-        for text in shapely.to_geojson(north_up)
-    ]
-    if features:
-        source = NumPyRasterSource(np.zeros(size, np.int32), 0, -size[0], size[1], 0)
-        for result in exact_extract(source, features, ["cell_id", "coverage"]):
-            canvas.flat[result["properties"]["cell_id"]] = result["properties"]["coverage"]
-    return canvas
 
 
 def _runs_of(canvas: NDArray[Any]) -> tuple[Ints, Ints, Ints, NDArray[np.float32] | None]:
