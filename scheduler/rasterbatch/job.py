@@ -261,8 +261,11 @@ def _composite(
             "a function of (dataset, windows) reads one raster itself, so it cannot be combined "
             "with --per; write a function of one window"
         )
+    # The median of two classes is no class.
+    has_classes = "class_area" in map(str.lower, parsing.items(options.stats))
+    default = "last" if has_classes else "median"
     composite: Composite = parsing.choice(
-        "composite", options.composite or "median", *get_args(Composite)
+        "composite", options.composite or default, *get_args(Composite)
     )
     return composite
 
@@ -298,8 +301,6 @@ def _weights(options: Options) -> str | None:
 
 def _rule(options: Options) -> Rule:
     rule: Rule = parsing.choice("rule", options.rule, "centre", "all-touched", "coverage")
-    if rule == "coverage" and not importlib.util.find_spec("exactextract"):
-        raise InputError("--rule coverage needs exactextract; install rasterbatch[coverage]")
     return rule
 
 

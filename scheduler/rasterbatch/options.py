@@ -166,7 +166,7 @@ class Options:
         "task",
         "METHOD",
         "How the passes of a period are combined, pixel by pixel: median, mean, min, max, sum, "
-        "first or last. Default: median.",
+        "first or last. Default: median, or last for class_area.",
     )
     bands: str | Sequence[int] | None = _option(
         None, "task", "1,2", "Which bands, from 1. Default: all."
@@ -202,7 +202,7 @@ class Options:
         "task",
         "METHOD",
         "How pixels are brought to --resolution: nearest or average. Masks and classes always "
-        "take nearest.",
+        "take nearest. Default: nearest.",
     )
     weights: Location | None = _option(
         None,

@@ -1,6 +1,7 @@
 """Under --per, scenes fall in the right period, and later runs redo only what they must."""
 
 from datetime import date
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.support.rasters import (
     NORTH,
     PIXEL,
     WEST,
+    edited,
     fields,
     geotiff,
     large,
@@ -242,3 +244,54 @@ def test_joined_units_keep_each_field_on_its_own_lattice(bucket, tmp_path):
     assert [row[:4] for row in values(tmp_path / "joined")] == [
         row[:4] for row in values(tmp_path / "apart")
     ]
+
+
+def test_a_missing_scene_holds_back_only_its_fields_until_it_is_back(tmp_path):
+    items = []
+    for day in (1, 6, 11):
+        for name, left in {"a": 0, "b": 200}.items():
+            path = tmp_path / f"2024-06-{day:02}_{name}.tif"
+            path.write_bytes(tile(left, seed=day))
+            items.append(path)
+    manifest = tmp_path / "scenes.parquet"
+    template = "{date}_{tile}.tif"
+    rasterbatch.build_manifest(str(tmp_path), out=manifest, template=template, level="bounds")
+    options = {"manifest": manifest, "per": "month"}
+    options |= fields(west=square(2, 2, 4), east=square(210, 2, 4))
+    items[2].rename(tmp_path / "away")
+    for missing in (3, 1):
+        record = rasterbatch.run(out=tmp_path / "out", **options)
+        assert (record["status"], record["objects"]["missing"]) == ("ok", missing)
+        assert [row["id"] for row in rows(tmp_path / "out")] == ["east"]
+        assert any("gets no new row for that period" in each for each in record["warnings"])
+    (tmp_path / "away").rename(items[2])
+    rasterbatch.run(out=tmp_path / "out", **options)
+    assert values(tmp_path / "out") == clean(tmp_path, options)
+
+
+def test_version_ten_of_a_scene_is_preferred_to_version_nine(tmp_path):
+    for version in (9, 10):
+        pixels = np.full_like(noise(0), version)
+        (tmp_path / f"2024-06-01_a_{version}.tif").write_bytes(tile(0, pixels=pixels))
+    options = {"template": "{date}_{tile}_{version}.tif", **fields(west=square(2, 2, 4))}
+    rasterbatch.run(str(tmp_path), out=tmp_path / "out", per="day", **options)
+    assert {row["mean"] for row in rows(tmp_path / "out")} == {10}
+
+
+def test_areas_of_several_dates_are_those_of_the_latest_classes(tmp_path):
+    for day, value in ((1, 10), (2, 30)):
+        pixels = np.full_like(noise(0), value)
+        (tmp_path / f"2024-06-0{day}_a.tif").write_bytes(tile(0, pixels=pixels))
+    options = {"template": "{date}_{tile}.tif", **fields(west=square(2, 2, 4))}
+    rasterbatch.run(str(tmp_path), out=tmp_path / "out", per="all", stats="class_area", **options)
+    assert [each["value"] for each in rows(tmp_path / "out")[0]["class_area"]] == [30]
+
+
+def test_bands_described_in_another_order_are_not_blended(tmp_path):
+    for day, names in ((1, ("red", "nir")), (2, ("nir", "red"))):
+        describe = partial(lambda own, raster: setattr(raster, "descriptions", own), names)
+        data = edited(geotiff(noise(0, (2, 16, 16))), describe)
+        (tmp_path / f"2024-06-0{day}_a.tif").write_bytes(data)
+    options = {"template": "{date}_{tile}.tif", **fields(west=square(2, 2, 4))}
+    with pytest.raises(rasterbatch.RunFailed, match="name the bands by their descriptions"):
+        rasterbatch.run(str(tmp_path), out=tmp_path / "out", per="month", **options)

@@ -222,7 +222,7 @@ def test_many_commits_leave_few_files_and_replace_none(bucket, monkeypatch):
 
     written = [r.key for r in bucket.log() if r.kind == "put" and r.key.startswith("out/results/")]
     assert len(set(written)) == len(written) >= 30
-    assert len(bucket.keys("out/results/")) < 8
+    assert len(bucket.keys("out/results/")) < 10  # The last commits are merged by the next run.
     assert record["rows"] == 60
 
 

@@ -384,3 +384,33 @@ def test_daily_rain_is_summed_by_month(run, tmp_path):
     found = run(file, assets="rain", per="month", composite="sum")
 
     assert expected(np.stack([cube(60)[:31].sum(0), cube(60)[31:].sum(0)])) == means(found)
+
+
+def test_steps_that_are_minutes_apart_all_count(run, tmp_path):
+    time = {"units": "minutes since 2024-01-01 12:00", "values": [0, 5, 10]}
+    file = write(tmp_path / "a.nc", {"rain": cube()}, time=time)
+
+    assert expected(cube().sum(0)) == means(run(file, per="day", composite="sum"))
+
+
+@pytest.mark.parametrize("layout", [(), ("360",)])
+def test_a_stack_of_one_size_is_centred_and_may_leave_a_coarse_grid(tmp_path, layout):
+    file = write(tmp_path / "a.nc", {"rain": cube()}, layout=layout)
+
+    (stack,) = rasterbatch.iter_stacks(file, size=12, processes=0, **FIELD)
+
+    np.testing.assert_array_equal(stack.values[:, 0, 3:, 1:], cube()[:, :9, :11])
+    assert np.isnan(stack.values[:, 0, :3]).all()
+
+
+def test_weights_are_a_named_variable(run, tmp_path):
+    file = write(tmp_path / "a.nc", {"rain": cube(), "people": cube(seed=1)[0]})
+    with pytest.raises(rasterbatch.RunFailed, match="variable"):
+        run(file, assets="rain", weights=file, stats="weighted_sum")
+
+    found = run(
+        file, assets="rain", weights=f"{file}::people", stats="weighted_sum", overwrite=True
+    )
+
+    sums = (cube() * cube(seed=1)[0])[INSIDE].sum(axis=(1, 2))
+    assert [row["weighted_sum"] for row in found] == pytest.approx(sums, rel=1e-5)

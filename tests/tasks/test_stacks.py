@@ -127,9 +127,7 @@ def test_size_on_coarse_pixels_never_leaves_out_a_neighbour_silently(tmp_path):
     }
     source, job = folder(tmp_path, **tiles), fields(one=square(1500, 1500, 100)) | {"size": 30}
 
-    with pytest.raises(rasterbatch.ObjectError, match="add a --margin"):
-        stacks(source, **job)
-    assert same(stacks(source, margin=7500, **job)["one"].values[0], VALUES[0, :, 16:46, 16:46])
+    assert same(stacks(source, **job)["one"].values[0], VALUES[0, :, 16:46, 16:46])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -228,3 +226,19 @@ def test_another_zone_is_a_step_on_the_same_grid(tmp_path, item):  # noqa: F811
 def test_options_that_cannot_apply_are_refused(source, tmp_path, options, message):
     with pytest.raises(rasterbatch.InputError, match=message):
         run(source, tmp_path / "out", **JOB, **options)
+
+
+def test_a_field_that_ends_on_pixel_edges_in_degrees_fills_a_window_of_its_size(tmp_path):
+    grid = {"crs": "EPSG:4326", "transform": from_origin(10, 50, 0.05, 0.05)}
+    source = folder(tmp_path, a=geotiff(STORED[0], **grid))
+    job = fields(one=shapely.box(10.4, 49.2, 10.8, 49.6)) | {"fields_crs": "EPSG:4326"}
+
+    assert stacks(source, size=8, **job)["one"].inside.all()
+
+
+def test_a_window_that_leaves_an_unexpectedly_coarse_scene_asks_for_a_margin(tmp_path):
+    coarse = geotiff(STORED[0], transform=from_origin(WEST, NORTH, 500, 500))
+    source = folder(tmp_path, **{"2024-05-01_a": geotiff(STORED[0]), "2024-05-02_a": coarse})
+
+    with pytest.raises(rasterbatch.ObjectError, match="add a --margin"):
+        list(rasterbatch.iter_windows(source, per="day", size=30, **JOB))

@@ -32,6 +32,8 @@ class Collector:
         self._rejected: dict[int, ObjectError] = {}
         self.withdrawn: set[str] = set()
         """The objects that were recalled from the output folder, and are gone."""
+        self.holds_back_fields = False
+        """Whether some fields got no row for a period because one of its objects is missing."""
         self.empty_results = EmptyResults()
         self.repeats: Repeats | None = None
         self.commit_due = asyncio.Event()
@@ -77,6 +79,7 @@ class Collector:
             self.withdrawn.update(asset.uri for asset in unit.assets)
         else:
             self.fail(error, unit.object_count)
+            self.holds_back_fields |= bool(unit.scenes) and error.reason is Reason.MISSING
         self._unreached[unit.number] = False
         self._emit(UnitFinished(unit, result, int(self.work.prefix_groups[unit.number])))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rasterbatch.catalog.model import Discovery
-from rasterbatch.commands.footprints import described
+from rasterbatch.commands.footprints import described, pixel_size_m
 from rasterbatch.commands.verification import verified, with_changed_sources
 from rasterbatch.execution.context import Context
 from rasterbatch.inputs.columns import flags
@@ -61,6 +61,9 @@ class PeriodPlanner:
         held_back: Ints = np.zeros(0, np.int64)
         if self._reach.paired(scenes).pairing is None:
             scenes, held_back = await self._with_footprints(scenes, history)
+        if job.task.size and len(scenes) and not job.task.band_selection.resolution_m:
+            pixel_m = await pixel_size_m(self._context, self._discovery, scenes)
+            self._reach = Reach(job, self._windows, pixel_m)
         placed = await asyncio.to_thread(
             lambda: placements.placed(scenes, self._reach.longitudes(scenes), self._periods, job)
         )

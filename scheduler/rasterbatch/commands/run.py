@@ -138,7 +138,7 @@ class _Run(PreparationHooks):
                 untouched = output.untouched(window_state)
                 await self._report_untouched(prepared.windows, untouched, collector)
             self._report_unselected(remaining.unselected, collector)
-            self._check_status(status)
+            self._check_status(collector)
             self._advise(collector, prepared.windows, window_state)
             await output.publish()
 
@@ -251,12 +251,12 @@ class _Run(PreparationHooks):
     async def _report_untouched(
         self, windows: Windows, untouched: Flags, collector: Collector
     ) -> None:
-        unsharded, succeeded = self._job.shard[1] == 1, not collector.status.has_failed
+        status = collector.status
         await side_tables.write_untouched(self._folder, windows, untouched)
         count, uri = int(untouched.sum()), self._folder.uri(names.UNTOUCHED)
         self._emit(events.UntouchedCounted(count, uri if count else None))
-        if count and unsharded:
-            which = "raster" if succeeded else "raster that could be read"
+        if count and self._job.shard[1] == 1 and status.total:
+            which = "raster that could be read" if status.failures else "raster"
             message = f"{count} of {len(windows)} window(s) touch no {which}; {uri} has their ids"
             self._emit(Warned("untouched_fields", message))
 
@@ -277,11 +277,17 @@ class _Run(PreparationHooks):
             )
             self._emit(Warned("not_recomputed", message))
 
-    def _check_status(self, status: RunStatus) -> None:
+    def _check_status(self, collector: Collector) -> None:
         """Raise RunFailed if the run failed; warn of missing objects unless they caused that."""
-        failures_uri = self._folder.uri("failures")
+        status, failures_uri = collector.status, self._folder.uri("failures")
         if status.missing and (status.failed or not status.has_failed):
-            self._emit(Warned("objects_missing", status.describe(failures_uri, missing=True)))
+            message = status.describe(failures_uri, missing=True)
+            if collector.holds_back_fields:
+                message += (
+                    ". A field that needs one gets no new row for that period until it is "
+                    "restored, or is left out of the selection with --prune"
+                )
+            self._emit(Warned("objects_missing", message))
         status.raise_if_failed(failures_uri)
 
     def _advise(self, collector: Collector, windows: Windows, state: WindowState) -> None:

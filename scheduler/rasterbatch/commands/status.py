@@ -37,14 +37,14 @@ class RunStatus:
 
     @property
     def has_failed(self) -> bool:
-        return self.failed > 0 or self.missing > allowed_missing(self.max_missing, self._total)
+        return self.failed > 0 or self.missing > allowed_missing(self.max_missing, self.total)
 
     def describe(self, failures_uri: str, *, missing: bool) -> str:
         """Return a sentence about the objects that are missing, or about those that failed."""
         example = next(each for each in self.failures if (each["reason"] == "missing") == missing)
         count, verb = (self.missing, "are missing") if missing else (self.failed, "failed")
         return (
-            f"{count} of {self._total} object(s) {verb}, such as {in_one_line(example)}; "
+            f"{count} of {self.total} object(s) {verb}, such as {in_one_line(example)}; "
             f"see {failures_uri}"
         )
 
@@ -56,5 +56,5 @@ class RunStatus:
             raise RunFailed(f"{message}. That is more than --max-missing allows")
 
     @property
-    def _total(self) -> int:
+    def total(self) -> int:
         return self.done + self.missing + self.failed

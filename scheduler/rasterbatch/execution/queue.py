@@ -10,12 +10,14 @@ from rasterbatch.planning.worklist import WorkList
 from rasterbatch_workers.core.units import Unit
 
 _UNITS_AHEAD = 4096
+_OBJECTS_AHEAD = 8 * _UNITS_AHEAD
 
 
 class UnitQueue:
     """One queue per prefix group. `Unit` objects are built a batch at a time, to save memory."""
 
     def __init__(self, work: WorkList, *, with_metadata: bool) -> None:
+        self._units_ahead = min(_UNITS_AHEAD, _OBJECTS_AHEAD // work.most_sources)
         self._work, self._with_metadata = work, with_metadata
         group_count = len(work.prefix_names)
         sizes = np.bincount(work.prefix_groups, minlength=group_count)
@@ -66,7 +68,7 @@ class UnitQueue:
     def _next_of(self, prefix_group: int) -> Unit:
         built = self._built[prefix_group]
         if len(built) < 2 and len(unbuilt := self._unbuilt[prefix_group]):
-            step = _UNITS_AHEAD // len(self._built)
+            step = max(2, self._units_ahead // len(self._built))
             built += self._work.units(unbuilt[:step], with_metadata=self._with_metadata)
             self._unbuilt[prefix_group] = unbuilt[step:]
         unit = built.popleft()

@@ -54,7 +54,8 @@ def group(
             rows[:, slot] = np.maximum(rows[:, slot], found_rows)
         found = rows >= 0
         incomplete_scenes = [
-            _gap(scenes[int(i)].as_py(), names[slot]) for i, slot in np.argwhere(~found)
+            _gap(scenes[int(i)].as_py(), names[slot], is_own_name=names[slot] not in common)
+            for i, slot in np.argwhere(~found)
         ]
         members = rows[found.all(axis=1)] if task.reads_scenes else np.sort(rows[found])[:, None]
         members = _distinct(catalog, members, shared)
@@ -138,8 +139,8 @@ def _first_difference(catalog: Catalog, rows: Ints, others: Ints) -> tuple[str, 
     return None if at < 0 else (ours[at].as_py(), theirs[at].as_py())
 
 
-def _gap(scene: str, asset: str) -> ObjectError:
-    uri = scene.replace("*", asset) if "*" in scene else f"{scene}#{asset}"
+def _gap(scene: str, asset: str, *, is_own_name: bool) -> ObjectError:
+    uri = scene.replace("*", asset) if "*" in scene and is_own_name else f"{scene}#{asset}"
     detail = f"the scene {scene} lacks the asset {asset}{band_names.advice([asset], [])}"
     return ObjectError(uri, Reason.MISSING, detail)
 

@@ -24,6 +24,8 @@ class SceneTable:
     times: Times
     """In UTC, with NaT for an undated scene."""
     platforms: Ints
+    are_steps: Flags
+    """Whether each scene is a step of a variable."""
     ranks: Ints
     """Lower for the scene that is preferred within a pass."""
     footprints: NDArray[np.object_]
@@ -46,12 +48,15 @@ class Mosaics:
     """The row in `table` of the home scene of each of `windows.values`."""
     object_counts: Ints
     """How many objects each unit stands for, so that no object is counted twice."""
+    reach_m: float
 
     def in_order(self, mosaic: int) -> list[tuple[int, int, int]]:
         """Return each scene's pass, row and first asset, by pass and then from best to worst."""
         table, rows = self.table, self.scenes[mosaic]
         firsts = np.cumsum(table.asset_counts[rows]) - table.asset_counts[rows]
-        passes = _passes(table.times[rows].tolist(), table.platforms[rows].tolist())
+        passes = _passes(
+            table.times[rows].tolist(), table.platforms[rows].tolist(), table.are_steps[rows]
+        )
         ranked = zip(
             passes, table.ranks[rows].tolist(), rows.tolist(), firsts.tolist(), strict=True
         )
@@ -82,7 +87,7 @@ class Mosaics:
         )
 
 
-def _passes(times: list[datetime | None], platforms: list[int]) -> list[int]:
+def _passes(times: list[datetime | None], platforms: list[int], are_steps: Flags) -> list[int]:
     """Return the number of each scene's pass, counting in the order of time."""
     numbers = [0] * len(times)
     begun: dict[int | None, tuple[datetime, int]] = {}
@@ -91,7 +96,9 @@ def _passes(times: list[datetime | None], platforms: list[int]) -> list[int]:
     for time, platform, at in sorted(dated):
         # Scenes with a date but no time are one pass, whatever their platform.
         owner = platform if time.time() != datetime.min.time() else None
-        if owner not in begun or time - begun[owner][0] > _PASS:
+        # The steps of a variable are separate measurements, however close in time.
+        longest = timedelta() if are_steps[at] else _PASS
+        if owner not in begun or time - begun[owner][0] > longest:
             count += 1
             begun[owner] = time, count
         numbers[at] = begun[owner][1]

@@ -188,6 +188,7 @@ class WorkList:
                 windows=mosaics.windows[row].astype(np.int64),
                 scenes=mosaics.scenes_of(row),
                 homes=mosaics.homes_of(row),
+                reach_m=mosaics.reach_m,
                 counted=int(mosaics.object_counts[row]),
             )
             for unit, row in zip(units, chosen.label.tolist(), strict=True)

@@ -13,6 +13,8 @@ from rasterbatch_workers.core.uris import is_web
 EXTENSIONS = "nc[34]?|cdf|netcdf|h5|hdf5|he5|grib[12]?|grb[12]?"
 FILE_NAME = rf"(?i)\.({EXTENSIONS})$|^https?://[^?]*\.({EXTENSIONS})\?"
 """Matches the URI of a file of variables."""
+STEP_NAME = rf"(?i)\.({EXTENSIONS})::"
+"""Matches the URI of a step."""
 _STEP = re.compile(rf"(?is)(.*\.(?:{EXTENSIONS}))::([\w.%~-]*)(?:@([\dT:-]+))?")
 
 

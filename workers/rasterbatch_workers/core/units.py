@@ -82,6 +82,8 @@ class Unit(NamedTuple):
     """
     homes: Rows | None = None
     """Each window's home scene, as a position in `scenes`, if they do not all have the same."""
+    reach_m: float = 0
+    """How far around its fields the planner has looked for `scenes`."""
     counted: int | None = None
     """How many objects the record counts for the unit, if other units share its assets."""
 

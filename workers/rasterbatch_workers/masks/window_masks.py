@@ -89,11 +89,13 @@ class WindowMasks:
             from rasterbatch_workers.geometry.projection import to_pixels
             from rasterbatch_workers.masks.rasterize import pixel_boxes
 
-            # A frame ends at the grid's edge, but its field may go on.
+            # A frame ends at the grid's edge, but its field may go on. A rounding error can also
+            # make it a pixel wider than its field.
             at_edge = ((corners <= 0) | (corners + sides >= grid[:2])).any(axis=1)
-            cut = at_edge & (np.bincount(self.frame_owner)[self.frame_owner] == 1)
+            is_area = shapely.get_dimensions(self.geometries[self.frame_owner]) == 2
+            cut = (at_edge | is_area) & (np.bincount(self.frame_owner)[self.frame_owner] == 1)
             fields = self.geometries[self.frame_owner[cut]]
-            boxes = pixel_boxes(shapely.transform(fields, lambda points: to_pixels(points, grid)))
+            boxes = pixel_boxes(shapely.transform(fields, lambda xy: to_pixels(xy, grid).round(6)))
             corners[cut], sides[cut] = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
         return np.hstack([corners + (sides - size) // 2, np.full_like(sides, size)])
 

@@ -77,7 +77,15 @@ def scene_like(
         )
         raise ObjectError(unit.assets[0].uri, Reason.UNSUITABLE, detail)
     outputs = [e for e in layers if e.names or any(map(e.is_used_by, formulas.values()))]
-    return Scene(unit.name, layers, formulas, band_selection.where, _finest(outputs or layers))
+    scene = Scene(unit.name, layers, formulas, band_selection.where, _finest(outputs or layers))
+    for name, own, other in zip(model.names, scene.descriptions, model.descriptions, strict=True):
+        if own and other and own != other and own in model.descriptions:
+            detail = (
+                f"its band {name} is {own}, but that of another scene of the period is {other}; "
+                "name the bands by their descriptions in --expr"
+            )
+            raise ObjectError(unit.assets[0].uri, Reason.UNSUITABLE, detail)
+    return scene
 
 
 def _bound(selection: BandSelection, unit: Unit, rasters: Sequence[Raster]) -> BandSelection:
@@ -88,9 +96,7 @@ def _bound(selection: BandSelection, unit: Unit, rasters: Sequence[Raster]) -> B
             formulas={
                 name: each for name, each in selection.formulas.items() if name in unit.bands
             },
-            indices=type(selection.indices)(
-                name for name in selection.indices if name in unit.bands
-            ),
+            indices=tuple(name for name in selection.indices if name in unit.bands),
         )
     return bind(selection, unit.assets, [raster.info for raster in rasters])
 

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _USUAL_ROW_BYTES = 200
-# Scenes are matched with fields before any is opened, so `--size` must assume a size of pixel.
-_ASSUMED_PIXEL_M = 32
 
 R = TypeVar("R")
 """The type of a task's result for one unit, as it is sent to the scheduler."""
@@ -117,12 +115,11 @@ class Task(ABC, Generic[R]):
         """Whether the task itself needs each raster's CRS, which is slow to build."""
         return True
 
-    @property
-    def reach_m(self) -> float:
-        """How far around a field the task reads pixels."""
+    def reach_m(self, pixel_m: float) -> float:
+        """Return how far around a field the task reads, on pixels of up to a given width."""
         selection = self.band_selection
         formulas = [*selection.formulas.values(), *([selection.where] if selection.where else [])]
-        pixel_m = max(selection.resolution_m or 0, _ASSUMED_PIXEL_M)
+        pixel_m = max(selection.resolution_m or 0, pixel_m)
         margin_m = max(self.margin_m, (self.size or 0) / 2 * pixel_m)
         return margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
 
@@ -203,7 +200,6 @@ class WindowTask(Task[R]):
             self.band_selection,
             self.grid_mode,
             self.margin_m,
-            self.reach_m,
             self.composite,
             self.size,
         )

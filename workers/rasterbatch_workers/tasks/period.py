@@ -82,11 +82,11 @@ class Period:
         home, (_, left, top) = self._homes[scene.names]
         corners, ends = sized[:, :2], sized[:, :2] + sized[:, 2:]
         leaves = (corners < (left, top)) | (ends > np.add(home.grid[:2], (left, top)))
-        reached = self.widened(scene, frames, self._options.reach_m)
+        reached = self.widened(scene, frames, self._unit.reach_m)
         beyond = (corners < reached[:, :2]) | (ends > reached[:, :2] + reached[:, 2:])
         if (leaves & beyond).any():
             detail = (
-                f"--size reaches past it and over {self._options.reach_m:,.0f} m from a field, "
+                f"--size reaches past it and over {self._unit.reach_m:,.0f} m from a field, "
                 "where no other scenes were sought; add a --margin of half the window's width"
             )
             raise ObjectError(home.uri, Reason.UNSUITABLE, detail)
@@ -94,12 +94,12 @@ class Period:
     def times(self, rows: Rows) -> tuple[Times, Floats]:
         """Return when each pass saw each field, as passes x fields, and the fields' longitudes."""
         assert self._choice is not None
-        longitudes = self._workspace.mask_cache.longitudes(rows, self._options.reach_m)
+        longitudes = self._workspace.mask_cache.longitudes(rows, self._unit.reach_m)
         return self._choice.times(rows), longitudes
 
     def choose(self, rows: Rows) -> Rows:
         """Choose the scenes of a slice's fields, and return the fields that lie on any raster."""
-        mask_cache, reach_m = self._workspace.mask_cache, self._options.reach_m
+        mask_cache, reach_m = self._workspace.mask_cache, self._unit.reach_m
         self._choice = SceneChoice(self._unit, rows, mask_cache, reach_m, self._grid_of)
         home, _ = next(iter(self._homes.values()))
         boxes = self._boxes(home)[np.searchsorted(self._rows, rows)]

@@ -56,7 +56,6 @@ class PixelOptions(NamedTuple):
     band_selection: BandSelection
     grid_mode: GridMode
     margin_m: float
-    reach_m: float
     composite: Composite | None
     size: int | None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,6 +17,7 @@ from rasterbatch_workers.core.grid import PixelWindow, cell_shape
 from rasterbatch_workers.core.raster import RasterMetadata, Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.steps import FILE_NAME
 from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.pixels.layers import scenes_of
 from rasterbatch_workers.pixels.scene import Scene
@@ -109,6 +111,9 @@ class WeightsRaster:
         fetched = unit_io.wait(lambda: opener.fetch(asset, unit_io.store, by_gdal=by_gdal))
         raster = opener.open(fetched, unit_io, self._unit.held, by_gdal=by_gdal)
         (scene,) = scenes_of(Unit(0, self.uri, (asset,)), [raster], BandSelection(), "bands")
+        if scene.grid.crs is None and re.search(FILE_NAME, self.uri):
+            detail = "name the variable that holds the weights, as in --weights people.nc::count"
+            raise ObjectError(self.uri, Reason.UNSUITABLE, detail)
         if len(scene.names) != 1:
             detail = f"--weights needs a raster of one band, and this has {len(scene.names)}"
             raise ObjectError(self.uri, Reason.UNSUITABLE, detail)

@@ -30,7 +30,10 @@ class Preference(NamedTuple):
         processed = of_scenes(scenes, "processed").cast(pa.int64()).fill_null(-(2**62)).to_numpy()
         # A fixed order of tiles gives a field the same tile on every date, whichever dates are
         # known. Of two ids, the later usually belongs to the later processing.
-        in_pass = np.argsort(np.lexsort((-order_of(names_of(scenes)), -processed, order_of(tiles))))
+        ids = order_of(_with_numbers_padded(names_of(scenes)))
+        in_pass = np.argsort(
+            np.lexsort((-order_of(names_of(scenes)), -ids, -processed, order_of(tiles)))
+        )
         # Of a tile's days, that with the largest footprint leaves the fewest fields for another.
         days = times_of(scenes).astype("datetime64[D]").view(np.int64)
         _, alike = np.unique(hashing.mix(days, hashing.of_column(tiles)), return_inverse=True)
@@ -49,6 +52,12 @@ def names_of(scenes: WorkList) -> pa.ChunkedArray:
 def order_of(texts: pa.ChunkedArray) -> Ints:
     """Return numbers that sort as the texts do, with null last."""
     return np.asarray(pc.rank(texts.combine_chunks(), tiebreaker="dense").to_numpy(), np.int64)
+
+
+def _with_numbers_padded(names: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the names such that a version 10 sorts after a version 9."""
+    padded = pc.replace_substring_regex(names, r"(\d+)", r"000\1")
+    return pc.replace_substring_regex(padded, r"0*(\d{4,})", r"\1")
 
 
 def _tiles(scenes: WorkList, shapes: Geometries) -> pa.ChunkedArray:

@@ -29,6 +29,9 @@ from rasterbatch_workers.geometry.footprints import FieldFootprints
 _CACHED_PAIRS = 2**22
 # Searching an index of all fields is quicker than testing more of them than this.
 _FEW_FIELDS = 256
+# Only some scenes are measured, each at its middle, so `--size` allows for larger pixels elsewhere.
+_PIXEL_SLACK = 1.25
+_LEAST_PIXEL_M = 32
 
 
 class Pairs(NamedTuple):
@@ -41,13 +44,15 @@ class Pairs(NamedTuple):
 class Reach:
     """Finds the fields of scenes, by their footprints or by the ids that pair them."""
 
-    def __init__(self, job: Job, windows: Windows) -> None:
+    def __init__(self, job: Job, windows: Windows, pixel_m: float = 0) -> None:
+        """`pixel_m` is the width of the coarsest pixels that the scenes are known to have."""
         if windows.crs is None or projection.conversion(windows.crs, LONLAT) is None:
             raise InputError(
                 "--per compares fields with scenes on the Earth, so the fields need a CRS there; "
                 "state it with --fields-crs"
             )
-        self._windows, self._fields = windows, FieldFootprints(windows, job.task.reach_m)
+        self.metres = job.task.reach_m(max(pixel_m * _PIXEL_SLACK, _LEAST_PIXEL_M))
+        self._windows, self._fields = windows, FieldFootprints(windows, self.metres)
         self._cache: OrderedDict[bytes, tuple[Rows, Flags]] = OrderedDict()
         self._cached_pairs = 0
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rasterbatch.inputs.columns import flags
 from rasterbatch.job import Job
 from rasterbatch.planning import recall
 from rasterbatch.planning.coverage import Coverage
@@ -27,7 +28,8 @@ def everything(job: Job, scenes: WorkList, reach: Reach, window_count: int) -> R
     builder, every = UnitBuilder(scenes, reach, job.task), np.ones(window_count, bool)
     by_period = positions_by_value(placements.period_of(scenes))
     groups = [builder.groups(rows, every) for rows in by_period.values()]
-    work, _ = shuffled(builder.work(groups, np.zeros(len(scenes), bool)), job.seed)
+    none = np.zeros(len(scenes), bool)
+    work, _ = shuffled(builder.work(groups, none, none), job.seed)
     return Remaining(work=work, unneeded=scenes.sources.take(~_used(work, len(scenes))).total)
 
 
@@ -42,9 +44,13 @@ def remaining(
     plan = _Plan(job, updates, reach, state)
     for period, each in wanted.items():
         plan.add(period, each)
-    work, update_of = plan.work()
-    used, is_new = _used(work, len(scenes)), updates.change == 0
-    skipped = scenes.take(~used & ~is_new & ~updates.recalled)
+    is_new = updates.change == 0
+    is_known = ~is_new & ~updates.recalled
+    # The last units of a period must not answer for all its scenes if one of them is missing.
+    counted = is_known & np.isin(placements.period_of(scenes), _begun(plan.periods, history))
+    work, update_of = plan.work(counted)
+    used = _used(work, len(scenes))
+    skipped = scenes.take(is_known & (~used | (counted & ~np.isin(scenes.keys, work.keys))))
     return Remaining(
         work=work,
         updates=updates,
@@ -108,16 +114,25 @@ class _Plan:
             )
         )
 
-    def work(self) -> tuple[WorkList, Ints]:
+    def work(self, counted: Flags) -> tuple[WorkList, Ints]:
         """Return the units in the order of the seed, and the row in `periods` of each."""
         update_of = np.repeat(np.arange(len(self._groups)), [len(g.homes) for g in self._groups])
         work = replace(
-            self._builder.work(self._groups, self._optional),
+            self._builder.work(self._groups, self._optional, counted),
             scope=np.array(self._scope_of, np.int32)[update_of],
             scopes=tuple(self._scopes),
         )
         work, order = shuffled(work, self._seed)
         return work, update_of[order]
+
+
+def _begun(periods: list[PeriodUpdate], history: History) -> Ints:
+    """Return the periods in which earlier runs have finished some fields and left others."""
+    entries = np.array([each.earlier for each in periods], np.int64)
+    has_rows, has_more = (
+        flags(history.column(n, entries).is_valid()) for n in ("commits", "pending")
+    )
+    return np.array([each.period for each in periods], np.int64)[has_rows & has_more]
 
 
 def _unreadable(name: str) -> InputError:

@@ -18,6 +18,7 @@ from rasterbatch.planning.periods.reach import Pairs, Reach
 from rasterbatch.planning.worklist import UnitLabels, WorkList
 from rasterbatch_workers.core.arrays import Flags, Ints, group_starts
 from rasterbatch_workers.core.ragged import Ragged
+from rasterbatch_workers.core.steps import STEP_NAME
 from rasterbatch_workers.tasks.base import WindowTask
 
 _NO_SCENE = np.iinfo(np.int64).max
@@ -45,7 +46,7 @@ class UnitBuilder:
         is_remote = pc.any(pc.match_substring(scenes.names(), "://")).as_py()
         self._may_join = is_remote and task.grid_mode == "bands" and not self._scenes.pairing
         # A footprint that is the raster's own box does not show where the raster has no data.
-        self._may_have_gaps = flags(of_scenes(scenes, "crs").is_valid()) | bool(task.reach_m)
+        self._may_have_gaps = flags(of_scenes(scenes, "crs").is_valid()) | bool(reach.metres)
         sizes = versions.digests(scenes.catalog, "size")[scenes.sources.flat()].astype(np.int64)
         self._bytes = np.bincount(scenes.sources.owners(), sizes, len(scenes)).astype(np.float64)
 
@@ -98,8 +99,8 @@ class UnitBuilder:
         read[best] = True
         return read
 
-    def work(self, groups: Sequence[Groups], optional: Flags) -> WorkList:
-        """Return the units of all the groups, one after another."""
+    def work(self, groups: Sequence[Groups], optional: Flags, counted: Flags) -> WorkList:
+        """Return the units of all the groups. Earlier runs have `counted` some of the scenes."""
         scenes, table = self._scenes, self._table(optional)
         homes = _concatenated([each.homes for each in groups])
         members = _one_after_another([each.scenes for each in groups])
@@ -107,7 +108,8 @@ class UnitBuilder:
         objects, owners = scenes.sources.take(members.values), members.owners()
         # The record counts the objects of a scene for the unit whose home it is, or else for any.
         counted_by = np.full(len(scenes), -1)
-        counted_by[members.values], counted_by[homes] = owners, np.arange(len(homes))
+        counted_by[members.values] = np.where(counted[members.values], -1, owners)
+        counted_by[homes] = np.arange(len(homes))
         used = counted_by >= 0
         counts = np.bincount(counted_by[used], scenes.sources.sizes[used], len(homes))
         dates = pa.chunked_array([placements.dates_of(placements.period_of(scenes)[homes])])
@@ -128,6 +130,7 @@ class UnitBuilder:
                 windows=windows,
                 window_homes=_concatenated([each.window_homes for each in groups]),
                 object_counts=counts.astype(np.int64),
+                reach_m=self._reach.metres,
             ),
         )
 
@@ -139,6 +142,7 @@ class UnitBuilder:
             asset_counts=scenes.sources.sizes,
             times=placements.times_of(scenes),
             platforms=order_of(pc.replace_substring(of_scenes(scenes, "platform"), "_", "-")),
+            are_steps=flags(pc.match_substring_regex(of_scenes(scenes, "uri"), STEP_NAME)),
             ranks=self._preference.in_pass,
             footprints=footprints if scenes.pairing else of_scenes(scenes, "geometry").to_numpy(),
             longitudes=np.column_stack([placements.label(scenes, side) for side in (WEST, EAST)]),
