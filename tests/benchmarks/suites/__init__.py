@@ -4,6 +4,7 @@ from tests.benchmarks.suites.cluster import dask
 from tests.benchmarks.suites.daily import year
 from tests.benchmarks.suites.discovery import listing, planning
 from tests.benchmarks.suites.footprint import memory, startup
+from tests.benchmarks.suites.jobs import jobs
 from tests.benchmarks.suites.pacing import concurrency, throttling
 from tests.benchmarks.suites.statistics import conditions, reading
 from tests.benchmarks.suites.user_tasks import tasks
@@ -12,6 +13,6 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(reading, conditions, listing, planning, throttling),
-        *(concurrency, memory, startup, tasks, dask, year),
+        *(concurrency, memory, startup, tasks, jobs, dask, year),
     )
 }
