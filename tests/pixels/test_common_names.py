@@ -1,6 +1,7 @@
 """Known indices and `clear` find the right bands of each product, and never guess."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -94,7 +95,12 @@ def test_one_job_mixes_products_by_their_own_names(tmp_path, by_manifest):
         summary(ndvi(RED - 1000, NIR - 1000)[np.isin(scl, (2, 4, 5, 6, 7))]),
     ]
     (failure,) = rows(tmp_path / "out", "failures")
-    assert (failure["reason"], failure["uri"].endswith("x_clear.tif")) == ("missing", True)
+    assert (failure["reason"], failure["uri"].endswith("x_*.tif#clear")) == ("missing", True)
+
+    shutil.copy(source / f"{S2}_SCL.tif", source / f"{S2}x_SCL.tif")
+    manifest = manifest and [str(path) for path in source.iterdir()]
+    assert len(run(source, tmp_path / "out", manifest=manifest, **job)) == 5
+    assert not rows(tmp_path / "out", "failures")
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,7 @@ class Collector:
         # The work also holds the units that were recalled from the output folder.
         reached = self.work.sources.take(~self._unreached & ~np.isin(self.work.keys, selected.keys))
         chunks += redact_uris(self.work.catalog.objects["uri"].take(reached.flat())).chunks
-        scenes, assets = catalog.column("scene"), catalog.column("asset")
-        if scenes is not None and assets is not None:
-            # An asset that a STAC Item lacked has no URI, so its failure was stored as
-            # "scene#asset".
-            chunks += pc.binary_join_element_wise(scenes.take(rows), assets.take(rows), "#").chunks
+        if (scenes := catalog.column("scene")) is not None:
+            # An asset that a scene lacked may have no URI, and is then stored as "scene#asset".
+            chunks += pc.binary_join_element_wise(scenes.take(rows), "#", "").chunks
         return pa.chunked_array(chunks, pa.string())

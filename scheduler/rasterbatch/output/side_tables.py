@@ -36,11 +36,15 @@ async def read_failures(folder: Folder) -> pa.Table:
 async def update_failures(
     folder: Folder, new: Sequence[Failure], superseded: pa.ChunkedArray, *, forget_others: bool
 ) -> None:
-    """Replace what is listed for the URIs in `superseded`, or for all of them, and add `new`."""
+    """Replace what is listed for the URIs in `superseded`, or for all of them, and add `new`.
+
+    In `superseded`, "scene#" stands for every asset that the scene lacked.
+    """
     earlier, latest = await read_failures(folder), pa.Table.from_pylist(list(new), _FAILURES)
     outdated = np.full(len(earlier), forget_others)
+    scenes = pc.replace_substring_regex(earlier["uri"], "#[^#]*$", "#")
     for uris in (superseded, latest["uri"]) if len(earlier) else ():
-        outdated |= flags(pc.is_in(earlier["uri"], uris))
+        outdated |= flags(pc.or_(pc.is_in(earlier["uri"], uris), pc.is_in(scenes, uris)))
     kept = earlier.filter(~outdated)
     await folder.write_table(names.FAILURES, pa.concat_tables([kept, latest]).sort_by("uri"))
 
