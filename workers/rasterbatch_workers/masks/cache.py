@@ -1,7 +1,6 @@
 """Computing the masks of a job's windows once per grid, however many rasters share the grid."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from rasterbatch_workers.core.arrays import Flags, Floats
 from rasterbatch_workers.core.grid import GeoBox
 from rasterbatch_workers.core.memory import too_large
+from rasterbatch_workers.core.sized_cache import SizedCache
 from rasterbatch_workers.core.units import Unit
 from rasterbatch_workers.core.windows import NO_WINDOW, FieldJoin, Rows, Windows
 from rasterbatch_workers.masks import batches, slicing
@@ -65,8 +65,8 @@ class WindowMaskCache:
         # Masks are computed under the lock: threads mostly need the same grid, and would otherwise
         # repeat each other's work.
         self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._used_bytes = 0
+        # The newest slicer and the newest masks stay, however large they are.
+        self._entries = SizedCache[Any](self._cache_bytes, least=2)
         if windows.are_fields:
             from rasterbatch_workers.masks.fields import Fields
 
@@ -80,16 +80,10 @@ class WindowMaskCache:
     def _cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
         """Return the value for `key`. `make` gives a missing one, and its size."""
         with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            else:
-                made, size_bytes = make()
-                self._entries[key] = made, _ENTRY_BYTES + size_bytes
-                self._used_bytes += _ENTRY_BYTES + size_bytes
-                # The newest slicer and the newest masks stay, however large they are.
-                while self._used_bytes > self._cache_bytes and len(self._entries) > 2:
-                    self._used_bytes -= self._entries.popitem(last=False)[1][1]
-            value: T = self._entries[key][0]
+            value: T | None = self._entries.get(key)
+            if value is None:
+                value, size_bytes = make()
+                self._entries.put(key, value, _ENTRY_BYTES + size_bytes)
             return value
 
     def _shape(self, grid: GeoBox) -> Hashable:

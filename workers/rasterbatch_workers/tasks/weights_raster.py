@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -17,6 +16,7 @@ from rasterbatch_workers.core.grid import PixelWindow, cell_shape
 from rasterbatch_workers.core.raster import RasterMetadata, Version
 from rasterbatch_workers.core.read_options import ReadOptions
 from rasterbatch_workers.core.redaction import redact
+from rasterbatch_workers.core.sized_cache import SizedCache
 from rasterbatch_workers.core.steps import FILE_NAME
 from rasterbatch_workers.core.units import Asset, Unit
 from rasterbatch_workers.pixels.layers import scenes_of
@@ -48,22 +48,15 @@ class WeightsCache:
         self.header: _Header | None = None
         self.making = threading.RLock()
         """Held while something is fetched, so that the dates in flight do not all fetch it."""
-        self._lock, self._used_bytes = threading.Lock(), 0
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock, self._entries = threading.Lock(), SizedCache[Any](self.limit_bytes)
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            return self._entries.get(key)
 
     def put(self, key: Hashable, value: object, size_bytes: int) -> None:
         with self._lock:
-            self._entries[key] = value, size_bytes + _ENTRY_BYTES
-            self._used_bytes += size_bytes + _ENTRY_BYTES
-            while self._used_bytes > self.limit_bytes and len(self._entries) > 1:
-                self._used_bytes -= self._entries.popitem(last=False)[1][1]
+            self._entries.put(key, value, size_bytes + _ENTRY_BYTES)
 
 
 class WeightsRaster:

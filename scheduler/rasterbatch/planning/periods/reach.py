@@ -1,6 +1,5 @@
 """Which fields each scene may supply pixels to."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from rasterbatch_workers.core.arrays import (
     ragged_range,
 )
 from rasterbatch_workers.core.errors import InputError
+from rasterbatch_workers.core.sized_cache import SizedCache
 from rasterbatch_workers.core.windows import Rows, Windows
 from rasterbatch_workers.geometry import projection
 from rasterbatch_workers.geometry.antimeridian import LONLAT
@@ -53,8 +53,7 @@ class Reach:
             )
         self.metres = job.task.reach_m(max(pixel_m * _PIXEL_SLACK, _LEAST_PIXEL_M))
         self._windows, self._fields = windows, FieldFootprints(windows, self.metres)
-        self._cache: OrderedDict[bytes, tuple[Rows, Flags]] = OrderedDict()
-        self._cached_pairs = 0
+        self._cache = SizedCache[tuple[Rows, Flags]](_CACHED_PAIRS)
 
     def longitudes(self, scenes: WorkList) -> Floats:
         """Return the west and east between which the fields of each scene can lie."""
@@ -97,15 +96,12 @@ class Reach:
 
     def _of_footprint(self, footprint: bytes, few: Rows | None) -> tuple[Rows, Flags]:
         key = footprint + (b"" if few is None else few.tobytes() + b"few")
-        if key not in self._cache:
+        if (found := self._cache.get(key)) is None:
             shape = shapely.from_wkb(footprint)
             rows = self._fields.reached(shape, few)
-            self._cache[key] = rows, self._fields.held(shape, rows) if len(rows) else rows > 0
-            self._cached_pairs += len(rows) + len(key)
-            while self._cached_pairs > _CACHED_PAIRS and len(self._cache) > 1:
-                oldest, (dropped, _) = self._cache.popitem(last=False)
-                self._cached_pairs -= len(dropped) + len(oldest)
-        return self._cache[key]
+            found = rows, self._fields.held(shape, rows) if len(rows) else rows > 0
+            self._cache.put(key, found, len(rows) + len(key))
+        return found
 
 
 def _by_id(scenes: WorkList) -> Pairs:
