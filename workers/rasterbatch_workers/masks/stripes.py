@@ -27,16 +27,16 @@ def stripes(
     """Yield stripes of `rows` in order, with shapes that have the same pixels there as `shapes`.
 
     `by_area` says that the covered area of each pixel matters, and not which pixels GDAL marks.
+    The polygons must then be valid, since GEOS cannot clip others.
     """
     clipped = (shapely.get_dimensions(shapes) == 2) & by_area
     areas, others = shapes[clipped], shapes[~clipped]
-    valid = shapely.is_valid(areas)
     paths = _Paths.of(simple_parts(shapely.geometrycollections(others)) if len(others) else others)
 
     def halves(rows: range, areas: Geometries, paths: _Paths) -> Iterator[tuple[range, Geometries]]:
         top, bottom = rows.start - _MARGIN_PIXELS, rows.stop + _MARGIN_PIXELS
-        areas, paths = _clipped(areas, valid, top, bottom), paths.between(top, bottom)
-        vertices = len(paths.points) + shapely.get_num_coordinates(areas[valid]).sum()
+        areas, paths = _clipped(areas, top, bottom), paths.between(top, bottom)
+        vertices = len(paths.points) + shapely.get_num_coordinates(areas).sum()
         if len(rows) > (min(most_rows, _FEWEST_ROWS) if vertices > MANY_VERTICES else most_rows):
             yield from halves(rows[: len(rows) // 2], areas, paths)
             yield from halves(rows[len(rows) // 2 :], areas, paths)
@@ -46,10 +46,10 @@ def stripes(
     return halves(rows, areas, paths)
 
 
-def _clipped(areas: Geometries, valid: Flags, top: float, bottom: float) -> Geometries:
-    """Return the areas between two heights. GEOS cannot clip an invalid one, so it stays whole."""
+def _clipped(areas: Geometries, top: float, bottom: float) -> Geometries:
+    """Return the areas between two heights."""
     areas = areas.copy()
-    for index in np.flatnonzero(valid & ~shapely.is_empty(areas)):
+    for index in np.flatnonzero(~shapely.is_empty(areas)):
         left, _, right, _ = areas[index].bounds
         areas[index] = shapely.clip_by_rect(areas[index], left - 1, top, right + 1, bottom)
     return areas

@@ -118,10 +118,10 @@ class Task(ABC, Generic[R]):
     def reach_m(self, pixel_m: float) -> float:
         """Return how far around a field the task reads, on pixels of up to a given width."""
         selection = self.band_selection
-        formulas = [*selection.formulas.values(), *([selection.where] if selection.where else [])]
+        nears = (near.metres for formula in selection.all_formulas for near in formula.nears)
         pixel_m = max(selection.resolution_m or 0, pixel_m)
         margin_m = max(self.margin_m, (self.size or 0) / 2 * pixel_m)
-        return margin_m + max((near.metres for f in formulas for near in f.nears), default=0)
+        return margin_m + max(nears, default=0)
 
     @property
     def other_inputs(self) -> tuple[str, ...]:

@@ -1,32 +1,25 @@
 """The `chips` task: one georeferenced, masked GeoTIFF per window."""
 
-import hashlib
 import math
-import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rasterbatch_workers.core.uris import join, scheme
+from rasterbatch_workers.core.uris import join
 from rasterbatch_workers.pixels.scaling import ScaleOffsetNodata
 from rasterbatch_workers.pixels.scene import Scene
-from rasterbatch_workers.storage.local import write_file
-from rasterbatch_workers.storage.unit_io import UnitIO
 from rasterbatch_workers.tasks.base import OutputFiles
+from rasterbatch_workers.tasks.frame_files import file_stem, name_pattern, store
 from rasterbatch_workers.tasks.images import FrameValues
 from rasterbatch_workers.tasks.progress import FrameLog
 from rasterbatch_workers.tasks.rows import RowBatch, RowTask
 from rasterbatch_workers.tasks.unit import OpenUnit, SceneWindows
 from rasterbatch_workers.tasks.window import Frame
 
-_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
-_READABLE_CHARACTERS = 48
 _WINDOW_COLUMNS = ("col_off", "row_off", "width", "height")
 _WRITES_IN_FLIGHT = 8
 # A larger chip is stored before the next one is made, so that waiting chips take little memory.
@@ -41,7 +34,7 @@ class ChipsTask(RowTask):
     files: ClassVar = OutputFiles(
         folder="chips",
         column="chip",
-        name=re.compile(r"([\w-]+_)?[0-9a-f]{16}\.tif"),
+        name=name_pattern("tif"),
         window_columns=(*_WINDOW_COLUMNS, "count", "valid_fraction"),
     )
     window_ms: ClassVar = 2.0
@@ -62,10 +55,11 @@ class ChipsTask(RowTask):
                 # The frames of a period arrive in an order that depends on the other fields.
                 part = frame.part if self.composite else repeats[row]
                 repeat = unit.workspace.windows.repeat_of(row)
-                name = chip_name(frame, repeat, part, of_period=self.composite is not None)
+                stem = file_stem(frame, repeat, part, of_period=self.composite is not None)
                 repeats[row] += 1
-                uri = join(self.files_uri or "", name)
-                write = _store(uri, data, writes, unit.unit_io) if self.files_uri else None
+                uri = join(self.files_uri or "", f"{stem}.tif")
+                most = 0 if len(data) > _LARGEST_WAITING_BYTES else _WRITES_IN_FLIGHT
+                write = store(uri, data, unit.unit_io, writes, most) if self.files_uri else None
                 whole = window_masks.sizes[np.searchsorted(window_masks.windows, row)]
                 counts = {"count": valid, "valid_fraction": min(1.0, valid / max(whole, 1))}
                 described = {"chip": uri, "size": len(data), **frame.window.todict(), **counts}
@@ -73,39 +67,6 @@ class ChipsTask(RowTask):
         for write in writes:
             write.result()
         return None, []
-
-
-def _store(
-    uri: str, data: bytes, writes: deque[Future[Any]], unit_io: UnitIO
-) -> Future[Any] | None:
-    """Write a local chip, or add a remote one to the `writes` under way and return its write."""
-    if not scheme(uri):
-        write_file(Path(uri), data, durable=False)  # Syncing would cost more than the chip.
-        return None
-    writes.append(write := unit_io.start(partial(unit_io.store.write, uri, data)))
-    while len(writes) > (0 if len(data) > _LARGEST_WAITING_BYTES else _WRITES_IN_FLIGHT):
-        unit_io.result(writes.popleft())
-    return write
-
-
-def chip_name(frame: Frame, repeat: int, part: int, *, of_period: bool) -> str:
-    """Return a file name that is safe on any store, and differs whenever the window does.
-
-    `repeat` tells apart the windows that share an id, and `part` the frames of one window. Neither
-    depends on which other windows are in the same slice.
-    """
-    key: tuple[Any, ...] = frame.uri, frame.id, part, *([repeat] if repeat else [])
-    # One scene can give the grid of several periods, so its name does not tell them apart.
-    date = frame.metadata.get("date") if of_period else None
-    key += (str(date),) if of_period else ()
-    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).hexdigest()
-    stem = frame.uri.rpartition("/")[2].rpartition(".")[0]
-    words = (
-        _UNSAFE.sub("-", str(word))[:_READABLE_CHARACTERS].strip("-_")
-        for word in (frame.id, date or stem)
-        if word is not None
-    )
-    return "_".join([*filter(None, words), digest]) + ".tif"
 
 
 def encode(frame: Frame, scene: Scene, frame_values: FrameValues) -> tuple[bytes, int]:

@@ -1,21 +1,18 @@
 """The `stacks` task: one NetCDF file per field, with its pixels over time."""
 
 import importlib.util
-import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
 
 from rasterbatch_workers.core.errors import InputError
-from rasterbatch_workers.core.uris import join, scheme
-from rasterbatch_workers.storage.local import write_file
+from rasterbatch_workers.core.uris import join
 from rasterbatch_workers.tasks import stack_formats
 from rasterbatch_workers.tasks.base import OutputFiles, TaskOptions
-from rasterbatch_workers.tasks.chips import chip_name
+from rasterbatch_workers.tasks.frame_files import file_stem, name_pattern, store
 from rasterbatch_workers.tasks.progress import FrameLog
 from rasterbatch_workers.tasks.rows import RowTask
 from rasterbatch_workers.tasks.series import stacks_of
@@ -32,7 +29,7 @@ class StacksTask(RowTask):
     files: ClassVar = OutputFiles(
         folder="stacks",
         column="stack",
-        name=re.compile(r"([\w-]+_)?[0-9a-f]{16}\.nc"),
+        name=name_pattern("nc"),
         window_columns=(*_SHAPE_COLUMNS, "count", "valid_fraction"),
     )
     spans_periods: ClassVar = True
@@ -57,13 +54,11 @@ class StacksTask(RowTask):
         with stacks_of(unit, placed[0], self.steps) as stacks:
             for row, stack in stacks:
                 frame, repeat = stack.frame, unit.workspace.windows.repeat_of(row)
-                name = chip_name(frame, repeat, frame.part, of_period=False)
-                uri = join(self.files_uri or "", name.removesuffix(".tif") + ".nc")
+                stem = file_stem(frame, repeat, frame.part, of_period=False)
+                uri = join(self.files_uri or "", f"{stem}.nc")
                 data = stack_formats.to_netcdf(stack)
-                if self.files_uri and scheme(uri):
-                    unit_io.result(unit_io.start(partial(unit_io.store.write, uri, data)))
-                elif self.files_uri:
-                    write_file(Path(uri), data, durable=False)
+                if self.files_uri:
+                    store(uri, data, unit_io, deque(), most_in_flight=0)
                 steps = len(stack.times)
                 valid = int(np.count_nonzero(~np.isnan(stack.pixels).any(axis=1) & frame.inside))
                 whole = masks.sizes[np.searchsorted(masks.windows, row)] * steps

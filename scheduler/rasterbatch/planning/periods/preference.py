@@ -30,16 +30,15 @@ class Preference(NamedTuple):
         processed = of_scenes(scenes, "processed").cast(pa.int64()).fill_null(-(2**62)).to_numpy()
         # A fixed order of tiles gives a field the same tile on every date, whichever dates are
         # known. Of two ids, the later usually belongs to the later processing.
-        ids = order_of(_with_numbers_padded(names_of(scenes)))
-        in_pass = np.argsort(
-            np.lexsort((-order_of(names_of(scenes)), -ids, -processed, order_of(tiles)))
-        )
+        names, by_tile = names_of(scenes), order_of(tiles)
+        by_id = -order_of(names), -order_of(_with_numbers_padded(names))
+        in_pass = np.argsort(np.lexsort((*by_id, -processed, by_tile)))
         # Of a tile's days, that with the largest footprint leaves the fewest fields for another.
         days = times_of(scenes).astype("datetime64[D]").view(np.int64)
         _, alike = np.unique(hashing.mix(days, hashing.of_column(tiles)), return_inverse=True)
         areas, largest = np.nan_to_num(shapely.area(shapes)), np.zeros(len(scenes))
         np.maximum.at(largest, alike, areas * tiles.is_valid().to_numpy())
-        as_home = np.argsort(np.lexsort((in_pass, days, -largest[alike], order_of(tiles))))
+        as_home = np.argsort(np.lexsort((in_pass, days, -largest[alike], by_tile)))
         return cls(in_pass, as_home)
 
 
