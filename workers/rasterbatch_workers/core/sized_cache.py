@@ -15,6 +15,9 @@ class SizedCache(Generic[T]):
         self._limit, self._least, self._used = limit, least, 0
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable) -> T | None:
         if key not in self._entries:
             return None

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,11 +80,10 @@ class WindowMaskCache:
     def _cached(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
         """Return the value for `key`. `make` gives a missing one, and its size."""
         with self._lock:
-            value: T | None = self._entries.get(key)
-            if value is None:
-                value, size_bytes = make()
-                self._entries.put(key, value, _ENTRY_BYTES + size_bytes)
-            return value
+            if key not in self._entries:
+                made, size_bytes = make()
+                self._entries.put(key, made, _ENTRY_BYTES + size_bytes)
+            return cast("T", self._entries.get(key))
 
     def _shape(self, grid: GeoBox) -> Hashable:
         return grid if self._windows.are_fields else grid[:2]
